@@ -1,0 +1,128 @@
+# make               the library and the kvpager command; installs nothing
+# make run           an oversubscribed load on the embedded pager
+# make test          the C suites
+# make test-asan     the same under ASan and UBSan; test-tsan: under TSan
+# make run-model     a real model with most of its KV cache on disk
+# make test-engines  the Python suites
+# make bench         every speed ratio beside its peer
+# make lint          formatters, linters and the type checker
+
+BUILD ?= build
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvpager/venv
+CFLAGS ?= -O2 -g
+JOBS := $(shell nproc 2>/dev/null || echo 1)
+SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
+
+BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libjansson-dev
+TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config
+LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
+
+LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
+ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
+LIBS := -luring -lm
+
+AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),$(wildcard kernels/avx2/*.c))
+AVX2_FLAGS := -mavx2 -mfma -mf16c
+LIB_SOURCES := $(wildcard base/*.c kernels/*.c kernels/scalar/*.c blockstore/*.c pager/*.c \
+	pager/*/*.c) $(AVX2_SOURCES)
+TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
+TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
+SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
+HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+
+.PHONY: all lib run test test-asan test-tsan run-suites python-package run-model test-engines \
+	bench lint lint-c lint-python format clean
+
+all: lib $(BUILD)/bin/kvpager
+lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
+
+$(BUILD)/obj/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	@echo "  CC $<"
+	@$(CC) $(CPPFLAGS) $(ALL_CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+$(call objects,$(AVX2_SOURCES)): FILE_FLAGS := $(AVX2_FLAGS)
+
+$(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))
+	@mkdir -p $(@D)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/lib/libkvpager.so: $(call objects,$(LIB_SOURCES))
+	@mkdir -p $(@D)
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-z,defs $^ $(LIBS) -o $@
+
+$(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES)) $(BUILD)/lib/libkvpager.a
+	@mkdir -p $(@D)
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ -ljansson $(LIBS) -o $@
+
+# The suites link the command's parts too, all but its main().
+$(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) \
+		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
+	@mkdir -p $(@D)
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $$(pkg-config --libs check) -ljansson $(LIBS) -o $@
+
+run:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@$(SUBMAKE) all
+	$(BUILD)/bin/kvpager load --ram 32M --disk $(BUILD)/swap --sequences 8 --context 2048 --seconds 10
+
+test:
+	@scripts/need-packages $(TEST_PACKAGES)
+	@$(SUBMAKE) run-suites
+
+test-asan:
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/asan \
+		SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
+
+test-tsan:
+	@TSAN_OPTIONS=halt_on_error=1 $(MAKE) --no-print-directory test BUILD=$(BUILD)/tsan \
+		SANITIZE=-fsanitize=thread
+
+# Scratch files stay in the build folder: /tmp is often tmpfs, which hides alignment bugs.
+run-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
+	@mkdir -p $(BUILD)/scratch
+	@KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager $(BUILD)/bin/kvpager-tests
+
+python-package:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@scripts/python-env $(VENV)
+	@$(VENV)/bin/pip install --quiet --no-deps --force-reinstall .
+
+run-model: python-package
+	$(VENV)/bin/python -m kvpager generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--prompt-file docs/architecture.md --ram 24M --disk $(BUILD)/swap
+
+test-engines: python-package
+	$(VENV)/bin/python -m pytest tests/engines
+
+bench: python-package
+	@$(SUBMAKE) all
+	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap
+	$(VENV)/bin/python -m kvpager bench
+
+lint: lint-c lint-python
+
+lint-c:
+	@scripts/need-packages $(LINT_PACKAGES)
+	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS)
+	@printf '%s\n' $(SOURCES) | xargs -P$(JOBS) -I{} clang-tidy --quiet {} -- $(LANGUAGE) \
+		$(WARNINGS) -Werror $(if $(AVX2_SOURCES),$(AVX2_FLAGS)) -fno-caret-diagnostics
+
+lint-python:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@scripts/python-env $(VENV)
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy engines
+
+format:
+	clang-format -i $(SOURCES) $(HEADERS)
+	$(VENV)/bin/ruff format .
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))

@@ -1,0 +1,430 @@
+/*
+ * kvpager.h - virtual memory for the KV cache of language models.
+ *
+ * A pager owns a RAM budget and, optionally, swap space on disk. A model
+ * describes a geometry to it. A sequence holds the keys and values of one
+ * context. Each forward pass is a step:
+ *
+ *	kvp_step_begin(seq, nr_tokens, token_ids);
+ *	for each layer:
+ *		kvp_seq_append(seq, layer, nr_tokens, &keys, &values);
+ *		kvp_attend(&call, items, nr_items);
+ *	kvp_step_commit(seq);			or kvp_step_abort(seq)
+ *
+ * Errors. Functions return 0 or a negative errno, and kvp_last_error() names
+ * the cause. These have the same meaning everywhere:
+ *	-EINVAL	a bad argument, or a call out of order
+ *	-E2BIG	a struct from a newer header uses a field that this library lacks
+ *	-ENOMEM	the RAM budget is exhausted
+ *	-ENOSPC	the disk tier is full or takes no more writes
+ *	-EIO	a swapped page could not be read back intact
+ *	-EBUSY	a mapping or another live object is in the way
+ *	-ECHILD	the pager was opened by a parent process, before fork()
+ *
+ * Threads. Any thread may call anything. Calls on one sequence take turns.
+ * Nothing may be in progress on an object that is being freed.
+ *
+ * Structs begin with their size and grow only at the end. Zero selects a
+ * field's default, so start from KVP_INIT(). The elements of an array all have
+ * the size of the first. No pointer is kept beyond the call unless stated.
+ */
+#ifndef KVPAGER_H
+#define KVPAGER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVP_VERSION "0.1.0"
+
+#define KVP_API __attribute__((visibility("default")))
+#define KVP_MUST_CHECK __attribute__((warn_unused_result))
+
+/* struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = 1 << 30); */
+#define KVP_INIT(type, ...) \
+	{ \
+		.size = sizeof(struct type), __VA_ARGS__ \
+	}
+
+#define KVP_MAX_LAYERS 1024
+#define KVP_MAX_HEADS 1024
+#define KVP_MAX_HEAD_DIM 256
+#define KVP_MAX_PAGE_TOKENS 256
+#define KVP_MAX_TOKENS (1u << 30)
+#define KVP_MAX_SEQUENCES (1u << 22)
+#define KVP_MAX_THREADS 1024
+
+struct kvp_pager;
+struct kvp_model;
+struct kvp_seq;
+
+/* The version of the loaded library. */
+KVP_API const char *kvp_version(void);
+
+/* Why this thread's latest failed call failed. Valid until its next call. */
+KVP_API const char *kvp_last_error(void);
+
+/*
+ * Reads a size such as "4096", "64M", "1.5 GiB" or "256mb". K, M, G and T are
+ * powers of 1024 however they are spelled.
+ */
+KVP_API KVP_MUST_CHECK int kvp_size_parse(const char *text, uint64_t *bytes);
+
+/* Checks a policy string without using it. The error lists the valid choices. */
+KVP_API KVP_MUST_CHECK int kvp_policy_check(const char *policy);
+
+/* ---- Pagers ---- */
+
+enum kvp_log_level {
+	KVP_LOG_ERROR = 1,
+	KVP_LOG_WARNING = 2,
+};
+
+struct kvp_config {
+	uint32_t size;
+	/* Threads for one attention call, the caller included. 0: the usable CPUs. */
+	uint32_t nr_threads;
+	/* Frames, metadata and staging together. 0: half of the usable memory. */
+	uint64_t ram_bytes;
+	/* Folder for swap, created if it is missing. NULL: no disk tier. */
+	const char *disk_dir;
+	/* Most that swap may grow to. 0: nine tenths of the free space. */
+	uint64_t disk_bytes;
+	/* "io_uring" or "threads". NULL or "auto": io_uring where it is allowed. */
+	const char *io_engine;
+	/* "scalar" or "avx2". NULL or "auto": the fastest that this CPU runs. */
+	const char *kernel;
+	/*
+	 * Hears of fallbacks and disk faults until the pager is closed. Runs on
+	 * any thread and must not call the pager. NULL: silence.
+	 */
+	void (*log)(void *context, enum kvp_log_level level, const char *message);
+	void *log_context;
+};
+
+/* @config may be NULL for all defaults. */
+KVP_API KVP_MUST_CHECK int kvp_pager_open(const struct kvp_config *config, struct kvp_pager **out);
+
+/* Also frees the pager's remaining models and sequences. NULL is ignored. */
+KVP_API void kvp_pager_close(struct kvp_pager *pager);
+
+/*
+ * Changes the RAM budget. Shrinking blocks until the memory has been given
+ * back. If what is stored would not fit, the old budget stays.
+ */
+KVP_API KVP_MUST_CHECK int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes);
+
+struct kvp_stats {
+	uint32_t size;
+	uint32_t direct_io; /* 1 if swap bypasses the page cache */
+	const char *io_engine; /* "io_uring", "threads", or "none" without a disk; static */
+	const char *kernel; /* "scalar" or "avx2"; static */
+
+	uint64_t budget_bytes;
+	uint64_t resident_bytes; /* everything charged to the budget */
+	uint64_t resident_peak_bytes;
+	uint64_t frame_bytes; /* the part of it that holds pages */
+	uint64_t metadata_bytes; /* the part that holds tables, descriptors and staging */
+	uint64_t pinned_bytes;
+	uint64_t logical_bytes; /* dense KV of all committed tokens, each fork in full */
+	uint64_t logical_peak_bytes;
+	uint64_t swap_bytes; /* pages that have a copy on disk */
+	uint64_t swap_peak_bytes;
+	uint64_t swap_file_bytes;
+	uint64_t sequences;
+
+	/* Counted since the pager was opened. */
+	uint64_t pages_spilled; /* written to disk */
+	uint64_t pages_faulted; /* read from disk */
+	uint64_t pages_read_ahead; /* of those, requested before a caller waited for them */
+	uint64_t pages_dropped; /* frames freed without a write: the disk had the page */
+	uint64_t pages_copied; /* by copy-on-write */
+	uint64_t pages_migrated; /* by compaction */
+	uint64_t pages_quantized; /* by a lossy policy; never under "exact" */
+	uint64_t tokens_evicted; /* likewise */
+	uint64_t disk_reads;
+	uint64_t disk_read_bytes;
+	uint64_t disk_writes;
+	uint64_t disk_written_bytes;
+	uint64_t background_reclaims;
+	uint64_t direct_reclaims;
+	uint64_t steps_refused;
+	uint64_t checksum_errors;
+	uint64_t io_errors;
+	uint64_t io_fallbacks;
+};
+
+/* Set @stats->size first. */
+KVP_API KVP_MUST_CHECK int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *stats);
+
+/* ---- Models ---- */
+
+enum kvp_dtype {
+	KVP_DTYPE_DEFAULT = 0, /* in a tensor: the model's type */
+	KVP_F32 = 1,
+	KVP_F16 = 2,
+	KVP_BF16 = 3,
+};
+
+struct kvp_layer_desc {
+	uint32_t size;
+	uint32_t nr_q_heads; /* a multiple of nr_kv_heads */
+	uint32_t nr_kv_heads; /* 0: nr_q_heads */
+	uint32_t key_dim;
+	uint32_t value_dim; /* 0: key_dim */
+	/* A query sees this many tokens, itself included. 0: all earlier ones. */
+	uint32_t window;
+	/*
+	 * n > 0: the layer appends nothing and reads the streams of the layer n
+	 * before it, which must have the same KV heads and widths.
+	 */
+	uint32_t shares_back;
+	uint32_t reserved;
+};
+
+struct kvp_model_desc {
+	uint32_t size;
+	uint32_t dtype; /* enum kvp_dtype: how keys and values are stored */
+	uint32_t page_tokens; /* a multiple of 16. 0: 32 */
+	uint32_t nr_layers;
+	/* Layer i is layers[i % nr_layer_descs], so one entry serves a uniform model. */
+	const struct kvp_layer_desc *layers;
+	uint32_t nr_layer_descs; /* 0: nr_layers */
+	uint32_t reserved;
+};
+
+/* Models of any shapes may share a pager. */
+KVP_API KVP_MUST_CHECK int kvp_model_create(struct kvp_pager *pager,
+					    const struct kvp_model_desc *desc,
+					    struct kvp_model **out);
+
+/* The model lives on until its last sequence is freed. NULL is ignored. */
+KVP_API void kvp_model_free(struct kvp_model *model);
+
+/* ---- Sequences ---- */
+
+/*
+ * Free the pages that have left a layer's sliding window. Truncation can then
+ * go back only as far as the start of the latest committed step.
+ */
+#define KVP_SEQ_TRIM_WINDOWS (1u << 0)
+
+struct kvp_seq_options {
+	uint32_t size;
+	uint32_t flags;
+	const char *policy; /* NULL: "exact" */
+};
+
+/* @options may be NULL. */
+KVP_API KVP_MUST_CHECK int kvp_seq_create(struct kvp_model *model,
+					  const struct kvp_seq_options *options,
+					  struct kvp_seq **out);
+
+/* Also ends an open step, a pin and any mappings. NULL is ignored. */
+KVP_API void kvp_seq_free(struct kvp_seq *seq);
+
+/*
+ * Makes an independent sequence that shares @seq's pages copy-on-write. Takes
+ * metadata only. Not during a step. The child is not pinned.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out);
+
+/*
+ * Keeps the first @nr_tokens. Takes no memory and does no I/O. Not during a
+ * step. -ERANGE if the next query would need tokens that are gone.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens);
+
+struct kvp_seq_stats {
+	uint32_t size;
+	uint32_t nr_tokens; /* committed */
+	uint64_t logical_bytes; /* dense KV of those tokens */
+	uint64_t page_bytes; /* its pages in any tier, shared ones included */
+	uint64_t resident_bytes; /* the part of them that it keeps in RAM */
+	uint64_t metadata_bytes; /* its tables and token ids */
+};
+
+/* Set @stats->size first. */
+KVP_API KVP_MUST_CHECK int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *stats);
+
+enum kvp_advice {
+	KVP_ADVICE_WILLNEED = 1, /* about to run: read it in the background, as far as RAM allows */
+	KVP_ADVICE_COLD = 2, /* idle until its next step: reclaim it first */
+	KVP_ADVICE_PAGEOUT = 3, /* move it to disk now, and wait for that */
+};
+
+/* Advice never changes a result, and does nothing without a disk tier or while pinned. */
+KVP_API KVP_MUST_CHECK int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice advice);
+
+/*
+ * Reads the sequence in and keeps it in RAM, with whatever it gains later.
+ * -ENOMEM if all pins together would exceed the budget. Pins do not nest.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_pin(struct kvp_seq *seq);
+KVP_API void kvp_seq_unpin(struct kvp_seq *seq);
+
+/* ---- Steps ---- */
+
+/*
+ * A view of [token][head][dim] whose last axis is contiguous. Strides count
+ * elements; if both are 0 the tensor is dense in that order. Values of another
+ * type than the model's are converted, rounding to nearest. This struct is
+ * embedded in others and never grows.
+ */
+struct kvp_tensor {
+	void *data;
+	int64_t token_stride;
+	int64_t head_stride;
+	uint32_t dtype; /* enum kvp_dtype */
+	uint32_t reserved;
+};
+
+#define KVP_TOKEN_UNKNOWN (-1)
+
+/*
+ * Reserves room, in any tier, for @nr_tokens more in every layer. On failure
+ * the sequence is unchanged: free or truncate another, and retry.
+ * @token_ids is [nr_tokens], or NULL if the engine has none.
+ */
+KVP_API KVP_MUST_CHECK int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_tokens,
+					  const int32_t *token_ids);
+
+/*
+ * Adds keys (after RoPE) and values, [nr_tokens][nr_kv_heads][dim], to a layer.
+ * A step's tokens may come in several calls. May wait for reclaim. After any
+ * error but -EINVAL and -EBUSY the step can only be aborted.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_append(struct kvp_seq *seq, uint32_t layer, uint32_t nr_tokens,
+					  const struct kvp_tensor *keys,
+					  const struct kvp_tensor *values);
+
+/* -EINVAL, with the step still open, unless every layer has all its tokens. */
+KVP_API KVP_MUST_CHECK int kvp_step_commit(struct kvp_seq *seq);
+
+/* Takes the open step back, if there is one. Fails only while a layer is mapped. */
+KVP_API int kvp_step_abort(struct kvp_seq *seq);
+
+/*
+ * Copies a layer's tokens [@first, @first + @nr_tokens) out, from any tier.
+ * Either tensor may be NULL. -ERANGE if some of the tokens are not held.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_read(struct kvp_seq *seq, uint32_t layer, uint32_t first,
+					uint32_t nr_tokens, const struct kvp_tensor *keys,
+					const struct kvp_tensor *values);
+
+/* Copies committed token ids out; KVP_TOKEN_UNKNOWN where a step gave none. */
+KVP_API KVP_MUST_CHECK int kvp_seq_read_tokens(struct kvp_seq *seq, uint32_t first,
+					       uint32_t nr_tokens, int32_t *token_ids);
+
+/* ---- Attention ---- */
+
+/*
+ * Lends the engine's threads: calls @work(@arg) on each of up to @nr_threads
+ * threads, at least one, and returns when all those calls have returned.
+ */
+typedef void kvp_executor_fn(void *context, void (*work)(void *arg), void *arg,
+			     uint32_t nr_threads);
+
+/* An executor for OpenMP engines. Its context is the address of their GOMP_parallel. */
+KVP_API void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg,
+				 uint32_t nr_threads);
+
+struct kvp_attend_call {
+	uint32_t size;
+	uint32_t layer;
+	float scale; /* 0: 1 / sqrt(key_dim) */
+	float softcap; /* logits become softcap * tanh(logit / softcap). 0: no cap */
+	/* Optional [nr_q_heads]: a logit per head that joins the softmax but has no value. */
+	const float *sink_logits;
+	kvp_executor_fn *executor; /* NULL: the pager's own threads */
+	void *executor_context;
+	uint32_t nr_threads; /* 0: the pager's setting, which also bounds its own threads */
+	uint32_t reserved;
+};
+
+/* One sequence's part of a batch. Its queries are the layer's last @nr_queries tokens. */
+struct kvp_attend_item {
+	uint32_t size;
+	uint32_t nr_queries;
+	struct kvp_seq *seq;
+	struct kvp_tensor queries; /* [nr_queries][nr_q_heads][key_dim] */
+	struct kvp_tensor output; /* [nr_queries][nr_q_heads][value_dim] */
+	/*
+	 * Optional [nr_queries]: each query sees no position below this, on top
+	 * of the layer's window. A query that sees nothing gives zeros.
+	 */
+	const uint32_t *first_visible;
+	/* Optional output [nr_queries][nr_q_heads]: the natural log of the softmax's sum. */
+	float *log_sum_exp;
+	/*
+	 * Optional outputs: attention weights summed over the queries and over
+	 * each KV head's query heads. With n tokens in the layer they are
+	 * [nr_kv_heads][ceil(n / page_tokens)] and [nr_kv_heads][n].
+	 */
+	float *page_mass;
+	float *token_mass;
+	int32_t status; /* output: 0, or this item's error */
+	uint32_t reserved;
+};
+
+/*
+ * Causal attention for one layer of distinct sequences of one model, inside or
+ * outside a step, wherever their pages are. The result's bits depend neither
+ * on where pages are nor on the rest of the batch.
+ *
+ * Returns the first error. A damaged page fails only the items that read it:
+ * each item whose status is 0 has its outputs, and no other's may be used.
+ */
+KVP_API KVP_MUST_CHECK int kvp_attend(const struct kvp_attend_call *call,
+				      struct kvp_attend_item *items, uint32_t nr_items);
+
+/* ---- Block tables for an engine's own kernel ---- */
+
+/*
+ * A page in memory, in the type that @format names (enum kvp_dtype):
+ *	keys	[page_tokens / 16][key_dim][16]		at data
+ *	values	[page_tokens][value_pitch]		at data + value_offset_bytes
+ * Only the first @nr_tokens slots count. This struct never grows.
+ */
+struct kvp_page_view {
+	const void *data;
+	uint32_t position; /* of slot 0 */
+	uint16_t nr_tokens;
+	uint8_t format;
+	uint8_t reserved;
+};
+
+struct kvp_table_view {
+	const struct kvp_page_view *pages;
+	uint32_t nr_pages;
+	uint32_t reserved;
+};
+
+struct kvp_mapping {
+	uint32_t size;
+	uint32_t nr_tables; /* the layer's KV heads */
+	const struct kvp_table_view *tables;
+	uint32_t page_tokens;
+	uint32_t value_pitch; /* elements from one token's value to the next */
+	uint64_t value_offset_bytes;
+};
+
+/*
+ * Reads a layer in and fixes its pages, read-only, at their addresses until
+ * kvp_seq_unmap(). A windowed layer starts at the first page that the open
+ * step, or else the last token, can see. Counts as a pin. Until it is unmapped,
+ * the sequence can be read, forked, and appended to in other layers; any other
+ * change gives -EBUSY. The pager owns *@out.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_map(struct kvp_seq *seq, uint32_t layer,
+				       const struct kvp_mapping **out);
+KVP_API void kvp_seq_unmap(struct kvp_seq *seq, const struct kvp_mapping *mapping);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
