@@ -1,0 +1,38 @@
+/* error.c - the message that goes with a negative errno. */
+#include "base/error.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Per thread, like errno, so that calls without a pager can explain themselves too. */
+static _Thread_local char message[KVP_MESSAGE_BYTES];
+static _Thread_local char description[96];
+
+void kvp_error_set(const char *format, ...)
+{
+	char text[KVP_MESSAGE_BYTES];
+	va_list args;
+
+	/* The arguments may include the previous message. */
+	va_start(args, format);
+	vsnprintf(text, sizeof(text), format, args);
+	va_end(args);
+
+	/* Messages quote users' text, which must not forge log lines or steer a terminal. */
+	for (char *c = text; *c; c++)
+		if (iscntrl((unsigned char)*c))
+			*c = '?';
+	memcpy(message, text, strlen(text) + 1);
+}
+
+const char *kvp_error_message(void)
+{
+	return message;
+}
+
+const char *kvp_strerror(int err)
+{
+	return strerror_r(-err, description, sizeof(description));
+}

@@ -1,0 +1,61 @@
+/* util.h - small helpers that every layer uses. */
+#ifndef KVP_BASE_UTIL_H
+#define KVP_BASE_UTIL_H
+
+#include <pthread.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define KIB (UINT64_C(1) << 10)
+#define MIB (UINT64_C(1) << 20)
+#define GIB (UINT64_C(1) << 30)
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define container_of(ptr, type, member) ((type *)(void *)((char *)(ptr)-offsetof(type, member)))
+
+static inline uint64_t kvp_min(uint64_t a, uint64_t b)
+{
+	return a < b ? a : b;
+}
+
+static inline uint64_t kvp_max(uint64_t a, uint64_t b)
+{
+	return a > b ? a : b;
+}
+
+static inline uint64_t kvp_clamp(uint64_t value, uint64_t low, uint64_t high)
+{
+	return kvp_max(low, kvp_min(value, high));
+}
+
+/* @a - @b, stopping at zero. */
+static inline uint64_t kvp_excess(uint64_t a, uint64_t b)
+{
+	return a > b ? a - b : 0;
+}
+
+static inline uint64_t kvp_div_up(uint64_t value, uint64_t unit)
+{
+	return (value + unit - 1) / unit;
+}
+
+static inline uint64_t kvp_round_up(uint64_t value, uint64_t unit)
+{
+	return kvp_div_up(value, unit) * unit;
+}
+
+/* The monotonic clock. */
+uint64_t kvp_now_ns(void);
+
+/* Returned by value, so that kvp_size_format(n).text can be an argument of printf. */
+struct kvp_size_text {
+	char text[16];
+};
+
+/* "512 B", "1.5 MiB". */
+struct kvp_size_text kvp_size_format(uint64_t bytes);
+
+/* Starts a thread with all signals blocked: they belong to the host process. */
+int kvp_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+#endif
