@@ -1,0 +1,14 @@
+/* text.h - show text that a user supplied without letting it act on a terminal or a parser. */
+#ifndef KVP_TOOLS_TEXT_H
+#define KVP_TOOLS_TEXT_H
+
+#include <jansson.h>
+#include <stdio.h>
+
+/* Writes @text with control characters and bytes that are not UTF-8 spelled \xNN. */
+void kvp_text_print(FILE *out, const char *text);
+
+/* A JSON string, with bytes that are not UTF-8 spelled \xNN. NULL gives JSON's null. */
+json_t *kvp_text_json(const char *text);
+
+#endif
