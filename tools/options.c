@@ -79,7 +79,7 @@ static void append_default(char text[MESSAGE_BYTES], const struct kvp_option *op
 		append(text, " (default %g s)", *option->seconds);
 	else if (option->string && *option->string)
 		append(text, " (default %s)", *option->string);
-	else if (option->choice)
+	else if (option->choice && option->choices)
 		append(text, " (default %s)", option->choices[*option->choice]);
 }
 
