@@ -1,0 +1,64 @@
+/* config.h - what the user asked of a load. */
+#ifndef KVP_TOOLS_LOAD_CONFIG_H
+#define KVP_TOOLS_LOAD_CONFIG_H
+
+#include <stdbool.h>
+
+#include "tools/load/geometry.h"
+
+#define KVP_LOAD_MAX_BATCH 256
+#define KVP_LOAD_MAX_CHUNK 8192
+
+enum kvp_idle_advice {
+	KVP_IDLE_COLD,
+	KVP_IDLE_PAGEOUT,
+	KVP_IDLE_NONE,
+};
+
+struct kvp_load_config {
+	/* The pager; zero and NULL are its own defaults. */
+	uint64_t ram_bytes;
+	const char *disk_dir;
+	uint64_t disk_bytes;
+	const char *io_engine;
+	const char *kernel;
+	const char *policy;
+	bool trim_windows;
+
+	struct kvp_geometry geometry;
+
+	/* The traffic. Lengths are means, in tokens. */
+	uint32_t nr_sequences;
+	double seconds;
+	uint64_t seed;
+	double arrivals_per_second; /* 0: a new sequence as soon as one ends */
+	uint32_t context;
+	int context_dist; /* enum kvp_distribution */
+	uint32_t output;
+	int output_dist;
+	uint32_t nr_turns;
+	uint32_t follow_up;
+	double think_seconds;
+	int idle_advice; /* enum kvp_idle_advice */
+	double fork_rate;
+	double truncate_rate;
+	double skew;
+
+	/* The engine. */
+	uint32_t nr_threads;
+	uint32_t nr_workers;
+	uint32_t batch;
+	uint32_t chunk;
+
+	double verify_rate;
+	int audit_depth; /* enum kvp_audit_depth */
+	bool wrong_token;
+
+	bool json;
+	bool quiet;
+};
+
+/* Like kvp_options_parse(), and leaves no field that the load needs at "default". */
+bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv, int *exit_status);
+
+#endif

@@ -1,0 +1,65 @@
+/* geometry.h - the shape of a model's KV cache. */
+#ifndef KVP_TOOLS_LOAD_GEOMETRY_H
+#define KVP_TOOLS_LOAD_GEOMETRY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pager/kvpager.h"
+
+struct kvp_geometry {
+	const char *name;
+	enum kvp_dtype dtype;
+	uint32_t nr_layers;
+	uint32_t nr_q_heads;
+	uint32_t nr_kv_heads;
+	uint32_t key_dim;
+	uint32_t value_dim; /* 0 in a preset: key_dim */
+	uint32_t window; /* 0: none */
+	uint32_t full_every; /* every n-th layer has no window. 0: all have it */
+	uint32_t page_tokens; /* 0: the pager's default */
+	double softcap;
+};
+
+/* The first is the default. Ends with a nameless entry. */
+extern const struct kvp_geometry kvp_geometry_presets[];
+
+/* "f32", "f16", "bf16", NULL: indexed by the type less KVP_F32. */
+extern const char *const kvp_geometry_dtypes[];
+
+/* The preset of that name, in any case, or NULL. */
+const struct kvp_geometry *kvp_geometry_find(const char *name);
+
+/* The first position that a query at @position sees in @layer. */
+uint32_t kvp_geometry_first_visible(const struct kvp_geometry *geometry, uint32_t layer,
+				    uint32_t position);
+
+int kvp_geometry_create_model(const struct kvp_geometry *geometry, struct kvp_pager *pager,
+			      struct kvp_model **out);
+
+struct kvp_geometry_text {
+	char text[224];
+};
+
+/* "30 layers, 9/3 heads of 64, f16". */
+struct kvp_geometry_text kvp_geometry_describe(const struct kvp_geometry *geometry);
+
+static inline size_t kvp_geometry_element_bytes(const struct kvp_geometry *geometry)
+{
+	return geometry->dtype == KVP_F32 ? 4 : 2;
+}
+
+/* Keys and values of one token in one layer. */
+static inline size_t kvp_geometry_token_bytes(const struct kvp_geometry *geometry)
+{
+	return kvp_geometry_element_bytes(geometry) * geometry->nr_kv_heads *
+	       (geometry->key_dim + geometry->value_dim);
+}
+
+/* Query heads per KV head. */
+static inline uint32_t kvp_geometry_group(const struct kvp_geometry *geometry)
+{
+	return geometry->nr_q_heads / geometry->nr_kv_heads;
+}
+
+#endif

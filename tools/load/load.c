@@ -1,0 +1,83 @@
+/* load.c - kvpager load: turn a run's outcome into a report and an exit status. */
+#include <errno.h>
+#include <math.h>
+
+#include "tools/commands.h"
+#include "tools/load/interrupt.h"
+#include "tools/load/report.h"
+#include "tools/options.h"
+#include "tools/text.h"
+
+/* Whether the pager refused a name, a size or a path, as opposed to running out of something. */
+static bool is_bad_input(const struct kvp_load_failure *failure)
+{
+	static const int causes[] = { EINVAL, ENOENT, ENOTDIR, EEXIST,	    EACCES,
+				      EPERM,  EROFS,  ELOOP,   ENAMETOOLONG };
+
+	for (size_t i = 0; i < ARRAY_SIZE(causes); i++)
+		if (failure->err == -causes[i])
+			return failure->phase == KVP_PHASE_SETUP;
+	return false;
+}
+
+static void print_hint(const struct kvp_load_config *config, int err)
+{
+	const struct kvp_geometry *geometry = &config->geometry;
+	double prompt_bytes = (double)kvp_geometry_token_bytes(geometry) * geometry->nr_layers *
+			      config->context * config->nr_sequences;
+	const char *remedy;
+
+	if (err == -ENOSPC)
+		remedy = "raise --disk-size or --ram, free space on the disk";
+	else if (err == -ENOMEM && config->disk_dir)
+		remedy = "raise --ram, which also holds the tables of pages on disk";
+	else if (err == -ENOMEM)
+		remedy = "add --disk DIR, raise --ram";
+	else
+		return;
+	fprintf(stderr,
+		"kvpager load: hint: the prompts alone take %s; %s, or lower --sequences or "
+		"--context\n",
+		kvp_size_format((uint64_t)fmin(prompt_bytes, 0x1p63)).text, remedy);
+}
+
+static void complain(const char *message)
+{
+	fputs("kvpager load: ", stderr);
+	kvp_text_print(stderr, message);
+	fputc('\n', stderr);
+}
+
+static int conclude(const struct kvp_load_run *run)
+{
+	const char *failure = kvp_report_failure(run);
+
+	if (is_bad_input(&run->failure))
+		return kvp_usage_error("load", "%s", run->failure.message);
+	if (run->config->json && kvp_report_print_json(run, stdout) && !failure)
+		failure = "cannot write the report";
+	if (!run->config->json && run->phase != KVP_PHASE_SETUP)
+		kvp_report_print(run, stdout);
+	/* The cause goes last, where a terminal shows it. */
+	fflush(stdout);
+	if (!failure)
+		return KVP_EXIT_OK;
+	if (run->failure.err && failure != run->failure.message)
+		complain(run->failure.message);
+	complain(failure);
+	print_hint(run->config, run->failure.err);
+	return KVP_EXIT_FAILURE;
+}
+
+int kvp_load_main(int argc, char **argv)
+{
+	struct kvp_load_config config;
+	struct kvp_load_run run = { .config = &config };
+	int status;
+
+	if (!kvp_load_config_parse(&config, argc, argv, &status))
+		return status;
+	kvp_interrupts_catch();
+	kvp_load_run(&run);
+	return conclude(&run);
+}

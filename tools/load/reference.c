@@ -1,0 +1,150 @@
+/*
+ * reference.c - one token's attention in double precision.
+ *
+ * The tolerance follows the weights. Values are independent and of size 1, so an
+ * output is of size sqrt(sum of squared weights), and rounding moves it by a small
+ * fraction of that. Under flat attention over n tokens that size is 1 / sqrt(n),
+ * while one wrong token moves the output by 1 / n: it stands out as long as the
+ * fraction is below 1 / sqrt(n). A fixed tolerance would go blind far sooner.
+ */
+#include "tools/load/reference.h"
+
+#include <errno.h>
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/half.h"
+
+/* For rounded logits and a polynomial exp(). */
+#define BASE_TOLERANCE 5e-5
+/* For a running sum, whose error grows with the root of its length. */
+#define SUM_TOLERANCE (4 * FLT_EPSILON)
+/* For tanh(), whose error the cap multiplies. */
+#define CAP_TOLERANCE (2 * FLT_EPSILON)
+
+/* Rows are padded with zeros to this, which lets the compiler vectorize the loops. */
+#define LANES 8
+
+/* Synthetic logits stay far below 700, so the sums need no running maximum. */
+struct kvp_reference_head {
+	double query[KVP_MAX_HEAD_DIM];
+	double weighted_values[KVP_MAX_HEAD_DIM];
+	double weight_sum;
+	double squared_weight_sum;
+	uint32_t nr_tokens;
+};
+
+int kvp_reference_init(struct kvp_reference *reference, const struct kvp_geometry *geometry)
+{
+	reference->geometry = geometry;
+	reference->heads = calloc(geometry->nr_q_heads, sizeof(*reference->heads));
+	return reference->heads ? 0 : -ENOMEM;
+}
+
+void kvp_reference_destroy(struct kvp_reference *reference)
+{
+	free(reference->heads);
+	reference->heads = NULL;
+}
+
+void kvp_reference_begin(struct kvp_reference *reference, const float *queries)
+{
+	const struct kvp_geometry *geometry = reference->geometry;
+	double scale = 1 / sqrt(geometry->key_dim);
+
+	memset(reference->heads, 0, geometry->nr_q_heads * sizeof(*reference->heads));
+	for (uint32_t head = 0; head < geometry->nr_q_heads; head++)
+		for (uint32_t i = 0; i < geometry->key_dim; i++)
+			reference->heads[head].query[i] = *queries++ * scale;
+}
+
+static void widen(enum kvp_dtype dtype, const void *rows, size_t row, size_t dim, double *out)
+{
+	if (dtype == KVP_F32)
+		for (size_t i = 0; i < dim; i++)
+			out[i] = ((const float *)rows)[row * dim + i];
+	else if (dtype == KVP_F16)
+		for (size_t i = 0; i < dim; i++)
+			out[i] = kvp_f16_to_float(((const uint16_t *)rows)[row * dim + i]);
+	else
+		for (size_t i = 0; i < dim; i++)
+			out[i] = kvp_bf16_to_float(((const uint16_t *)rows)[row * dim + i]);
+}
+
+static double dot(const double *a, const double *b, size_t dim)
+{
+	double lanes[LANES] = { 0 }, sum = 0;
+
+	for (size_t i = 0; i < dim; i += LANES)
+#pragma GCC unroll 8
+		for (size_t j = 0; j < LANES; j++)
+			lanes[j] += a[i + j] * b[i + j];
+	for (size_t j = 0; j < LANES; j++)
+		sum += lanes[j];
+	return sum;
+}
+
+static void add_scaled(double *restrict sum, const double *restrict row, double weight, size_t dim)
+{
+	for (size_t i = 0; i < dim; i += LANES)
+#pragma GCC unroll 8
+		for (size_t j = 0; j < LANES; j++)
+			sum[i + j] += weight * row[i + j];
+}
+
+static void attend_to_token(const struct kvp_geometry *geometry, struct kvp_reference_head *head,
+			    const double *key, const double *value)
+{
+	double logit = dot(head->query, key, geometry->key_dim);
+	double weight;
+
+	if (geometry->softcap != 0)
+		logit = geometry->softcap * tanh(logit / geometry->softcap);
+	weight = exp(logit);
+	add_scaled(head->weighted_values, value, weight, geometry->value_dim);
+	head->weight_sum += weight;
+	head->squared_weight_sum += weight * weight;
+	head->nr_tokens++;
+}
+
+void kvp_reference_add(struct kvp_reference *reference, const struct kvp_span *span,
+		       const struct kvp_piece *piece)
+{
+	const struct kvp_geometry *geometry = reference->geometry;
+	double key[KVP_MAX_HEAD_DIM] = { 0 }, value[KVP_MAX_HEAD_DIM] = { 0 };
+	uint32_t group = kvp_geometry_group(geometry);
+
+	for (size_t row = 0; row < (size_t)span->nr_tokens * span->nr_heads; row++) {
+		size_t kv_head = span->first_head + row % span->nr_heads;
+
+		widen(geometry->dtype, piece->keys.data, row, geometry->key_dim, key);
+		widen(geometry->dtype, piece->values.data, row, geometry->value_dim, value);
+		for (size_t head = kv_head * group; head < (kv_head + 1) * group; head++)
+			attend_to_token(geometry, &reference->heads[head], key, value);
+	}
+}
+
+static double distance(double got, double expected)
+{
+	double difference = fabs(got - expected);
+
+	return isnan(difference) ? INFINITY : difference;
+}
+
+double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_head,
+			   const float *output, float log_sum_exp)
+{
+	const struct kvp_reference_head *head = &reference->heads[q_head];
+	double tolerance = BASE_TOLERANCE + SUM_TOLERANCE * sqrt(head->nr_tokens) +
+			   CAP_TOLERANCE * reference->geometry->softcap;
+	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
+	double worst = distance(log_sum_exp, log(head->weight_sum));
+
+	for (uint32_t i = 0; i < reference->geometry->value_dim; i++) {
+		double expected = head->weighted_values[i] / head->weight_sum;
+
+		worst = fmax(worst, distance(output[i], expected) / size);
+	}
+	return worst / tolerance;
+}

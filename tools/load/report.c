@@ -1,0 +1,163 @@
+/* report.c - the results of a run, for people. */
+#include "tools/load/report.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "tools/text.h"
+
+#define SIZE(bytes) kvp_size_format(bytes).text
+
+const char *kvp_report_failure(const struct kvp_load_run *run)
+{
+	if (kvp_verdicts_failed(&run->verdicts))
+		return "the pager gave wrong results";
+	if (run->failure.err)
+		return run->failure.message;
+	if (!kvp_verdicts_made(&run->verdicts))
+		return "nothing was verified";
+	return NULL;
+}
+
+static double ratio(uint64_t part, uint64_t whole)
+{
+	return whole ? (double)part / (double)whole : 0;
+}
+
+double kvp_report_tokens_per_second(const struct kvp_load_run *run)
+{
+	return ratio(run->counts.tokens_decoded, run->serving_ns) * 1e9;
+}
+
+double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run)
+{
+	const struct kvp_geometry *geometry = &run->config->geometry;
+	uint64_t token_bytes = kvp_geometry_token_bytes(geometry) * geometry->nr_layers;
+
+	return ratio(run->tokens_filled * token_bytes, run->phase_ns[KVP_PHASE_FILL]) * 1e9;
+}
+
+uint64_t kvp_report_peak_rss_bytes(void)
+{
+	FILE *status = fopen("/proc/self/status", "re");
+	struct rusage usage;
+	uint64_t kib = 0;
+	char line[256];
+
+	while (status && fgets(line, sizeof(line), status))
+		if (!strncmp(line, "VmHWM:", strlen("VmHWM:")))
+			kib = strtoull(line + strlen("VmHWM:"), NULL, 10);
+	if (status)
+		fclose(status);
+	/* Second choice, since it survives exec() and so may be the parent's. */
+	if (!kib && !getrusage(RUSAGE_SELF, &usage))
+		kib = usage.ru_maxrss;
+	return kib * KIB;
+}
+
+static void print_setup(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_load_config *config = run->config;
+
+	fprintf(out, "model        %s: %s\n", config->geometry.name,
+		kvp_geometry_describe(&config->geometry).text);
+	fputs("pager        policy ", out);
+	kvp_text_print(out, config->policy);
+	fprintf(out, ", kernel %s, I/O engine %s%s\n", run->final.kernel, run->final.io_engine,
+		run->final.direct_io ? " (direct)" : "");
+	fprintf(out, "engine       threads %u, workers %u, batch %u, seed %" PRIu64 "\n",
+		config->nr_threads, config->nr_workers, config->batch, config->seed);
+	fprintf(out,
+		"traffic      sequences %" PRIu64 " (%" PRIu64 " finished), turns %" PRIu64
+		", forks %" PRIu64 ", truncations %" PRIu64 "\n\n",
+		run->counts.sequences_started, run->counts.sequences_finished, run->counts.turns,
+		run->counts.forks, run->counts.truncations);
+}
+
+static void print_latency(const char *label, const struct kvp_histogram *histogram, FILE *out)
+{
+	static const double percents[] = { 50, 90, 99 };
+
+	if (!histogram->count)
+		return;
+	fprintf(out, "%-13s", label);
+	for (size_t i = 0; i < ARRAY_SIZE(percents); i++)
+		fprintf(out, "p%g %.2f ms, ", percents[i],
+			(double)kvp_histogram_percentile(histogram, percents[i]) / 1e6);
+	fprintf(out, "max %.2f ms\n", (double)histogram->max / 1e6);
+}
+
+static void print_speed(const struct kvp_load_run *run, FILE *out)
+{
+	fprintf(out, "fill         %" PRIu64 " tokens in %.2f s, %s/s\n", run->tokens_filled,
+		(double)run->phase_ns[KVP_PHASE_FILL] / 1e9,
+		SIZE((uint64_t)kvp_report_fill_bytes_per_second(run)));
+	fprintf(out, "decode       %" PRIu64 " tokens in %.2f s of serving, %.1f tokens/s\n",
+		run->counts.tokens_decoded, (double)run->serving_ns / 1e9,
+		kvp_report_tokens_per_second(run));
+	print_latency("step", &run->step_ns, out);
+	print_latency("first token", &run->first_token_ns, out);
+	fputc('\n', out);
+}
+
+static void print_disk(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_stats *final = &run->final;
+
+	fprintf(out, "disk         %s, peak %s, in ", SIZE(run->loaded.swap_bytes),
+		SIZE(final->swap_peak_bytes));
+	kvp_text_print(out, run->config->disk_dir);
+	fprintf(out, "\nspilled      %" PRIu64 " pages, %s in %" PRIu64 " writes\n",
+		final->pages_spilled, SIZE(final->disk_written_bytes), final->disk_writes);
+	fprintf(out, "faulted      %" PRIu64 " pages, %s in %" PRIu64 " reads, %.0f%% read ahead\n",
+		final->pages_faulted, SIZE(final->disk_read_bytes), final->disk_reads,
+		100 * ratio(final->pages_read_ahead, final->pages_faulted));
+	fprintf(out, "             %" PRIu64 " of them while serving, %s per token\n",
+		run->serving_pages_faulted,
+		SIZE((uint64_t)ratio(run->serving_read_bytes, run->counts.tokens_decoded)));
+	fprintf(out, "reclaim      %" PRIu64 " in the background, %" PRIu64 " direct\n",
+		final->background_reclaims, final->direct_reclaims);
+}
+
+static void print_memory(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_stats *loaded = &run->loaded, *final = &run->final;
+
+	fprintf(out, "KV cache     %s, peak %s: %.1f times the RAM it took\n",
+		SIZE(loaded->logical_bytes), SIZE(final->logical_peak_bytes),
+		ratio(final->logical_peak_bytes, final->resident_peak_bytes));
+	fprintf(out, "RAM          %s (%s metadata), peak %s of %s\n", SIZE(loaded->resident_bytes),
+		SIZE(loaded->metadata_bytes), SIZE(final->resident_peak_bytes),
+		SIZE(final->budget_bytes));
+	fprintf(out, "process      peak RSS %s\n", SIZE(kvp_report_peak_rss_bytes()));
+	if (run->config->disk_dir)
+		print_disk(run, out);
+	fputc('\n', out);
+}
+
+static void print_verdict(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_verdicts *verdicts = &run->verdicts;
+
+	fprintf(out, "audited      %" PRIu64 " of %" PRIu64 " sequences, in every layer\n",
+		run->counts.sequences_audited, run->counts.sequences_started);
+	fprintf(out,
+		"verified     %" PRIu64 " comparisons: %" PRIu64 " steps, %" PRIu64
+		" probes, %" PRIu64 " read-backs\n",
+		kvp_verdicts_made(verdicts), verdicts->made[KVP_CHECK_STEP],
+		verdicts->made[KVP_CHECK_PROBE],
+		verdicts->made[KVP_CHECK_READ] + verdicts->made[KVP_CHECK_TOKENS]);
+	fprintf(out, "mismatches   %" PRIu64 "\n", kvp_verdicts_failed(verdicts));
+	fprintf(out, "result       %s%s\n", kvp_report_failure(run) ? "FAILED" : "ok",
+		run->interrupted ? " (interrupted)" : "");
+}
+
+void kvp_report_print(const struct kvp_load_run *run, FILE *out)
+{
+	print_setup(run, out);
+	print_speed(run, out);
+	print_memory(run, out);
+	print_verdict(run, out);
+}

@@ -1,0 +1,23 @@
+/* report.h - the results of a run, for people and for programs. */
+#ifndef KVP_TOOLS_LOAD_REPORT_H
+#define KVP_TOOLS_LOAD_REPORT_H
+
+#include <stdio.h>
+
+#include "tools/load/run.h"
+
+/* Why the run counts as failed, or NULL if it does not. */
+const char *kvp_report_failure(const struct kvp_load_run *run);
+
+void kvp_report_print(const struct kvp_load_run *run, FILE *out);
+
+/* Returns 0, or -1 if the object could not be built or written. */
+int kvp_report_print_json(const struct kvp_load_run *run, FILE *out);
+
+/* The figures that both forms derive. */
+
+double kvp_report_tokens_per_second(const struct kvp_load_run *run);
+double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run);
+uint64_t kvp_report_peak_rss_bytes(void);
+
+#endif

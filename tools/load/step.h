@@ -1,0 +1,36 @@
+/* step.h - the pager's side of a forward pass, as an engine would drive it. */
+#ifndef KVP_TOOLS_LOAD_STEP_H
+#define KVP_TOOLS_LOAD_STEP_H
+
+#include "tools/load/run.h"
+
+/* One thread's buffers. */
+struct kvp_stepper {
+	struct kvp_load_run *run;
+	struct kvp_piece piece;
+	int32_t *token_ids; /* [chunk] */
+	struct kvp_attend_item *items; /* [batch] */
+	/* Each is [batch], then the shape that kvp_attend() takes. */
+	float *queries, *outputs;
+	float *kept_outputs, *kept_log_sum_exps;
+};
+
+#define KVP_NO_LAYER UINT32_MAX
+
+/* Returns -ENOMEM or 0. */
+int kvp_stepper_init(struct kvp_stepper *stepper, struct kvp_load_run *run);
+void kvp_stepper_destroy(struct kvp_stepper *stepper);
+
+/* On an error these two fail the run, and take back what they have not committed. */
+
+/* Appends @nr_tokens, at most a chunk, to every layer. */
+int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens);
+
+/*
+ * Appends a token to each sequence and attends, layer by layer. Where @answers[i].layer
+ * is not KVP_NO_LAYER, fills in the rest of it, valid until the next step.
+ */
+int kvp_stepper_decode(struct kvp_stepper *stepper, struct kvp_load_seq **batch, uint32_t count,
+		       struct kvp_answer *answers);
+
+#endif

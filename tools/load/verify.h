@@ -1,0 +1,77 @@
+/* verify.h - compare what the pager gives with what the seed says it should. */
+#ifndef KVP_TOOLS_LOAD_VERIFY_H
+#define KVP_TOOLS_LOAD_VERIFY_H
+
+#include "tools/load/reference.h"
+
+enum kvp_check {
+	KVP_CHECK_STEP, /* the output of a decode step */
+	KVP_CHECK_PROBE, /* the output for a flat query */
+	KVP_CHECK_READ, /* keys and values, bit for bit */
+	KVP_CHECK_TOKENS, /* the length and the token ids */
+	KVP_NR_CHECKS,
+};
+
+enum kvp_audit_depth {
+	KVP_AUDIT_FULL, /* every head and token of each layer */
+	KVP_AUDIT_SAMPLE, /* one head's probe and one piece read back, in each layer */
+};
+
+/* Starts zeroed. Verifiers on any threads may share it. */
+struct kvp_verdicts {
+	_Atomic uint64_t made[KVP_NR_CHECKS];
+	_Atomic uint64_t failed[KVP_NR_CHECKS];
+	_Atomic double
+		worst_error; /* among attention outputs that passed, as a share of the limit */
+	/* Optional. Hears of each mismatch. */
+	void (*complain)(void *context, const char *message);
+	void *context;
+};
+
+uint64_t kvp_verdicts_made(const struct kvp_verdicts *verdicts);
+uint64_t kvp_verdicts_failed(const struct kvp_verdicts *verdicts);
+
+/* What the pager answered for the last token of a sequence, in one layer. */
+struct kvp_answer {
+	uint32_t layer;
+	double skew; /* of the queries */
+	const float *output; /* [nr_q_heads][value_dim] */
+	const float *log_sum_exp; /* [nr_q_heads] */
+};
+
+/* A sequence under examination. */
+struct kvp_subject {
+	uint64_t id; /* for messages */
+	struct kvp_seq *seq;
+	const struct kvp_history *history;
+	bool trimmed; /* it holds only what its windows see */
+};
+
+/* One thread's scratch space. */
+struct kvp_verifier {
+	const struct kvp_geometry *geometry;
+	struct kvp_verdicts *verdicts;
+	struct kvp_reference reference;
+	struct kvp_piece expected, got;
+	float *queries, *output, *log_sum_exp;
+	uint64_t rng;
+};
+
+/* Returns -ENOMEM or 0. */
+int kvp_verifier_init(struct kvp_verifier *verifier, const struct kvp_geometry *geometry,
+		      struct kvp_verdicts *verdicts, uint64_t seed);
+void kvp_verifier_destroy(struct kvp_verifier *verifier);
+
+/* Checks a decode step's answer for one random KV head. Does not call the pager. */
+void kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		     const struct kvp_answer *answer);
+
+/*
+ * The parts of an audit, for a sequence that is not empty and not in a step. They
+ * return the pager's errors; a mismatch is a verdict, not an error.
+ */
+int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		     uint32_t layer, enum kvp_audit_depth depth);
+int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject);
+
+#endif
