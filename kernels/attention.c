@@ -1,0 +1,258 @@
+/* attention.c - cut pieces into tasks and feed their pages to a kernel. */
+#include <float.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "kernels/attention_state.h"
+
+/* Rows that read a page while it is in the first-level cache. */
+#define TILE_ROWS (8 * KVP_BLOCK_ROWS)
+/* Consecutive pages that one lane takes. */
+#define SPAN_PAGES 8
+
+struct job {
+	const struct kvp_attn *attn;
+	const struct kvp_kernel *kernel;
+	const struct kvp_attn_piece *pieces;
+	size_t nr_tasks;
+	atomic_size_t next_task;
+};
+
+/* One tile of rows against one lane of a piece. */
+struct task {
+	const struct job *job;
+	const struct kvp_attn_unit *unit;
+	size_t first_row;
+	uint32_t nr_rows;
+	float *state;
+	uint32_t first_visible[TILE_ROWS];
+	uint32_t end_visible[TILE_ROWS];
+	/* Every row sees these positions. */
+	uint32_t common_first;
+	uint32_t common_end;
+	_Alignas(64) float queries[TILE_ROWS * KVP_LAYOUT_MAX_DIM];
+	_Alignas(64) float weights[KVP_BLOCK_ROWS * KVP_LAYOUT_MAX_TOKENS];
+};
+
+uint32_t kvp_attn_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
+			uint32_t nr_threads)
+{
+	uint32_t nr_spans = (unit->end_page - unit->first_page) / SPAN_PAGES;
+
+	return kvp_clamp(KVP_ATTN_LANE_ROWS / kvp_unit_rows(attn, unit), 1,
+			 kvp_min(nr_threads, nr_spans));
+}
+
+size_t kvp_attn_state_bytes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
+{
+	size_t row_floats = unit->nr_lanes * kvp_state_pitch(attn) +
+			    (unit->end_page - unit->first_page) * kvp_record_floats(attn, unit);
+
+	return kvp_round_up(kvp_unit_rows(attn, unit) * row_floats * sizeof(float), 64);
+}
+
+static void load_rows(struct task *task)
+{
+	const struct kvp_attn *attn = task->job->attn;
+	const struct kvp_attn_unit *unit = task->unit;
+	uint32_t key_dim = attn->layout.key_dim;
+	float scale = attn->scale * KVP_LOG2_E;
+
+	task->common_first = 0;
+	task->common_end = UINT32_MAX;
+	for (uint32_t r = 0; r < task->nr_rows; r++) {
+		uint32_t query = (task->first_row + r) / attn->group;
+		uint32_t head = (task->first_row + r) % attn->group;
+		float *row = task->queries + r * key_dim;
+
+		kvp_convert(row, KVP_FORMAT_F32, kvp_rows_at(unit->queries, query, head).data,
+			    unit->queries.format, key_dim);
+		for (uint32_t d = 0; d < key_dim; d++)
+			row[d] *= scale;
+		task->first_visible[r] = kvp_attn_first_visible(attn, unit, query);
+		task->end_visible[r] = unit->position + query + 1;
+		task->common_first = kvp_max(task->common_first, task->first_visible[r]);
+		task->common_end = kvp_min(task->common_end, task->end_visible[r]);
+	}
+}
+
+static void reset_state(const struct task *task)
+{
+	const struct kvp_attn *attn = task->job->attn;
+	size_t pitch = kvp_state_pitch(attn);
+
+	memset(task->state, 0, task->nr_rows * pitch * sizeof(float));
+	/* Finite, so that a logit of minus infinity gives a weight of zero and not NaN. */
+	for (uint32_t r = 0; r < task->nr_rows; r++)
+		task->state[r * pitch + attn->layout.value_pitch + KVP_STATE_MAX] = -FLT_MAX;
+}
+
+/* Four chains, so that the additions do not wait for each other. */
+static float sum_floats(const float *values, uint32_t nr_values)
+{
+	float sums[4] = { 0 };
+	uint32_t i = 0;
+
+	for (; i + 4 <= nr_values; i += 4)
+		for (int j = 0; j < 4; j++)
+			sums[j] += values[i + j];
+	for (; i < nr_values; i++)
+		sums[0] += values[i];
+	return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+static void record_mass(const struct task *task, const struct kvp_block *block, uint32_t first_row,
+			uint32_t page)
+{
+	const struct kvp_attn *attn = task->job->attn;
+	uint32_t page_tokens = attn->layout.page_tokens;
+	uint32_t nr_slots = kvp_excess(block->end_slot, block->first_slot);
+
+	for (uint32_t r = 0; r < block->nr_rows; r++) {
+		float *record =
+			kvp_row_record(attn, task->unit, task->first_row + first_row + r, page);
+		const float *weights = block->weights + r * page_tokens + block->first_slot;
+
+		record[KVP_RECORD_MAX] = block->state[r * kvp_state_pitch(attn) +
+						      attn->layout.value_pitch + KVP_STATE_MAX];
+		record[KVP_RECORD_SUM] = sum_floats(weights, nr_slots);
+		if (!task->unit->token_mass || !nr_slots)
+			continue;
+		if (nr_slots < page_tokens)
+			memset(record + KVP_RECORD_WEIGHTS, 0, page_tokens * sizeof(float));
+		memcpy(record + KVP_RECORD_WEIGHTS + block->first_slot, weights,
+		       nr_slots * sizeof(float));
+	}
+}
+
+static uint32_t slot_of(const struct kvp_page_ref *ref, uint32_t position)
+{
+	return kvp_min(kvp_excess(position, ref->position), ref->nr_tokens);
+}
+
+/* How many rows from @row on see the same slots as it does. */
+static uint32_t rows_alike(const struct task *task, const struct kvp_block *block, uint32_t row)
+{
+	const struct kvp_page_ref *ref = block->page;
+	uint32_t end = row + 1;
+
+	if (ref->position >= task->common_first &&
+	    ref->position + ref->nr_tokens <= task->common_end)
+		return task->nr_rows - row;
+	while (end < task->nr_rows && slot_of(ref, task->first_visible[end]) == block->first_slot &&
+	       slot_of(ref, task->end_visible[end]) == block->end_slot)
+		end++;
+	return end - row;
+}
+
+/*
+ * A block's rows all see the same slots. The kernel then needs no mask on
+ * values, and an infinity in a token that a row cannot see never reaches it.
+ */
+static void attend_page(struct task *task, struct kvp_block *block, uint32_t page)
+{
+	const struct kvp_attn *attn = task->job->attn;
+
+	for (uint32_t row = 0; row < task->nr_rows;) {
+		uint32_t nr_left;
+
+		block->first_slot = slot_of(block->page, task->first_visible[row]);
+		block->end_slot = slot_of(block->page, task->end_visible[row]);
+		for (nr_left = rows_alike(task, block, row); nr_left; nr_left -= block->nr_rows) {
+			/* Eight rows run faster as 4 + 4 than as 6 + 2. */
+			block->nr_rows = nr_left <= KVP_BLOCK_ROWS ?
+						 nr_left :
+						 kvp_min(KVP_BLOCK_ROWS, (nr_left + 1) / 2);
+			block->queries = task->queries + row * attn->layout.key_dim;
+			block->state = task->state + row * kvp_state_pitch(attn);
+			if (block->first_slot < block->end_slot)
+				task->job->kernel->update(block);
+			if (kvp_record_floats(attn, task->unit))
+				record_mass(task, block, row, page);
+			row += block->nr_rows;
+		}
+	}
+}
+
+/* The first page from @page on that belongs to @lane. */
+static uint32_t lane_page(const struct kvp_attn_unit *unit, uint32_t lane, uint32_t page)
+{
+	uint32_t span = (page - unit->first_page) / SPAN_PAGES;
+	uint32_t nr_skipped = (lane + unit->nr_lanes - span % unit->nr_lanes) % unit->nr_lanes;
+
+	return nr_skipped ? unit->first_page + (span + nr_skipped) * SPAN_PAGES : page;
+}
+
+static size_t tasks_in(const struct kvp_attn *attn, const struct kvp_attn_piece *piece)
+{
+	return kvp_div_up(kvp_unit_rows(attn, piece->unit), TILE_ROWS) * piece->unit->nr_lanes;
+}
+
+static void run_task(const struct job *job, const struct kvp_attn_piece *piece, size_t index)
+{
+	const struct kvp_attn_unit *unit = piece->unit;
+	uint32_t lane = index % unit->nr_lanes;
+	uint32_t page = lane_page(unit, lane, piece->first_page);
+	uint32_t end = piece->first_page + piece->nr_pages;
+	struct task task;
+	struct kvp_block block = {
+		.layout = &job->attn->layout,
+		.softcap = job->attn->softcap * KVP_LOG2_E,
+		.weights = task.weights,
+	};
+
+	if (page >= end)
+		return;
+	task.job = job;
+	task.unit = unit;
+	task.first_row = index / unit->nr_lanes * TILE_ROWS;
+	task.nr_rows = kvp_min(TILE_ROWS, kvp_unit_rows(job->attn, unit) - task.first_row);
+	task.state = kvp_row_state(job->attn, unit, lane, task.first_row);
+	load_rows(&task);
+	if (page == lane_page(unit, lane, unit->first_page))
+		reset_state(&task);
+
+	while (page < end) {
+		uint32_t next = lane_page(unit, lane, page + 1);
+
+		block.page = &piece->pages[page - piece->first_page];
+		block.next_page = next < end ? piece->pages[next - piece->first_page].data : NULL;
+		attend_page(&task, &block, page);
+		page = next;
+	}
+}
+
+static void run_tasks(void *arg)
+{
+	struct job *job = arg;
+	const struct kvp_attn_piece *piece = job->pieces;
+	size_t piece_end = tasks_in(job->attn, piece);
+	size_t index;
+
+	while ((index = atomic_fetch_add(&job->next_task, 1)) < job->nr_tasks) {
+		while (index >= piece_end)
+			piece_end += tasks_in(job->attn, ++piece);
+		/* Backwards: late queries see the most, and should not be left for last. */
+		run_task(job, piece, piece_end - 1 - index);
+	}
+}
+
+void kvp_attn_accumulate(const struct kvp_attn *attn, const struct kvp_kernel *kernel,
+			 const struct kvp_executor *executor, const struct kvp_attn_piece *pieces,
+			 uint32_t nr_pieces)
+{
+	const struct kvp_layout *layout = &attn->layout;
+	struct job job = { .attn = attn, .kernel = kernel, .pieces = pieces };
+	uint64_t work = 0;
+
+	for (uint32_t i = 0; i < nr_pieces; i++) {
+		job.nr_tasks += tasks_in(attn, &pieces[i]);
+		/* With fewer than four rows, the time goes into waiting for memory. */
+		work += pieces[i].nr_pages * kvp_max(kvp_unit_rows(attn, pieces[i].unit), 4);
+	}
+	work *= layout->page_tokens * (layout->key_dim + layout->value_pitch);
+	if (job.nr_tasks)
+		kvp_execute(executor, run_tasks, &job,
+			    kvp_min(job.nr_tasks, work / KVP_THREAD_WORK));
+}

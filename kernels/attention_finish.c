@@ -1,0 +1,125 @@
+/* attention_finish.c - merge a unit's lanes into its outputs. */
+#include <float.h>
+#include <math.h>
+#include <stdatomic.h>
+
+#include "base/util.h"
+#include "kernels/attention_state.h"
+
+struct job {
+	const struct kvp_attn *attn;
+	const struct kvp_attn_unit *units;
+	uint32_t nr_units;
+	atomic_uint next_unit;
+};
+
+/* A finished row's softmax denominator: sum * 2^max. */
+struct total {
+	float max;
+	float sum;
+};
+
+/* Adds the row's unnormalized output to @output. */
+static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
+				size_t row, float *restrict output)
+{
+	uint32_t pitch = attn->layout.value_pitch;
+	/* A lane's state is set up by its first page. */
+	uint32_t nr_lanes = unit->end_page > unit->first_page ? unit->nr_lanes : 0;
+	float sink =
+		unit->sink_logits ? unit->sink_logits[row % attn->group] * KVP_LOG2_E : -INFINITY;
+	struct total total = { .max = fmaxf(sink, -FLT_MAX) };
+
+	for (uint32_t lane = 0; lane < nr_lanes; lane++)
+		total.max = fmaxf(total.max,
+				  kvp_row_state(attn, unit, lane, row)[pitch + KVP_STATE_MAX]);
+	total.sum = exp2f(sink - total.max);
+	for (uint32_t lane = 0; lane < nr_lanes; lane++) {
+		const float *state = kvp_row_state(attn, unit, lane, row);
+		float share = exp2f(state[pitch + KVP_STATE_MAX] - total.max);
+
+		for (uint32_t i = KVP_STATE_SUMS; i < KVP_STATE_MAX; i++)
+			total.sum += share * state[pitch + i];
+		for (size_t d = 0; d < pitch; d += KVP_VALUE_ALIGN)
+			for (size_t i = 0; i < KVP_VALUE_ALIGN; i++)
+				output[d + i] += share * state[d + i];
+	}
+	return total;
+}
+
+static void add_scaled(float *restrict to, const float *restrict from, float factor, size_t count)
+{
+	size_t i = 0;
+
+	/* A constant trip count is what the compiler vectorizes at -O2. */
+	for (; i + 8 <= count; i += 8)
+		for (size_t j = 0; j < 8; j++)
+			to[i + j] += factor * from[i + j];
+	for (; i < count; i++)
+		to[i] += factor * from[i];
+}
+
+static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row,
+		     struct total total)
+{
+	uint32_t page_tokens = attn->layout.page_tokens;
+	size_t nr_slots = unit->position + unit->nr_queries;
+	float max = total.max, factor = 1 / total.sum;
+
+	for (uint32_t page = unit->first_page; page < unit->end_page; page++) {
+		const float *record = kvp_row_record(attn, unit, row, page);
+		size_t slot = (size_t)page * page_tokens;
+
+		if (record[KVP_RECORD_SUM] == 0)
+			continue;
+		/* The maximum seldom moves from one page to the next. */
+		if (record[KVP_RECORD_MAX] != max) {
+			max = record[KVP_RECORD_MAX];
+			factor = exp2f(max - total.max) / total.sum;
+		}
+		if (unit->page_mass)
+			unit->page_mass[page] += factor * record[KVP_RECORD_SUM];
+		if (unit->token_mass)
+			add_scaled(unit->token_mass + slot, record + KVP_RECORD_WEIGHTS, factor,
+				   kvp_min(page_tokens, nr_slots - slot));
+	}
+}
+
+static void finish_row(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row)
+{
+	uint32_t query = row / attn->group, head = row % attn->group;
+	float merged[KVP_LAYOUT_MAX_DIM] = { 0 }, output[KVP_LAYOUT_MAX_DIM] = { 0 };
+	struct total total = merge_lanes(attn, unit, row, merged);
+
+	if (total.sum != 0)
+		add_scaled(output, merged, 1 / total.sum, attn->layout.value_dim);
+	kvp_convert(kvp_rows_at(unit->output, query, head).data, unit->output.format, output,
+		    KVP_FORMAT_F32, attn->layout.value_dim);
+	if (unit->log_sum_exp)
+		unit->log_sum_exp[(size_t)query * unit->log_sum_exp_pitch + head] =
+			(total.max + log2f(total.sum)) / KVP_LOG2_E;
+	if (kvp_record_floats(attn, unit))
+		add_mass(attn, unit, row, total);
+}
+
+static void finish_units(void *arg)
+{
+	struct job *job = arg;
+	uint32_t index;
+
+	while ((index = atomic_fetch_add(&job->next_unit, 1)) < job->nr_units)
+		for (size_t row = 0; row < kvp_unit_rows(job->attn, &job->units[index]); row++)
+			finish_row(job->attn, &job->units[index], row);
+}
+
+void kvp_attn_finish(const struct kvp_attn *attn, const struct kvp_executor *executor,
+		     const struct kvp_attn_unit *units, uint32_t nr_units)
+{
+	struct job job = { .attn = attn, .units = units, .nr_units = nr_units };
+	uint64_t work = 0;
+
+	/* A byte of state costs about as much here as a multiply-add does in a kernel. */
+	for (uint32_t i = 0; i < nr_units; i++)
+		work += kvp_attn_state_bytes(attn, &units[i]);
+	kvp_execute(executor, finish_units, &job, kvp_min(nr_units, work / KVP_THREAD_WORK));
+}

@@ -1,0 +1,75 @@
+/* vector.h - loads and elementary functions on eight floats. */
+#ifndef KVP_KERNELS_AVX2_VECTOR_H
+#define KVP_KERNELS_AVX2_VECTOR_H
+
+#include <immintrin.h>
+
+#include "kernels/page.h"
+
+/* For functions whose constant arguments choose the code. */
+#define KVP_TEMPLATE static inline __attribute__((always_inline))
+
+KVP_TEMPLATE __m256 kvp_vec_load(const char *from, enum kvp_format format)
+{
+	/* Broadcasting is free in the load unit, which leaves bf16 one shuffle from f32. */
+	const __m256i widen =
+		_mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8,
+				 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+	__m128i halves;
+
+	if (format == KVP_FORMAT_F32)
+		return _mm256_loadu_ps((const float *)from);
+	halves = _mm_loadu_si128((const __m128i *)from);
+	if (format == KVP_FORMAT_F16)
+		return _mm256_cvtph_ps(halves);
+	return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), widen));
+}
+
+/* The largest element, in every element. */
+static inline __m256 kvp_vec_max(__m256 v)
+{
+	v = _mm256_max_ps(v, _mm256_permute2f128_ps(v, v, 1));
+	v = _mm256_max_ps(v, _mm256_shuffle_ps(v, v, 0x4e));
+	return _mm256_max_ps(v, _mm256_shuffle_ps(v, v, 0xb1));
+}
+
+/* 2^x for x <= 0, within 3e-7. Below 2^-100 it gives 0: denormals are slow. NaN stays NaN. */
+static inline __m256 kvp_vec_exp2(__m256 x)
+{
+	/* Adding this leaves round(x) + 127, a float's exponent field, in the low bits. */
+	const __m256 magic = _mm256_set1_ps(0x1.8p23f + 127);
+	__m256 shifted = _mm256_add_ps(x, magic);
+	__m256 f = _mm256_sub_ps(x, _mm256_sub_ps(shifted, magic));
+	__m256 whole = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(shifted), 23));
+	__m256 p = _mm256_set1_ps(1.5403530e-4f); /* Taylor terms: ln(2)^k / k! */
+
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(1.3333558e-3f));
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(9.6181291e-3f));
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(5.5504109e-2f));
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(2.4022651e-1f));
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(6.9314718e-1f));
+	p = _mm256_fmadd_ps(p, f, _mm256_set1_ps(1));
+	return _mm256_andnot_ps(_mm256_cmp_ps(x, _mm256_set1_ps(-100), _CMP_LT_OQ),
+				_mm256_mul_ps(p, whole));
+}
+
+/* Relative error within 1e-6, also near zero, where a large soft cap puts every logit. */
+static inline __m256 kvp_vec_tanh(__m256 x)
+{
+	const __m256 one = _mm256_set1_ps(1);
+	__m256 sign = _mm256_and_ps(x, _mm256_set1_ps(-0.0f));
+	__m256 size = _mm256_xor_ps(x, sign);
+	__m256 square = _mm256_mul_ps(x, x);
+	__m256 e = kvp_vec_exp2(_mm256_mul_ps(size, _mm256_set1_ps(-2.8853901f))); /* e^(-2|x|) */
+	__m256 large = _mm256_div_ps(_mm256_sub_ps(one, e), _mm256_add_ps(one, e));
+	__m256 small = _mm256_set1_ps(-17.0f / 315);
+
+	small = _mm256_fmadd_ps(small, square, _mm256_set1_ps(2.0f / 15));
+	small = _mm256_fmadd_ps(small, square, _mm256_set1_ps(-1.0f / 3));
+	small = _mm256_fmadd_ps(_mm256_mul_ps(small, square), size, size);
+	return _mm256_or_ps(
+		sign, _mm256_blendv_ps(large, small,
+				       _mm256_cmp_ps(size, _mm256_set1_ps(0.25f), _CMP_LT_OQ)));
+}
+
+#endif

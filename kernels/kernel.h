@@ -1,0 +1,52 @@
+/*
+ * kernel.h - the one step of attention that differs between instruction sets.
+ *
+ * A row is one head of one query. Its running softmax is an array of floats:
+ *
+ *	[value_pitch]	sum of 2^(logit - max) * value
+ *	[8]		sum of 2^(logit - max), in any split over the eight
+ *	[1]		max: no less than any logit so far
+ *
+ * Logits are in base 2. A row's arithmetic must not depend on the rows that
+ * share its block, or results would vary with how a call is cut up.
+ */
+#ifndef KVP_KERNELS_KERNEL_H
+#define KVP_KERNELS_KERNEL_H
+
+#include "kernels/page.h"
+
+#define KVP_BLOCK_ROWS 6
+
+/* Offsets after a row's value_pitch. A whole cache line keeps rows aligned. */
+#define KVP_STATE_SUMS 0
+#define KVP_STATE_MAX 8
+#define KVP_STATE_EXTRA 16
+
+/* Up to KVP_BLOCK_ROWS rows that see the same slots of one page. */
+struct kvp_block {
+	const struct kvp_layout *layout;
+	const struct kvp_page_ref *page;
+	const void *next_page; /* worth prefetching, or NULL */
+	uint32_t first_slot;
+	uint32_t end_slot; /* above first_slot; other slots may hold anything */
+	uint32_t nr_rows;
+	float softcap; /* in base 2; 0: none */
+	const float *queries; /* [nr_rows][key_dim], scaled */
+	float *state; /* [nr_rows][value_pitch + KVP_STATE_EXTRA], 32-byte aligned */
+	/* Output [nr_rows][page_tokens]: 2^(logit - max) for the visible slots. */
+	float *weights;
+};
+
+struct kvp_kernel {
+	const char *name;
+	/* Folds the block's slots into its rows' running softmax. */
+	void (*update)(const struct kvp_block *block);
+};
+
+extern const struct kvp_kernel kvp_kernel_scalar;
+extern const struct kvp_kernel kvp_kernel_avx2;
+
+/* @name NULL or "auto" gives the fastest that this CPU runs. */
+int kvp_kernel_find(const char *name, const struct kvp_kernel **out);
+
+#endif

@@ -1,0 +1,107 @@
+/* page.c - copy tokens between callers' rows and pages. */
+#include "kernels/page.h"
+
+#include <string.h>
+
+#include "base/half.h"
+#include "base/util.h"
+
+struct kvp_layout kvp_layout_make(uint32_t page_tokens, uint32_t key_dim, uint32_t value_dim)
+{
+	return (struct kvp_layout){ page_tokens, key_dim, value_dim,
+				    kvp_round_up(value_dim, KVP_VALUE_ALIGN) };
+}
+
+static inline float element_get(const void *array, enum kvp_format format, size_t i)
+{
+	if (format == KVP_FORMAT_F32)
+		return ((const float *)array)[i];
+	if (format == KVP_FORMAT_F16)
+		return kvp_f16_to_float(((const uint16_t *)array)[i]);
+	return kvp_bf16_to_float(((const uint16_t *)array)[i]);
+}
+
+static inline void element_set(void *array, enum kvp_format format, size_t i, float value)
+{
+	if (format == KVP_FORMAT_F32)
+		((float *)array)[i] = value;
+	else if (format == KVP_FORMAT_F16)
+		((uint16_t *)array)[i] = kvp_float_to_f16(value);
+	else
+		((uint16_t *)array)[i] = kvp_float_to_bf16(value);
+}
+
+void kvp_convert(void *to, enum kvp_format to_format, const void *from, enum kvp_format from_format,
+		 size_t nr_elements)
+{
+	if (to_format == from_format) {
+		memcpy(to, from, nr_elements * kvp_format_bytes(to_format));
+		return;
+	}
+	for (size_t i = 0; i < nr_elements; i++)
+		element_set(to, to_format, i, element_get(from, from_format, i));
+}
+
+/* Steps count elements. Each branch has a constant size, so the copies are single moves. */
+static inline void copy_strided(char *to, size_t to_step, const char *from, size_t from_step,
+				size_t nr_elements, enum kvp_format format)
+{
+	if (kvp_format_bytes(format) == 4) {
+#pragma GCC unroll 8
+		for (size_t i = 0; i < nr_elements; i++)
+			memcpy(to + i * to_step * 4, from + i * from_step * 4, 4);
+	} else {
+#pragma GCC unroll 8
+		for (size_t i = 0; i < nr_elements; i++)
+			memcpy(to + i * to_step * 2, from + i * from_step * 2, 2);
+	}
+}
+
+static char *key_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
+{
+	size_t slot = io->first_slot + token;
+	size_t in_tile = slot % KVP_TILE_TOKENS;
+
+	return (char *)io->page +
+	       ((slot - in_tile) * layout->key_dim + in_tile) * kvp_format_bytes(io->format);
+}
+
+static char *value_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
+{
+	return (char *)io->page + kvp_value_offset(layout, io->format) +
+	       (size_t)(io->first_slot + token) * layout->value_pitch *
+		       kvp_format_bytes(io->format);
+}
+
+void kvp_page_store(const struct kvp_layout *layout, const struct kvp_page_io *io)
+{
+	bool covers_page =
+		io->nr_slots == layout->page_tokens && layout->value_pitch == layout->value_dim;
+	float key[KVP_LAYOUT_MAX_DIM];
+
+	if (io->first_slot == 0 && !covers_page)
+		memset(io->page, 0, kvp_page_bytes(layout, io->format));
+	for (uint32_t t = 0; t < io->nr_slots; t++) {
+		kvp_convert(key, io->format, kvp_rows_at(io->keys, t, 0).data, io->keys.format,
+			    layout->key_dim);
+		copy_strided(key_at(layout, io, t), KVP_TILE_TOKENS, (char *)key, 1,
+			     layout->key_dim, io->format);
+		kvp_convert(value_at(layout, io, t), io->format, kvp_rows_at(io->values, t, 0).data,
+			    io->values.format, layout->value_dim);
+	}
+}
+
+void kvp_page_load(const struct kvp_layout *layout, const struct kvp_page_io *io)
+{
+	float key[KVP_LAYOUT_MAX_DIM];
+
+	for (uint32_t t = 0; io->keys.data && t < io->nr_slots; t++) {
+		copy_strided((char *)key, 1, key_at(layout, io, t), KVP_TILE_TOKENS,
+			     layout->key_dim, io->format);
+		kvp_convert(kvp_rows_at(io->keys, t, 0).data, io->keys.format, key, io->format,
+			    layout->key_dim);
+	}
+	for (uint32_t t = 0; io->values.data && t < io->nr_slots; t++)
+		kvp_convert(kvp_rows_at(io->values, t, 0).data, io->values.format,
+			    value_at(layout, io, t), io->format, layout->value_dim);
+}
