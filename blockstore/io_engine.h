@@ -1,0 +1,49 @@
+/* io_engine.h - what the I/O engines share. */
+#ifndef KVP_BLOCKSTORE_IO_ENGINE_H
+#define KVP_BLOCKSTORE_IO_ENGINE_H
+
+#include <stdatomic.h>
+
+#include "blockstore/io.h"
+
+#define KVP_IO_MAX_THREADS 8
+
+struct kvp_io_ops {
+	/* Optional. Tells the engine of new requests, if it does not wait on io->submitted. */
+	void (*wake)(struct kvp_io *io);
+	/* Frees the engine, whose threads have ended. */
+	void (*destroy)(struct kvp_io *io);
+};
+
+struct kvp_io {
+	const struct kvp_io_ops *ops;
+	atomic_bool uses_ring;
+	unsigned int nr_threads;
+	pthread_t threads[KVP_IO_MAX_THREADS];
+
+	pthread_mutex_t lock; /* the rest; innermost, and never held across a callback */
+	pthread_cond_t submitted;
+	struct kvp_list reads;
+	struct kvp_list writes;
+	bool closing;
+};
+
+void kvp_io_init(struct kvp_io *io, const struct kvp_io_ops *ops);
+int kvp_io_add_thread(struct kvp_io *io, void *(*run)(void *io));
+
+/*
+ * The next request, prepared. NULL if there is none and either @wait is false
+ * or the engine is closing; *@closing tells which.
+ */
+struct kvp_io_req *kvp_io_next(struct kvp_io *io, bool wait, bool *closing);
+
+/* Applies one system call's @result. Completes @req, or returns false to have it go on. */
+bool kvp_io_advance(struct kvp_io_req *req, int64_t result);
+
+/* Performs what is left of @req with blocking calls, and completes it. */
+void kvp_io_perform(struct kvp_io_req *req);
+
+/* A thread that performs requests until the engine closes. */
+void *kvp_io_serve(void *io);
+
+#endif
