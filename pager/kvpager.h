@@ -244,7 +244,7 @@ struct kvp_seq_stats {
 	uint64_t logical_bytes; /* dense KV of those tokens */
 	uint64_t page_bytes; /* its pages in any tier, shared ones included */
 	uint64_t resident_bytes; /* the part of them that it keeps in RAM */
-	uint64_t metadata_bytes; /* its tables and token ids */
+	uint64_t metadata_bytes; /* its tables, descriptors and token ids */
 };
 
 /* Set @stats->size first. */

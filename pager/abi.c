@@ -1,0 +1,83 @@
+/* abi.c - take arguments from callers that were built against any version of the header. */
+#include "pager/abi.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "base/util.h"
+
+/* Anything outside these is an unset field, not another version. */
+#define MIN_STRUCT_BYTES 8
+#define MAX_STRUCT_BYTES 4096
+
+static_assert((int)KVP_F32 == KVP_FORMAT_F32 && (int)KVP_F16 == KVP_FORMAT_F16 &&
+		      (int)KVP_BF16 == KVP_FORMAT_BF16,
+	      "a dtype is also the number of its lossless format");
+static_assert(KVP_MAX_HEAD_DIM == KVP_LAYOUT_MAX_DIM, "the kernels' limit is the public one");
+static_assert(KVP_MAX_PAGE_TOKENS == KVP_LAYOUT_MAX_TOKENS, "likewise");
+
+static int size_of(const void *theirs, const char *name, uint32_t *size)
+{
+	int err = kvp_abi_require(theirs, name);
+
+	if (err)
+		return err;
+	memcpy(size, theirs, sizeof(*size));
+	if (*size < MIN_STRUCT_BYTES || *size > MAX_STRUCT_BYTES || *size % sizeof(uint32_t))
+		return kvp_fail(-EINVAL, "%s.size is %u; set it to the size of the struct", name,
+				*size);
+	return 0;
+}
+
+int kvp_abi_import(void *ours, size_t our_bytes, const void *theirs, const char *name)
+{
+	uint32_t size;
+	int err = size_of(theirs, name, &size);
+
+	if (err)
+		return err;
+	for (size_t i = our_bytes; i < size; i++)
+		if (((const char *)theirs)[i])
+			return kvp_fail(-E2BIG,
+					"%s uses a field that kvpager " KVP_VERSION " lacks", name);
+	memset(ours, 0, our_bytes);
+	memcpy(ours, theirs, kvp_min(size, our_bytes));
+	return 0;
+}
+
+int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char *name)
+{
+	uint32_t size;
+	int err = size_of(theirs, name, &size);
+
+	if (err)
+		return err;
+	memset(theirs, 0, size);
+	memcpy(theirs, ours, kvp_min(size, our_bytes));
+	memcpy(theirs, &size, sizeof(size));
+	return 0;
+}
+
+int kvp_abi_rows(const struct kvp_tensor *tensor, enum kvp_format model_format, uint32_t nr_heads,
+		 uint32_t dim, const char *name, struct kvp_rows *out)
+{
+	struct kvp_rows rows;
+
+	if (!tensor || !tensor->data)
+		return kvp_fail(-EINVAL, "the %s tensor has no data", name);
+	if (tensor->dtype > KVP_BF16)
+		return kvp_fail(-EINVAL, "the %s tensor has the unknown dtype %u", name,
+				tensor->dtype);
+	if (tensor->reserved)
+		return kvp_fail(-EINVAL, "the %s tensor's reserved field is not zero", name);
+	rows = (struct kvp_rows){ tensor->data, tensor->token_stride, tensor->head_stride,
+				  tensor->dtype ? tensor->dtype : model_format };
+	if ((uintptr_t)rows.data % kvp_format_bytes(rows.format))
+		return kvp_fail(-EINVAL, "the %s tensor is not aligned to its element size", name);
+	if (!rows.token_stride && !rows.head_stride) {
+		rows.token_stride = (int64_t)nr_heads * dim;
+		rows.head_stride = dim;
+	}
+	*out = rows;
+	return 0;
+}

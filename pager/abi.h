@@ -1,0 +1,28 @@
+/* abi.h - take arguments from callers that were built against any version of the header. */
+#ifndef KVP_PAGER_ABI_H
+#define KVP_PAGER_ABI_H
+
+#include <errno.h>
+
+#include "base/error.h"
+#include "kernels/page.h"
+#include "pager/kvpager.h"
+
+/* None of these needs a lock. @name is what an error message calls the argument. */
+
+static inline int kvp_abi_require(const void *pointer, const char *name)
+{
+	return pointer ? 0 : kvp_fail(-EINVAL, "%s is NULL", name);
+}
+
+/* Zero-extends a shorter struct. Accepts a longer one if what we do not know of it is zero. */
+int kvp_abi_import(void *ours, size_t our_bytes, const void *theirs, const char *name);
+
+/* Fills as much as the caller's size field says, and leaves that field alone. */
+int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char *name);
+
+/* Resolves the defaults of a tensor that is [any][@nr_heads][@dim]. */
+int kvp_abi_rows(const struct kvp_tensor *tensor, enum kvp_format model_format, uint32_t nr_heads,
+		 uint32_t dim, const char *name, struct kvp_rows *out);
+
+#endif

@@ -1,0 +1,64 @@
+/* advice.c - act on what the engine knows of a sequence's future. */
+#include "pager/reclaim.h"
+#include "pager/swap_space.h"
+#include "pager/transfer.h"
+
+static bool is_outgoing(const struct kvp_page *page)
+{
+	return page->frame &&
+	       (page->frame->state == KVP_FRAME_LAUNDRY || page->frame->state == KVP_FRAME_WRITING);
+}
+
+static int page_out(struct kvp_seq *seq)
+{
+	struct kvp_pager *pager = seq->pager;
+	uint64_t own_bytes = kvp_seq_page_bytes(seq);
+	int err;
+
+	do {
+		uint64_t in_use =
+			pager->slots.nr_used * pager->swap->unit_bytes + pager->outgoing_bytes;
+
+		err = kvp_swap_space_grow(pager, 0,
+					  kvp_min(in_use + own_bytes, pager->committed_bytes));
+	} while (err > 0);
+	kvp_writeback_retry(pager);
+	kvp_reclaim_seq(seq);
+	for (uint32_t stream = 0; !err && stream < seq->model->nr_streams; stream++) {
+		const struct kvp_table *table = &seq->tables[stream];
+
+		for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
+			while (is_outgoing(table->pages[i])) {
+				kvp_transfers_start(pager);
+				if (kvp_writeback_stuck(pager))
+					return kvp_writeback_error(pager);
+				kvp_pager_sleep(pager);
+			}
+		}
+	}
+	return err;
+}
+
+static int advise(struct kvp_seq *seq, enum kvp_advice advice)
+{
+	if (advice < KVP_ADVICE_WILLNEED || advice > KVP_ADVICE_PAGEOUT)
+		return kvp_fail(-EINVAL, "there is no advice number %d", (int)advice);
+	if (!seq->pager->swap || seq->pinned)
+		return 0;
+	kvp_list_remove(&seq->prefetch_link);
+	if (advice == KVP_ADVICE_WILLNEED) {
+		kvp_reclaim_note_use(seq);
+		seq->prefetch_stream = seq->prefetch_page = 0;
+		kvp_list_add_tail(&seq->pager->prefetching, &seq->prefetch_link);
+		return 0;
+	}
+	kvp_reclaim_note_idle(seq);
+	return advice == KVP_ADVICE_PAGEOUT ? page_out(seq) : 0;
+}
+
+int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice advice)
+{
+	int err = kvp_seq_enter(seq);
+
+	return err ? err : kvp_seq_leave(seq, advise(seq, advice));
+}

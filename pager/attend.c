@@ -1,0 +1,204 @@
+/* attend.c - check a call for attention and take its sequences' turns. */
+#include "pager/attend.h"
+
+#include <math.h>
+
+#include "pager/abi.h"
+#include "pager/reclaim.h"
+
+void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg, uint32_t nr_threads)
+{
+	void (*gomp_parallel)(void (*)(void *), void *, unsigned int, unsigned int) = context;
+
+	gomp_parallel(work, arg, nr_threads, 0);
+}
+
+void kvp_unit_set_pages(const struct kvp_attn *attn, struct kvp_attn_unit *unit)
+{
+	uint32_t end = unit->position + unit->nr_queries;
+	uint32_t first = kvp_attn_first_visible(attn, unit, 0);
+
+	for (uint32_t query = 1; unit->first_visible && query < unit->nr_queries; query++)
+		first = kvp_min(first, kvp_attn_first_visible(attn, unit, query));
+	unit->end_page = kvp_div_up(end, attn->layout.page_tokens);
+	unit->first_page = first < end ? first / attn->layout.page_tokens : unit->end_page;
+}
+
+int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *item,
+		   struct kvp_attn_unit *out)
+{
+	const struct kvp_layer *layer = batch->layer;
+	const struct kvp_table *table = &item->seq->tables[layer->first_stream];
+	struct kvp_attn_unit unit = {
+		.nr_queries = item->nr_queries,
+		.position = table->nr_tokens - item->nr_queries,
+		.first_visible = item->first_visible,
+		.sink_logits = batch->sink_logits,
+		.log_sum_exp = item->log_sum_exp,
+		.log_sum_exp_pitch = layer->nr_q_heads,
+		.page_mass = item->page_mass,
+		.token_mass = item->token_mass,
+	};
+	int err = kvp_seq_check_intact(item->seq);
+
+	if (!err && (!item->nr_queries || item->nr_queries > table->nr_tokens))
+		err = kvp_fail(-EINVAL, "cannot attend with %u queries: layer %u holds %u tokens",
+			       item->nr_queries, (uint32_t)(layer - batch->model->layers),
+			       table->nr_tokens);
+	if (!err)
+		err = kvp_abi_rows(&item->queries, batch->model->format, layer->nr_q_heads,
+				   layer->layout.key_dim, "query", &unit.queries);
+	if (!err)
+		err = kvp_abi_rows(&item->output, batch->model->format, layer->nr_q_heads,
+				   layer->layout.value_dim, "output", &unit.output);
+	if (err)
+		return err;
+	kvp_unit_set_pages(&batch->attn, &unit);
+	if (unit.first_page < table->first_page)
+		return kvp_fail(-ERANGE, "the queries see tokens before %u, which were trimmed",
+				table->first_page * layer->layout.page_tokens);
+	unit.nr_lanes = kvp_attn_lanes(&batch->attn, &unit, batch->executor.nr_threads);
+	*out = unit;
+	return 0;
+}
+
+/* Also finds the model. */
+static int import_items(struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		struct kvp_attend_item item;
+		int err = kvp_abi_import(&item, sizeof(item), kvp_batch_item(batch, i),
+					 "kvp_attend_item");
+
+		if (err)
+			return err;
+		if (item.size != batch->item_bytes || item.reserved)
+			return kvp_fail(-EINVAL, "item %u: its size or reserved field is wrong", i);
+		if (!item.seq)
+			return kvp_fail(-EINVAL, "item %u: the sequence is NULL", i);
+		if (batch->model && item.seq->model != batch->model)
+			return kvp_fail(-EINVAL, "item %u: its sequence belongs to another model",
+					i);
+		batch->model = item.seq->model;
+	}
+	batch->pager = batch->model->pager;
+	return 0;
+}
+
+static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *given)
+{
+	struct kvp_attend_call call;
+	int err = kvp_abi_import(&call, sizeof(call), given, "kvp_attend_call");
+
+	if (!err)
+		err = kvp_model_layer(batch->model, call.layer, &batch->layer);
+	if (err)
+		return err;
+	if (!isfinite(call.scale) || !isfinite(call.softcap) || call.softcap < 0)
+		return kvp_fail(
+			-EINVAL,
+			"the scale (%g) and soft cap (%g) must be finite, the cap not negative",
+			call.scale, call.softcap);
+	if (call.nr_threads > KVP_MAX_THREADS)
+		return kvp_fail(-EINVAL, "%u threads are more than the limit of %d",
+				call.nr_threads, KVP_MAX_THREADS);
+	if (call.reserved)
+		return kvp_fail(-EINVAL, "kvp_attend_call.reserved is not zero");
+	batch->attn = (struct kvp_attn){
+		.layout = batch->layer->layout,
+		.group = batch->layer->nr_q_heads / batch->layer->nr_kv_heads,
+		.window = batch->layer->window,
+		.scale = call.scale ? call.scale : 1 / sqrtf((float)batch->layer->layout.key_dim),
+		.softcap = call.softcap,
+	};
+	batch->sink_logits = call.sink_logits;
+	batch->executor = (struct kvp_executor){
+		.run = call.executor ? call.executor : kvp_workers_run,
+		.context = call.executor ? call.executor_context : batch->pager->workers,
+		.nr_threads = call.nr_threads ? call.nr_threads : batch->pager->nr_threads,
+	};
+	return 0;
+}
+
+static bool any_busy(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++)
+		if (kvp_batch_item(batch, i)->seq->busy)
+			return true;
+	return false;
+}
+
+static int check_item(const struct kvp_batch *batch, uint32_t index)
+{
+	const struct kvp_attend_item *item = kvp_batch_item(batch, index);
+	struct kvp_attn_unit unit;
+	int err = item->seq->busy ? kvp_fail(-EINVAL, "its sequence is in the batch twice") :
+				    kvp_batch_unit(batch, item, &unit);
+
+	return err ? kvp_fail(err, "item %u: %s", index, kvp_error_message()) : 0;
+}
+
+/* All at once, so that overlapping batches cannot deadlock. They are taken even on error. */
+static int take_turns(const struct kvp_batch *batch)
+{
+	int err = 0;
+
+	while (any_busy(batch))
+		kvp_pager_sleep(batch->pager);
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		if (!err)
+			err = check_item(batch, i);
+		kvp_batch_item(batch, i)->seq->busy = true;
+	}
+	return err;
+}
+
+/* Attention outside a step is a forward pass too, as far as recency goes. */
+static void note_runs(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; batch->layer == batch->model->layers && i < batch->nr_items; i++)
+		if (!kvp_batch_item(batch, i)->seq->step_tokens)
+			kvp_reclaim_note_run(kvp_batch_item(batch, i)->seq);
+}
+
+static int set_statuses(const struct kvp_batch *batch, int err)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++)
+		kvp_batch_item(batch, i)->status = err;
+	return err;
+}
+
+int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items, uint32_t nr_items)
+{
+	struct kvp_batch batch = { .items = (char *)items, .nr_items = nr_items };
+	struct kvp_attend_item first;
+	int err;
+
+	if (!nr_items)
+		return 0;
+	err = kvp_abi_import(&first, sizeof(first), items, "kvp_attend_item");
+	if (err)
+		return err;
+	if (first.size < sizeof(first) || first.size % _Alignof(struct kvp_attend_item))
+		return kvp_fail(-EINVAL,
+				"kvp_attend_item.size is %u; set it to the size of the struct",
+				first.size);
+	batch.item_bytes = first.size;
+	err = import_items(&batch);
+	if (!err)
+		err = import_call(&batch, call);
+	if (!err)
+		err = kvp_pager_enter(batch.pager);
+	if (err)
+		return set_statuses(&batch, err);
+
+	err = set_statuses(&batch, take_turns(&batch));
+	if (!err) {
+		note_runs(&batch);
+		err = kvp_batch_run(&batch);
+	}
+	for (uint32_t i = 0; i < nr_items; i++)
+		kvp_batch_item(&batch, i)->seq->busy = false;
+	kvp_pager_leave(batch.pager);
+	return err;
+}

@@ -1,0 +1,34 @@
+/* attend.h - one call of kvp_attend(), between checking its arguments and running it. */
+#ifndef KVP_PAGER_ATTEND_H
+#define KVP_PAGER_ATTEND_H
+
+#include "pager/seq.h"
+
+struct kvp_batch {
+	struct kvp_pager *pager;
+	const struct kvp_model *model;
+	const struct kvp_layer *layer;
+	struct kvp_attn attn;
+	struct kvp_executor executor;
+	const float *sink_logits;
+	char *items;
+	size_t item_bytes;
+	uint32_t nr_items;
+};
+
+static inline struct kvp_attend_item *kvp_batch_item(const struct kvp_batch *batch, uint32_t index)
+{
+	return (struct kvp_attend_item *)(void *)(batch->items + index * batch->item_bytes);
+}
+
+/* The unit for all queries of an item and its first KV head, or what is wrong with the item. */
+int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *item,
+		   struct kvp_attn_unit *out);
+
+/* Sets the pages that the unit's queries see. */
+void kvp_unit_set_pages(const struct kvp_attn *attn, struct kvp_attn_unit *unit);
+
+/* Runs checked items whose turns are held, and sets their statuses. May sleep. */
+int kvp_batch_run(const struct kvp_batch *batch);
+
+#endif

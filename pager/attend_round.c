@@ -1,0 +1,279 @@
+/*
+ * attend_round.c - run a batch in rounds whose scratch fits the budget.
+ *
+ * A unit is one KV head of one item. A round takes as many units as its
+ * scratch holds, scans their pages once, and writes their outputs. A unit that
+ * is too large by itself is cut by queries, and its pages are scanned again.
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "pager/attend.h"
+#include "pager/budget.h"
+#include "pager/scan.h"
+
+/* Far enough to keep the disk busy while the engine runs the rest of a layer. */
+#define LAYERS_AHEAD 4
+
+struct round {
+	struct kvp_scan scan;
+	const struct kvp_batch *batch;
+	struct kvp_attn_unit units[KVP_SCAN_MAX_RANGES];
+	uint32_t item_of[KVP_SCAN_MAX_RANGES];
+	uint64_t state_bytes;
+
+	/* What the next round starts with. */
+	uint32_t item;
+	uint32_t head;
+	uint32_t query;
+};
+
+static uint32_t nr_tokens_of(const struct kvp_batch *batch, const struct kvp_attend_item *item)
+{
+	return item->seq->tables[batch->layer->first_stream].nr_tokens;
+}
+
+/* Narrows an item's unit to the head and first query that come next. */
+static void narrow(const struct round *round, struct kvp_attn_unit *unit)
+{
+	const struct kvp_attn *attn = &round->batch->attn;
+	size_t q_head = (size_t)round->head * attn->group;
+	size_t nr_tokens = unit->position + unit->nr_queries;
+
+	unit->queries = kvp_rows_at(unit->queries, round->query, (int64_t)q_head);
+	unit->output = kvp_rows_at(unit->output, round->query, (int64_t)q_head);
+	unit->position += round->query;
+	unit->nr_queries -= round->query;
+	if (unit->first_visible)
+		unit->first_visible += round->query;
+	if (unit->sink_logits)
+		unit->sink_logits += q_head;
+	if (unit->log_sum_exp)
+		unit->log_sum_exp += (size_t)round->query * unit->log_sum_exp_pitch + q_head;
+	if (unit->page_mass)
+		unit->page_mass += (size_t)round->head * unit->end_page;
+	if (unit->token_mass)
+		unit->token_mass += round->head * nr_tokens;
+	if (round->query)
+		kvp_unit_set_pages(attn, unit);
+}
+
+/* Cuts the unit's queries down to @limit_bytes of state, as far as that changes no result. */
+static void cut(const struct kvp_attn *attn, struct kvp_attn_unit *unit, uint64_t limit_bytes)
+{
+	uint64_t nr_parts = kvp_div_up(kvp_attn_state_bytes(attn, unit), limit_bytes);
+
+	if (unit->nr_lanes > 1 || nr_parts == 1)
+		return;
+	/* Even parts: every part costs a scan, however few queries it has. */
+	unit->nr_queries = kvp_div_up(unit->nr_queries, nr_parts);
+	kvp_unit_set_pages(attn, unit);
+	if (unit->nr_queries > 1 && kvp_attn_state_bytes(attn, unit) > limit_bytes) {
+		unit->nr_queries--;
+		kvp_unit_set_pages(attn, unit);
+	}
+}
+
+/* Adds units of the next item. Returns whether it added all that were left of it. */
+static bool add_units(struct round *round, uint64_t limit_bytes)
+{
+	const struct kvp_batch *batch = round->batch;
+	struct kvp_attend_item *item = kvp_batch_item(batch, round->item);
+	struct kvp_scan *scan = &round->scan;
+	struct kvp_attn_unit whole;
+
+	if (item->status || kvp_batch_unit(batch, item, &whole))
+		return true;
+	for (; round->head < batch->layer->nr_kv_heads; round->head++, round->query = 0) {
+		struct kvp_attn_unit unit = whole;
+
+		narrow(round, &unit);
+		if (!scan->nr_ranges)
+			cut(&batch->attn, &unit, limit_bytes);
+		else if (scan->nr_ranges == KVP_SCAN_MAX_RANGES ||
+			 round->state_bytes + kvp_attn_state_bytes(&batch->attn, &unit) >
+				 limit_bytes)
+			return false;
+		round->units[scan->nr_ranges] = unit;
+		round->item_of[scan->nr_ranges] = round->item;
+		scan->ranges[scan->nr_ranges++] = (struct kvp_range){
+			&item->seq->tables[batch->layer->first_stream + round->head],
+			unit.first_page,
+			unit.end_page,
+		};
+		round->state_bytes += kvp_attn_state_bytes(&batch->attn, &unit);
+		round->query += unit.nr_queries;
+		if (round->query < item->nr_queries)
+			return false;
+	}
+	return true;
+}
+
+static void plan_round(struct round *round)
+{
+	const struct kvp_pager *pager = round->batch->pager;
+	/* Half at most, so that one long prefill does not hold up another thread's decode. */
+	uint64_t limit_bytes = pager->plan.scratch_bytes / kvp_max(2, pager->nr_scans + 1) + 1;
+
+	round->scan.nr_ranges = 0;
+	round->state_bytes = 0;
+	while (round->item < round->batch->nr_items && add_units(round, limit_bytes)) {
+		round->item++;
+		round->head = round->query = 0;
+	}
+}
+
+/* The units that this call has left, and then, within a step, those of the next layers. */
+static bool predict(struct kvp_scan *scan, uint32_t nth, struct kvp_range *range)
+{
+	const struct round *round = container_of(scan, struct round, scan);
+	const struct kvp_batch *batch = round->batch;
+	const struct kvp_layer *layer = batch->layer;
+	const struct kvp_layer *end = batch->model->layers + batch->model->nr_layers;
+	uint64_t unit = (uint64_t)round->item * layer->nr_kv_heads + round->head + nth;
+	const struct kvp_attend_item *item;
+	struct kvp_table *table;
+	uint32_t position;
+
+	for (; unit >= (uint64_t)batch->nr_items * layer->nr_kv_heads; layer++) {
+		if (layer + 1 == end || layer - batch->layer == LAYERS_AHEAD)
+			return false;
+		unit -= (uint64_t)batch->nr_items * layer->nr_kv_heads;
+	}
+	item = kvp_batch_item(batch, unit / layer->nr_kv_heads);
+	table = &item->seq->tables[layer->first_stream + unit % layer->nr_kv_heads];
+	position = nr_tokens_of(batch, item) - item->nr_queries;
+	*range = (struct kvp_range){
+		table,
+		kvp_max(kvp_window_start(layer->window, position) / layer->layout.page_tokens,
+			table->first_page),
+		kvp_table_used_pages(table),
+	};
+	/* Only the end of a step takes back what was read ahead in vain. */
+	if (item->status || (layer != batch->layer && !item->seq->step_tokens))
+		range->end_page = 0;
+	return true;
+}
+
+static int accumulate(struct kvp_scan *scan, const struct kvp_run *runs, uint32_t nr_runs)
+{
+	const struct round *round = container_of(scan, struct round, scan);
+	struct kvp_backend *backend = scan->pager->backend;
+	struct kvp_attn_piece pieces[KVP_SCAN_MAX_RANGES];
+
+	for (uint32_t i = 0; i < nr_runs; i++)
+		pieces[i] = (struct kvp_attn_piece){
+			.unit = &round->units[runs[i].range],
+			.pages = scan->ranges[runs[i].range].table->refs + runs[i].first_page,
+			.first_page = runs[i].first_page,
+			.nr_pages = runs[i].nr_pages,
+		};
+	return backend->ops->accumulate(backend, &scan->order, &round->batch->attn,
+					&round->batch->executor, pieces, nr_runs);
+}
+
+static void fail_unit(const struct round *round, uint32_t unit, int err)
+{
+	struct kvp_attend_item *item = kvp_batch_item(round->batch, round->item_of[unit]);
+
+	if (!item->status)
+		item->status = err;
+}
+
+/* Writes the outputs of the units that had all their pages. Drops the lock meanwhile. */
+static int finish(struct round *round)
+{
+	struct kvp_scan *scan = &round->scan;
+	struct kvp_backend *backend = scan->pager->backend;
+	uint32_t nr_units = 0;
+	int err;
+
+	for (uint32_t i = 0; i < scan->nr_ranges; i++) {
+		if (scan->errors[i])
+			fail_unit(round, i, scan->errors[i]);
+		else
+			round->units[nr_units++] = round->units[i];
+	}
+	pthread_mutex_unlock(&scan->pager->lock);
+	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
+				   &round->batch->executor, round->units, nr_units);
+	pthread_mutex_lock(&scan->pager->lock);
+	return kvp_scan_complete(scan, err);
+}
+
+static int run_round(struct round *round)
+{
+	struct kvp_pager *pager = round->batch->pager;
+	struct kvp_scratch scratch;
+	int scan_err = 0;
+	int err = kvp_scratch_get(pager, round->state_bytes, &scratch);
+
+	if (!err) {
+		char *state = scratch.data;
+
+		for (uint32_t i = 0; i < round->scan.nr_ranges; i++) {
+			round->units[i].state = (float *)(void *)state;
+			state += kvp_attn_state_bytes(&round->batch->attn, &round->units[i]);
+		}
+		scan_err = kvp_scan_run(&round->scan);
+		err = finish(round);
+		kvp_scratch_put(pager, &scratch);
+	}
+	for (uint32_t i = 0; err && i < round->scan.nr_ranges; i++)
+		fail_unit(round, i, err);
+	return err ? err : scan_err;
+}
+
+/* Units add to the masses. Called without the lock, as they can be large. */
+static void clear_masses(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		const struct kvp_attend_item *item = kvp_batch_item(batch, i);
+		size_t row_bytes = batch->layer->nr_kv_heads * sizeof(float);
+		uint32_t nr_tokens = nr_tokens_of(batch, item);
+
+		if (item->page_mass)
+			memset(item->page_mass, 0,
+			       row_bytes * kvp_div_up(nr_tokens, batch->model->page_tokens));
+		if (item->token_mass)
+			memset(item->token_mass, 0, row_bytes * nr_tokens);
+	}
+}
+
+/* A failed item leaves the pages that were read ahead for it. */
+static void close_windows(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		struct kvp_table *tables =
+			&kvp_batch_item(batch, i)->seq->tables[batch->layer->first_stream];
+
+		for (uint32_t head = 0; head < batch->layer->nr_kv_heads; head++)
+			kvp_table_close_window(&tables[head]);
+	}
+}
+
+int kvp_batch_run(const struct kvp_batch *batch)
+{
+	char message[KVP_MESSAGE_BYTES];
+	struct round round;
+	int first_err = 0;
+
+	pthread_mutex_unlock(&batch->pager->lock);
+	clear_masses(batch);
+	pthread_mutex_lock(&batch->pager->lock);
+
+	round.scan =
+		(struct kvp_scan){ .pager = batch->pager, .visit = accumulate, .predict = predict };
+	round.batch = batch;
+	round.item = round.head = round.query = 0;
+	for (plan_round(&round); round.scan.nr_ranges; plan_round(&round)) {
+		int err = run_round(&round);
+
+		if (err && !first_err) {
+			first_err = err;
+			snprintf(message, sizeof(message), "%s", kvp_error_message());
+		}
+	}
+	close_windows(batch);
+	return first_err ? kvp_fail(first_err, "%s", message) : 0;
+}

@@ -1,0 +1,136 @@
+/* backend_cpu.c - the host backend: frames in anonymous memory, and work that runs at once. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "pager/backend.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+struct cpu_backend {
+	struct kvp_backend backend;
+	const struct kvp_kernel *kernel;
+};
+
+/* Huge pages make direct I/O several times faster, and spare the kernels TLB misses. */
+static int cpu_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
+{
+	size_t spare_bytes = len_bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
+	size_t head_bytes = 0;
+	char *base;
+
+	(void)backend;
+	len_bytes = kvp_round_up(len_bytes, sysconf(_SC_PAGESIZE));
+	base = mmap(NULL, len_bytes + spare_bytes, PROT_READ | PROT_WRITE,
+		    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (base == MAP_FAILED)
+		return kvp_fail(-ENOMEM, "the system refused %s for frames: %s",
+				kvp_size_format(len_bytes).text, kvp_strerror(-errno));
+	if (spare_bytes) {
+		head_bytes = -(uintptr_t)base % HUGE_PAGE_BYTES;
+		if (head_bytes)
+			munmap(base, head_bytes);
+		munmap(base + head_bytes + len_bytes, spare_bytes - head_bytes);
+		madvise(base + head_bytes, len_bytes, MADV_HUGEPAGE);
+	}
+	/* A fork() during a direct read could leave the data with the child. */
+	madvise(base + head_bytes, len_bytes, MADV_DONTFORK);
+	*out = base + head_bytes;
+	return 0;
+}
+
+static void cpu_free(struct kvp_backend *backend, void *base, size_t len_bytes, uint64_t fence)
+{
+	(void)backend, (void)fence;
+	munmap(base, len_bytes);
+}
+
+static int cpu_copy(struct kvp_backend *backend, struct kvp_order *order, enum kvp_copy direction,
+		    void *to, const void *from, size_t len_bytes)
+{
+	(void)backend, (void)order, (void)direction;
+	memcpy(to, from, len_bytes);
+	return 0;
+}
+
+static int cpu_store(struct kvp_backend *backend, struct kvp_order *order,
+		     const struct kvp_layout *layout, const struct kvp_page_io *ios,
+		     uint32_t nr_ios)
+{
+	(void)backend, (void)order;
+	for (uint32_t i = 0; i < nr_ios; i++)
+		kvp_page_store(layout, &ios[i]);
+	return 0;
+}
+
+static int cpu_load(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_layout *layout, const struct kvp_page_io *ios, uint32_t nr_ios)
+{
+	(void)backend, (void)order;
+	for (uint32_t i = 0; i < nr_ios; i++)
+		kvp_page_load(layout, &ios[i]);
+	return 0;
+}
+
+static int cpu_accumulate(struct kvp_backend *backend, struct kvp_order *order,
+			  const struct kvp_attn *attn, const struct kvp_executor *executor,
+			  const struct kvp_attn_piece *pieces, uint32_t nr_pieces)
+{
+	(void)order;
+	kvp_attn_accumulate(attn, container_of(backend, struct cpu_backend, backend)->kernel,
+			    executor, pieces, nr_pieces);
+	return 0;
+}
+
+static int cpu_finish(struct kvp_backend *backend, struct kvp_order *order,
+		      const struct kvp_attn *attn, const struct kvp_executor *executor,
+		      const struct kvp_attn_unit *units, uint32_t nr_units)
+{
+	(void)backend, (void)order;
+	kvp_attn_finish(attn, executor, units, nr_units);
+	return 0;
+}
+
+static int cpu_wait(struct kvp_backend *backend, uint64_t fence)
+{
+	(void)backend, (void)fence;
+	return 0;
+}
+
+static void cpu_destroy(struct kvp_backend *backend)
+{
+	free(container_of(backend, struct cpu_backend, backend));
+}
+
+static const struct kvp_backend_ops cpu_ops = {
+	.alloc = cpu_alloc,
+	.free = cpu_free,
+	.copy = cpu_copy,
+	.store = cpu_store,
+	.load = cpu_load,
+	.accumulate = cpu_accumulate,
+	.finish = cpu_finish,
+	.wait = cpu_wait,
+	.destroy = cpu_destroy,
+};
+
+int kvp_backend_open_cpu(const char *kernel_name, struct kvp_backend **out)
+{
+	const struct kvp_kernel *kernel;
+	struct cpu_backend *cpu;
+	int err = kvp_kernel_find(kernel_name, &kernel);
+
+	if (err)
+		return err;
+	cpu = malloc(sizeof(*cpu));
+	if (!cpu)
+		return kvp_fail(-ENOMEM, "out of memory for the backend");
+	cpu->backend = (struct kvp_backend){ &cpu_ops, kernel->name, .host_memory = true };
+	cpu->kernel = kernel;
+	*out = &cpu->backend;
+	return 0;
+}

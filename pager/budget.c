@@ -1,0 +1,221 @@
+/* budget.c - divide the budget and keep its books. */
+#include "pager/budget.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "pager/model.h"
+#include "pager/transfer.h"
+
+#define MIN_BUDGET_BYTES (64 * KIB)
+#define MAX_BUDGET_BYTES (UINT64_C(1) << 50)
+/* One huge page, unless that would take more mappings than this; the system allows 65530. */
+#define ARENA_BYTES (2 * MIB)
+#define MAX_ARENAS 8192
+#define MAX_WINDOW_BYTES (32 * MIB)
+/* Copy-on-write of a swapped page needs two; more keeps a read in flight. */
+#define MIN_WINDOW_FRAMES 4
+#define MAX_SCRATCH_BYTES (32 * MIB)
+#define MAX_CLUSTER_BYTES (512 * KIB)
+#define MAX_WATERMARK_GAP_BYTES (32 * MIB)
+
+int kvp_budget_check(uint64_t budget_bytes)
+{
+	if (budget_bytes < MIN_BUDGET_BYTES || budget_bytes > MAX_BUDGET_BYTES)
+		return kvp_fail(-EINVAL, "a RAM budget of %s is outside the limits of %s to %s",
+				kvp_size_format(budget_bytes).text,
+				kvp_size_format(MIN_BUDGET_BYTES).text,
+				kvp_size_format(MAX_BUDGET_BYTES).text);
+	return 0;
+}
+
+static uint64_t power_of_two_below(uint64_t value)
+{
+	return UINT64_C(1) << (63 - __builtin_clzll(value));
+}
+
+static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
+{
+	uint64_t budget = pager->budget_bytes;
+
+	/* Powers of two, so that most changes of the budget leave the arenas as they are. */
+	pager->pool.arena_bytes =
+		power_of_two_below(kvp_min(budget / 16, kvp_max(ARENA_BYTES, budget / MAX_ARENAS)));
+	plan->smallest_frame_bytes = MAX_CLUSTER_BYTES;
+	kvp_list_for_each(at, &pager->pool.classes) {
+		struct kvp_class *class = container_of(at, struct kvp_class, link);
+
+		if (!class->nr_users)
+			continue;
+		plan->slack_bytes += kvp_arena_cost(&pager->pool, class);
+		plan->smallest_frame_bytes =
+			kvp_min(plan->smallest_frame_bytes, class->frame_bytes);
+		plan->largest_frame_bytes = kvp_max(plan->largest_frame_bytes, class->frame_bytes);
+	}
+}
+
+static void plan_swap(const struct kvp_pager *pager, struct kvp_plan *plan)
+{
+	plan->window_bytes = kvp_clamp(pager->budget_bytes / 8,
+				       (uint64_t)MIN_WINDOW_FRAMES * plan->largest_frame_bytes,
+				       MAX_WINDOW_BYTES);
+	plan->cluster_bytes =
+		kvp_clamp(plan->window_bytes / 8, plan->largest_frame_bytes, MAX_CLUSTER_BYTES);
+	/* Staged requests each bring a cluster's worth of buffer. */
+	plan->max_transfers =
+		pager->backend->host_memory ? kvp_clamp(plan->window_bytes / (64 * KIB), 1, 64) : 2;
+	plan->transfer_bytes =
+		2 * plan->max_transfers * kvp_transfer_cost(pager, plan->cluster_bytes);
+}
+
+void kvp_budget_plan(struct kvp_pager *pager)
+{
+	struct kvp_plan plan = {
+		.scratch_bytes = kvp_min(pager->budget_bytes / 32, MAX_SCRATCH_BYTES),
+	};
+
+	kvp_list_for_each(at, &pager->models)
+		plan.scratch_bytes =
+			kvp_max(plan.scratch_bytes,
+				container_of(at, struct kvp_model, link)->min_scratch_bytes);
+	plan_frames(pager, &plan);
+	if (pager->swap)
+		plan_swap(pager, &plan);
+	pager->plan = plan;
+}
+
+uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager)
+{
+	/* Work that began under an earlier plan may hold more than this one allows. */
+	return pager->pool.bytes + pager->metadata_bytes +
+	       kvp_max(pager->plan.scratch_bytes, pager->scratch_bytes) +
+	       kvp_max(pager->plan.transfer_bytes, pager->transfer_bytes);
+}
+
+int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes)
+{
+	const struct kvp_plan *plan = &pager->plan;
+	int64_t for_arenas =
+		(int64_t)(pager->budget_bytes - pager->metadata_bytes - metadata_bytes -
+			  plan->scratch_bytes - plan->transfer_bytes - plan->slack_bytes);
+	int64_t frame_cost = (int64_t)(plan->smallest_frame_bytes + KVP_FRAME_OVERHEAD_BYTES);
+
+	if (for_arenas > 0)
+		for_arenas = for_arenas / frame_cost * plan->smallest_frame_bytes;
+	return for_arenas - (int64_t)plan->window_bytes;
+}
+
+uint64_t kvp_budget_resident(const struct kvp_pager *pager)
+{
+	return pager->pool.bytes + pager->metadata_bytes + pager->scratch_bytes +
+	       pager->transfer_bytes;
+}
+
+void kvp_budget_note_peak(struct kvp_pager *pager)
+{
+	pager->stats.resident_peak_bytes =
+		kvp_max(pager->stats.resident_peak_bytes, kvp_budget_resident(pager));
+}
+
+static uint64_t watermark(const struct kvp_pager *pager, uint64_t nr_gaps)
+{
+	int64_t capacity = kvp_budget_capacity(pager, 0);
+
+	if (capacity < 0)
+		return 0;
+	return capacity - nr_gaps * kvp_min(capacity / 24, MAX_WATERMARK_GAP_BYTES);
+}
+
+uint64_t kvp_watermark_start(const struct kvp_pager *pager)
+{
+	return watermark(pager, 1);
+}
+
+uint64_t kvp_watermark_stop(const struct kvp_pager *pager)
+{
+	return watermark(pager, 2);
+}
+
+static int system_refused(uint64_t len_bytes)
+{
+	return kvp_fail(-ENOMEM, "the system refused %s, though the RAM budget allows it",
+			kvp_size_format(len_bytes).text);
+}
+
+int kvp_metadata_resize(struct kvp_pager *pager, void *block, uint64_t old_bytes,
+			uint64_t new_bytes)
+{
+	void *old, *resized = NULL;
+
+	if (new_bytes == old_bytes)
+		return 0;
+	memcpy(&old, block, sizeof(old));
+	if (new_bytes) {
+		resized = realloc(old, new_bytes);
+		if (!resized && new_bytes > old_bytes)
+			return system_refused(new_bytes);
+		if (!resized)
+			resized = old;
+	} else {
+		free(old);
+	}
+	memcpy(block, &resized, sizeof(resized));
+	pager->metadata_bytes += kvp_metadata_cost(new_bytes) - kvp_metadata_cost(old_bytes);
+	kvp_budget_note_peak(pager);
+	return 0;
+}
+
+void *kvp_metadata_alloc(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	void *block = calloc(1, len_bytes);
+
+	if (!block) {
+		system_refused(len_bytes);
+		return NULL;
+	}
+	pager->metadata_bytes += kvp_metadata_cost(len_bytes);
+	kvp_budget_note_peak(pager);
+	return block;
+}
+
+void kvp_metadata_free(struct kvp_pager *pager, void *block, uint64_t len_bytes)
+{
+	free(block);
+	pager->metadata_bytes -= kvp_metadata_cost(len_bytes);
+}
+
+static uint64_t *scratch_account(struct kvp_pager *pager, const struct kvp_scratch *scratch)
+{
+	return scratch->as_metadata ? &pager->metadata_bytes : &pager->scratch_bytes;
+}
+
+int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out)
+{
+	struct kvp_scratch scratch = { .len_bytes = len_bytes };
+
+	while (len_bytes <= pager->plan.scratch_bytes &&
+	       pager->scratch_bytes + len_bytes > pager->plan.scratch_bytes)
+		kvp_pager_sleep(pager);
+	scratch.as_metadata = len_bytes > pager->plan.scratch_bytes;
+	if (scratch.as_metadata) {
+		int err = kvp_budget_admit(pager,
+					   &(struct kvp_demand){ .metadata_bytes = len_bytes });
+
+		if (err)
+			return err;
+	}
+	scratch.data = aligned_alloc(64, len_bytes);
+	if (!scratch.data)
+		return system_refused(len_bytes);
+	*scratch_account(pager, &scratch) += len_bytes;
+	kvp_budget_note_peak(pager);
+	*out = scratch;
+	return 0;
+}
+
+void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
+{
+	free(scratch->data);
+	*scratch_account(pager, scratch) -= scratch->len_bytes;
+	pthread_cond_broadcast(&pager->progress);
+}

@@ -1,0 +1,83 @@
+/*
+ * budget.h - account for memory, and decide what may be stored.
+ *
+ * The capacity is what the budget leaves for pages at rest, after metadata and
+ * the plan's allowances. Invariants:
+ *
+ *  B1. Arenas, metadata and the allowances fit the budget, except while it is
+ *      being lowered.
+ *  B2. Committed pages fit the capacity plus the swap file, so every step that
+ *      has begun can be completed.
+ *  B3. Pinned pages fit the capacity.
+ *  B4. Dirty pages fit the capacity, give or take one for each appending
+ *      thread. The window can thus be had without a write, and sequences can
+ *      still be read when the disk is full or failing.
+ */
+#ifndef KVP_PAGER_BUDGET_H
+#define KVP_PAGER_BUDGET_H
+
+#include "pager/pager.h"
+
+struct kvp_demand {
+	uint64_t page_bytes;
+	uint64_t metadata_bytes;
+	uint64_t pinned_bytes;
+};
+
+/* Needs no lock. */
+int kvp_budget_check(uint64_t budget_bytes);
+
+/* Redoes the plan, after the budget or the models changed. */
+void kvp_budget_plan(struct kvp_pager *pager);
+
+/* The capacity once @metadata_bytes more are in use. Negative if they do not fit. */
+int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes);
+
+/* What B1 counts, and what is really in use. */
+uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager);
+uint64_t kvp_budget_resident(const struct kvp_pager *pager);
+void kvp_budget_note_peak(struct kvp_pager *pager);
+
+/* Background reclaim starts when more than the first is kept, and stops at the second. */
+uint64_t kvp_watermark_start(const struct kvp_pager *pager);
+uint64_t kvp_watermark_stop(const struct kvp_pager *pager);
+
+/*
+ * Makes room for @demand, or says why there is none. May sleep. The room is
+ * the caller's only until it next drops the lock.
+ */
+int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand);
+
+/* What a block of metadata costs, with the allocator's overhead. Needs no lock. */
+static inline uint64_t kvp_metadata_cost(uint64_t len_bytes)
+{
+	return len_bytes ? kvp_round_up(len_bytes + 8, 16) : 0;
+}
+
+/* Admitted metadata, zeroed. NULL, with the error set, if the system refuses. */
+void *kvp_metadata_alloc(struct kvp_pager *pager, uint64_t len_bytes);
+void kvp_metadata_free(struct kvp_pager *pager, void *block, uint64_t len_bytes);
+
+/* @block points to the pointer. What is added is not zeroed. Shrinking never fails. */
+int kvp_metadata_resize(struct kvp_pager *pager, void *block, uint64_t old_bytes,
+			uint64_t new_bytes);
+
+/* The capacity for an array that must hold @needed: it grows early and shrinks late. */
+static inline uint32_t kvp_array_capacity(uint32_t capacity, uint32_t needed)
+{
+	if (needed <= capacity && needed >= capacity / 4)
+		return capacity;
+	return needed ? needed + needed / 8 + 1 : 0;
+}
+
+/* Scratch for one round of attention, 64-byte aligned. Getting it may sleep. */
+struct kvp_scratch {
+	void *data;
+	uint64_t len_bytes;
+	bool as_metadata; /* it is larger than the allowance */
+};
+
+int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);
+void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch);
+
+#endif

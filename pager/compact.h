@@ -1,0 +1,16 @@
+/* compact.h - empty an arena by moving its pages, so that its memory can serve something else. */
+#ifndef KVP_PAGER_COMPACT_H
+#define KVP_PAGER_COMPACT_H
+
+#include "pager/pager.h"
+
+/*
+ * Gives back one arena of any class but @spared, which may be NULL. -ENOENT if
+ * no arena's pages fit elsewhere; -EBUSY if some do, but cannot move now.
+ */
+int kvp_compact(struct kvp_pager *pager, const struct kvp_class *spared);
+
+/* Whether an arena from the days of a larger budget is left. */
+bool kvp_compact_has_oversized(struct kvp_pager *pager);
+
+#endif

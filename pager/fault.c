@@ -1,0 +1,84 @@
+/* fault.c - bring one entry's page in. */
+#include "pager/fault.h"
+
+#include "pager/room.h"
+#include "pager/seq.h"
+#include "pager/transfer.h"
+
+static void queue_read(struct kvp_table *table, struct kvp_page *page)
+{
+	struct kvp_pager *pager = table->seq->pager;
+
+	kvp_page_attach(pager, page, kvp_frame_take(&pager->pool, table->class, NULL),
+			KVP_FRAME_READING);
+}
+
+bool kvp_fault_ahead(struct kvp_table *table, uint32_t index, enum kvp_entry_state state)
+{
+	struct kvp_pager *pager = table->seq->pager;
+	struct kvp_page *page = table->pages[index];
+
+	if (!page->frame) {
+		if (!kvp_room_to_spare(pager, table->class))
+			return false;
+		queue_read(table, page);
+		pager->stats.pages_read_ahead++;
+	}
+	kvp_entry_set(table, index, state);
+	return true;
+}
+
+int kvp_fault_start(struct kvp_table *table, uint32_t index)
+{
+	struct kvp_page *page = table->pages[index];
+
+	if (!page->frame) {
+		int err =
+			kvp_room_wait(table->seq->pager,
+				      &(struct kvp_need){ .class = table->class, .nr_frames = 1 });
+
+		if (err)
+			return err;
+	}
+	/* A sharer may have faulted it meanwhile. */
+	if (!page->frame)
+		queue_read(table, page);
+	if (kvp_entry_state(table, index) == KVP_ENTRY_UNMAPPED)
+		kvp_entry_set(table, index, KVP_ENTRY_WINDOW);
+	return 0;
+}
+
+static int report_failure(struct kvp_table *table, uint32_t index)
+{
+	const struct kvp_page_ref *ref = &table->refs[index];
+	const struct kvp_stream *stream = &table->seq->model->streams[table - table->seq->tables];
+	int read_error = table->pages[index]->frame->error;
+
+	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	return kvp_fail(-EIO, "the swap page with tokens %u to %u of layer %u, head %u %s: %s",
+			ref->position, ref->position + ref->nr_tokens - 1, stream->layer,
+			stream->head, read_error ? "could not be read" : "is damaged",
+			read_error ? kvp_strerror(read_error) : "its checksum is wrong");
+}
+
+int kvp_fault_wait(struct kvp_table *table, uint32_t index, bool to_write)
+{
+	struct kvp_pager *pager = table->seq->pager;
+	const struct kvp_page *page = table->pages[index];
+
+	kvp_transfers_start(pager);
+	if (page->frame->state == KVP_FRAME_READING ||
+	    (to_write && page->frame->state == KVP_FRAME_WRITING)) {
+		table->awaited = index;
+		pager->nr_holders++;
+		do {
+			kvp_pager_sleep(pager);
+		} while (page->frame->state == KVP_FRAME_READING ||
+			 (to_write && page->frame->state == KVP_FRAME_WRITING));
+		pager->nr_holders--;
+		table->awaited = KVP_NO_PAGE;
+		if (!pager->nr_holders)
+			pthread_cond_broadcast(&pager->progress);
+	}
+	return page->frame->state == KVP_FRAME_FAILED ? report_failure(table, index) : 0;
+}

@@ -1,0 +1,58 @@
+/* model.h - a model's geometry: which streams each layer reads. Constant, so it needs no lock. */
+#ifndef KVP_PAGER_MODEL_H
+#define KVP_PAGER_MODEL_H
+
+#include "pager/pager.h"
+
+/* One KV head of the layer that appends to it. */
+struct kvp_stream {
+	struct kvp_class *class;
+	uint32_t layer;
+	uint32_t head;
+	uint32_t window; /* the widest of its readers'; 0 if one of them sees everything */
+};
+
+struct kvp_layer {
+	struct kvp_layout layout;
+	uint32_t nr_q_heads;
+	uint32_t nr_kv_heads;
+	uint32_t window;
+	uint32_t first_stream; /* its KV heads' streams are consecutive */
+	bool appends; /* false if they are another layer's */
+};
+
+struct kvp_model {
+	struct kvp_pager *pager;
+	struct kvp_list link; /* under the pager's lock, as is refs */
+	uint32_t refs; /* the caller's handle and each sequence */
+
+	enum kvp_format format;
+	uint32_t page_tokens;
+	uint32_t nr_layers;
+	uint32_t nr_streams;
+	bool has_windows;
+	uint64_t token_bytes; /* dense KV */
+	uint64_t min_scratch_bytes; /* for the largest unit of attention that cannot be split */
+	struct kvp_stream *streams;
+	struct kvp_layer layers[];
+};
+
+/* The lowest position that a query at @position sees through @window. */
+static inline uint32_t kvp_window_start(uint32_t window, uint32_t position)
+{
+	return window ? kvp_excess((uint64_t)position + 1, window) : 0;
+}
+
+/* The first page of @stream that any layer's query at @position sees. */
+static inline uint32_t kvp_stream_first_page(const struct kvp_model *model, uint32_t stream,
+					     uint32_t position)
+{
+	return kvp_window_start(model->streams[stream].window, position) / model->page_tokens;
+}
+
+int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct kvp_layer **out);
+
+/* Needs the lock. */
+void kvp_model_put(struct kvp_model *model);
+
+#endif

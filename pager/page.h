@@ -1,0 +1,45 @@
+/*
+ * page.h - descriptors: where one page's bytes are, for all tables that share it.
+ *
+ * Invariants:
+ *  P1. A page has a frame only while a table maps it or swap is dealing with it.
+ *  P2. A page that holds tokens has a frame, a slot or both.
+ *  P3. Only a page with one reference is written to, and never during its I/O.
+ *      So no completion can be late: it finds the frame as it left it.
+ */
+#ifndef KVP_PAGER_PAGE_H
+#define KVP_PAGER_PAGE_H
+
+#include "pager/pager.h"
+
+/* Packed into three words: with most pages on disk, descriptors are what fills RAM. */
+struct kvp_page {
+	struct kvp_frame *frame;
+	uint64_t checksum; /* of the slot's bytes */
+	uint64_t slot : 40; /* its first unit in the swap file */
+	uint64_t has_slot : 1;
+	uint64_t refs : 23; /* table entries; 0 while its last I/O ends */
+};
+
+#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 40)
+
+/* A page with one reference and no bytes yet. Its frame size and descriptor are admitted. */
+struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class);
+
+/* The caller's entry must be unmapped. */
+void kvp_page_put(struct kvp_pager *pager, const struct kvp_class *class, struct kvp_page *page);
+
+/* Gives the page a frame that has just been taken, as DIRTY or READING. Map it next. */
+void kvp_page_attach(struct kvp_pager *pager, struct kvp_page *page, struct kvp_frame *frame,
+		     enum kvp_frame_state state);
+
+/* Makes the frame, which is CLEAN, DIRTY or has just failed to be written, the only copy. */
+void kvp_frame_dirty(struct kvp_pager *pager, struct kvp_frame *frame);
+
+void kvp_frame_set_state(struct kvp_pager *pager, struct kvp_frame *frame,
+			 enum kvp_frame_state state);
+
+/* Restores P1 after a frame's maps or state changed. It may be freed. */
+void kvp_frame_settle(struct kvp_pager *pager, struct kvp_frame *frame);
+
+#endif

@@ -1,0 +1,217 @@
+/* pager.c - open and close a pager. */
+#include "pager/pager.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "pager/abi.h"
+#include "pager/background.h"
+#include "pager/budget.h"
+#include "pager/host.h"
+#include "pager/seq.h"
+#include "pager/transfer.h"
+
+const char *kvp_version(void)
+{
+	return KVP_VERSION;
+}
+
+const char *kvp_last_error(void)
+{
+	return kvp_error_message();
+}
+
+void kvp_pager_log(struct kvp_pager *pager, enum kvp_log_level level, const char *format, ...)
+{
+	char message[KVP_MESSAGE_BYTES];
+	va_list args;
+
+	if (!pager->log)
+		return;
+	va_start(args, format);
+	vsnprintf(message, sizeof(message), format, args);
+	va_end(args);
+	pager->log(pager->log_context, level, message);
+}
+
+int kvp_pager_enter(struct kvp_pager *pager)
+{
+	if (!pager)
+		return kvp_fail(-EINVAL, "the pager is NULL");
+	if (pager->pid != getpid())
+		return kvp_fail(-ECHILD,
+				"a pager does not survive fork(); open one in this process");
+	pthread_mutex_lock(&pager->lock);
+	return 0;
+}
+
+void kvp_pager_leave(struct kvp_pager *pager)
+{
+	kvp_transfers_start(pager);
+	kvp_background_poke(pager);
+	pthread_cond_broadcast(&pager->progress);
+	pthread_mutex_unlock(&pager->lock);
+}
+
+static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct kvp_config *config)
+{
+	struct kvp_pager *pager = calloc(1, sizeof(*pager));
+	pthread_mutexattr_t spin_first;
+
+	if (!pager)
+		return NULL;
+	pager->backend = backend;
+	pager->nr_threads =
+		config->nr_threads ? config->nr_threads : kvp_min(kvp_host_cpus(), KVP_MAX_THREADS);
+	pager->budget_bytes = config->ram_bytes ? config->ram_bytes : kvp_host_memory_bytes() / 2;
+	pager->pid = getpid();
+	pager->log = config->log;
+	pager->log_context = config->log_context;
+	pager->clock = 1;
+	pager->metadata_bytes = sizeof(*pager);
+
+	pthread_mutexattr_init(&spin_first);
+#ifdef __GLIBC__
+	pthread_mutexattr_settype(&spin_first, PTHREAD_MUTEX_ADAPTIVE_NP);
+#endif
+	pthread_mutex_init(&pager->lock, &spin_first);
+	pthread_mutexattr_destroy(&spin_first);
+	pthread_cond_init(&pager->progress, NULL);
+	pthread_cond_init(&pager->reclaimer_wanted, NULL);
+	kvp_list_init(&pager->models);
+	kvp_list_init(&pager->sequences);
+	kvp_list_init(&pager->lru);
+	kvp_list_init(&pager->prefetching);
+	kvp_list_init(&pager->claimed);
+	kvp_list_init(&pager->laundry);
+	kvp_list_init(&pager->read_queue);
+	kvp_pool_init(&pager->pool, backend);
+	return pager;
+}
+
+static void pager_destroy(struct kvp_pager *pager)
+{
+	if (pager->swap)
+		kvp_swap_close(pager->swap);
+	kvp_slots_destroy(&pager->slots);
+	kvp_pool_destroy(&pager->pool);
+	pager->backend->ops->destroy(pager->backend);
+	if (pager->workers)
+		kvp_workers_destroy(pager->workers);
+	pthread_cond_destroy(&pager->reclaimer_wanted);
+	pthread_cond_destroy(&pager->progress);
+	pthread_mutex_destroy(&pager->lock);
+	free(pager);
+}
+
+static int open_disk_tier(struct kvp_pager *pager, const struct kvp_config *config)
+{
+	enum kvp_engine_choice engine;
+	int err = kvp_engine_parse(config->io_engine, &engine);
+
+	if (!err && config->disk_bytes && !config->disk_dir)
+		return kvp_fail(-EINVAL, "a disk size was given without a disk folder");
+	if (err || !config->disk_dir)
+		return err;
+	err = kvp_swap_open(config->disk_dir, config->disk_bytes, engine, &pager->swap);
+	if (!err && pager->swap->fallback[0]) {
+		pager->stats.io_fallbacks++;
+		kvp_pager_log(pager, KVP_LOG_WARNING, "%s", pager->swap->fallback);
+	}
+	return err;
+}
+
+static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
+{
+	int err;
+
+	if (pager->nr_threads > KVP_MAX_THREADS)
+		return kvp_fail(-EINVAL, "%u threads are more than the limit of %d",
+				pager->nr_threads, KVP_MAX_THREADS);
+	err = kvp_budget_check(pager->budget_bytes);
+	if (!err)
+		err = open_disk_tier(pager, config);
+	if (!err)
+		err = kvp_workers_create(pager->nr_threads, &pager->workers);
+	if (err)
+		return err;
+	kvp_budget_plan(pager);
+	return pager->swap ? kvp_background_start(pager) : 0;
+}
+
+int kvp_pager_open_on(struct kvp_backend *backend, const struct kvp_config *config,
+		      struct kvp_pager **out)
+{
+	struct kvp_pager *pager = pager_alloc(backend, config);
+	int err;
+
+	if (!pager) {
+		backend->ops->destroy(backend);
+		return kvp_fail(-ENOMEM, "the system refused memory for a pager");
+	}
+	err = pager_start(pager, config);
+	if (err)
+		pager_destroy(pager);
+	else
+		*out = pager;
+	return err;
+}
+
+int kvp_pager_open(const struct kvp_config *given, struct kvp_pager **out)
+{
+	struct kvp_config config = { 0 };
+	struct kvp_backend *backend;
+	int err = kvp_abi_require(out, "out");
+
+	if (!err && given)
+		err = kvp_abi_import(&config, sizeof(config), given, "kvp_config");
+	if (!err)
+		err = kvp_backend_open_cpu(config.kernel, &backend);
+	return err ? err : kvp_pager_open_on(backend, &config, out);
+}
+
+void kvp_pager_close(struct kvp_pager *pager)
+{
+	if (!pager || kvp_pager_enter(pager))
+		return;
+	pager->closing = true;
+	kvp_list_for_each_safe(at, &pager->sequences)
+		kvp_seq_destroy(container_of(at, struct kvp_seq, link));
+	kvp_list_for_each_safe(at, &pager->models)
+		kvp_model_put(container_of(at, struct kvp_model, link));
+	while (kvp_transfers_pending(pager))
+		kvp_pager_sleep(pager);
+	pthread_cond_signal(&pager->reclaimer_wanted);
+	pthread_mutex_unlock(&pager->lock);
+	if (pager->swap)
+		pthread_join(pager->reclaimer, NULL);
+	pager_destroy(pager);
+}
+
+int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
+{
+	struct kvp_stats stats;
+	int err = kvp_pager_enter(pager);
+
+	if (err)
+		return err;
+	kvp_budget_note_peak(pager);
+	stats = pager->stats;
+	stats.kernel = pager->backend->kernel_name;
+	stats.io_engine = "none";
+	if (pager->swap) {
+		stats.io_engine = kvp_io_name(pager->swap->io);
+		stats.direct_io = pager->swap->direct;
+		stats.swap_bytes = pager->slots.nr_used * pager->swap->unit_bytes;
+		stats.swap_file_bytes = pager->slots.nr_units * pager->swap->unit_bytes;
+	}
+	stats.budget_bytes = pager->budget_bytes;
+	stats.resident_bytes = kvp_budget_resident(pager);
+	stats.frame_bytes = pager->pool.bytes;
+	stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
+	stats.pinned_bytes = pager->pinned_bytes;
+	pthread_mutex_unlock(&pager->lock);
+	return kvp_abi_export(out, &stats, sizeof(stats), "kvp_stats");
+}

@@ -1,0 +1,174 @@
+/* pool.c - frames, carved from arenas that can be given back. */
+#include "pager/pool.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+#define SYSTEM_PAGE_BYTES 4096
+
+void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend)
+{
+	*pool = (struct kvp_pool){ .backend = backend };
+	kvp_list_init(&pool->classes);
+}
+
+void kvp_pool_destroy(struct kvp_pool *pool)
+{
+	while (kvp_pool_release_one(pool, NULL))
+		;
+	assert(!pool->bytes);
+	kvp_list_for_each_safe(at, &pool->classes)
+		free(container_of(at, struct kvp_class, link));
+}
+
+struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes)
+{
+	struct kvp_class *class;
+
+	kvp_list_for_each(at, &pool->classes) {
+		class = container_of(at, struct kvp_class, link);
+		if (class->frame_bytes == frame_bytes)
+			return class;
+	}
+	class = calloc(1, sizeof(*class));
+	if (!class)
+		return NULL;
+	class->frame_bytes = frame_bytes;
+	for (int list = 0; list < KVP_NR_ARENA_LISTS; list++)
+		kvp_list_init(&class->arenas[list]);
+	kvp_list_add_tail(&pool->classes, &class->link);
+	return class;
+}
+
+uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class)
+{
+	uint64_t nr_frames =
+		kvp_max(kvp_div_up(pool->arena_bytes, class->frame_bytes), KVP_ARENA_MIN_FRAMES);
+
+	/* An arena without a remainder lets the budget be planned in frames. */
+	while (nr_frames * class->frame_bytes % SYSTEM_PAGE_BYTES)
+		nr_frames++;
+	return nr_frames;
+}
+
+static uint64_t cost_of(const struct kvp_class *class, uint64_t nr_frames)
+{
+	return sizeof(struct kvp_arena) +
+	       nr_frames * (class->frame_bytes + sizeof(struct kvp_frame));
+}
+
+uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *class)
+{
+	return cost_of(class, kvp_arena_frames(pool, class));
+}
+
+/* Changes the count of free frames, and moves the arena to the list that fits it. */
+static void add_free(struct kvp_pool *pool, struct kvp_arena *arena, int64_t nr_frames)
+{
+	bool was_partial = arena->nr_free && arena->nr_free < arena->nr_frames;
+	enum kvp_arena_list list = KVP_ARENAS_PARTIAL;
+
+	arena->nr_free += nr_frames;
+	arena->class->nr_free += nr_frames;
+	pool->free_bytes += nr_frames * arena->class->frame_bytes;
+	if (!arena->nr_free)
+		list = KVP_ARENAS_FULL;
+	else if (arena->nr_free == arena->nr_frames)
+		list = KVP_ARENAS_EMPTY;
+	else if (was_partial)
+		return;
+	kvp_list_remove(&arena->link);
+	kvp_list_add_tail(&arena->class->arenas[list], &arena->link);
+}
+
+int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class)
+{
+	uint32_t nr_frames = kvp_arena_frames(pool, class);
+	struct kvp_arena *arena = calloc(1, sizeof(*arena) + nr_frames * sizeof(struct kvp_frame));
+	void *base;
+	int err;
+
+	if (!arena)
+		return kvp_fail(-ENOMEM, "the system refused memory for an arena");
+	err = pool->backend->ops->alloc(pool->backend, (size_t)nr_frames * class->frame_bytes,
+					&base);
+	if (err) {
+		free(arena);
+		return err;
+	}
+	arena->class = class;
+	arena->base = base;
+	arena->nr_frames = nr_frames;
+	kvp_list_init(&arena->link);
+	kvp_list_init(&arena->free_frames);
+	for (uint32_t i = 0; i < nr_frames; i++) {
+		arena->frames[i].arena = arena;
+		kvp_list_add_tail(&arena->free_frames, &arena->frames[i].link);
+	}
+	add_free(pool, arena, nr_frames);
+	pool->bytes += cost_of(class, nr_frames);
+	return 0;
+}
+
+void kvp_arena_release(struct kvp_pool *pool, struct kvp_arena *arena)
+{
+	assert(arena->nr_free == arena->nr_frames);
+	add_free(pool, arena, -(int64_t)arena->nr_frames);
+	kvp_list_remove(&arena->link);
+	pool->bytes -= cost_of(arena->class, arena->nr_frames);
+	pool->backend->ops->free(pool->backend, arena->base,
+				 (size_t)arena->nr_frames * arena->class->frame_bytes,
+				 arena->fence);
+	free(arena);
+}
+
+bool kvp_pool_release_one(struct kvp_pool *pool, const struct kvp_class *spared)
+{
+	kvp_list_for_each(at, &pool->classes) {
+		struct kvp_class *class = container_of(at, struct kvp_class, link);
+		struct kvp_list *empty = &class->arenas[KVP_ARENAS_EMPTY];
+
+		if (class != spared && !kvp_list_empty(empty)) {
+			kvp_arena_release(pool, kvp_list_first(empty, struct kvp_arena, link));
+			return true;
+		}
+	}
+	return false;
+}
+
+/* Partial arenas come first, so that empty ones stay releasable. */
+static struct kvp_arena *arena_with_room(struct kvp_class *class, const struct kvp_arena *avoided)
+{
+	for (int list = KVP_ARENAS_PARTIAL; list <= KVP_ARENAS_EMPTY; list++)
+		kvp_list_for_each(at, &class->arenas[list])
+			if (container_of(at, struct kvp_arena, link) != avoided)
+				return container_of(at, struct kvp_arena, link);
+	return NULL;
+}
+
+struct kvp_frame *kvp_frame_take(struct kvp_pool *pool, struct kvp_class *class,
+				 const struct kvp_arena *avoided)
+{
+	struct kvp_arena *arena = arena_with_room(class, avoided);
+	struct kvp_frame *frame;
+
+	assert(arena);
+	frame = kvp_list_first(&arena->free_frames, struct kvp_frame, link);
+	kvp_list_remove(&frame->link);
+	frame->state = KVP_FRAME_TAKEN;
+	add_free(pool, arena, -1);
+	return frame;
+}
+
+void kvp_frame_free(struct kvp_pool *pool, struct kvp_frame *frame)
+{
+	struct kvp_arena *arena = frame->arena;
+
+	*frame = (struct kvp_frame){ .arena = arena };
+	/* First in, first out: frames freed in order come back adjacent, and I/O merges them. */
+	kvp_list_add_tail(&arena->free_frames, &frame->link);
+	add_free(pool, arena, 1);
+}

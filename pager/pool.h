@@ -1,0 +1,114 @@
+/*
+ * pool.h - frames, carved from arenas that can be given back.
+ *
+ * An arena holds frames of one size class. The pool knows nothing of budgets:
+ * its callers decide when an arena may be added. They also hold the pager's lock.
+ */
+#ifndef KVP_PAGER_POOL_H
+#define KVP_PAGER_POOL_H
+
+#include "base/list.h"
+#include "pager/backend.h"
+
+/*
+ *  FREE --append--> DIRTY --last unmap--> LAUNDRY --> WRITING --> CLEAN
+ *    |                ^ ^-------map---------'            |         | |
+ *    |                |'-----------write failed----------'         | |
+ *    |                '------------append, or swap is tight--------' |
+ *    '--fault--> READING --> CLEAN or FAILED --last unmap--> FREE <--'
+ */
+enum kvp_frame_state {
+	KVP_FRAME_FREE,
+	KVP_FRAME_TAKEN, /* allocated, and not yet given to a page */
+	KVP_FRAME_DIRTY, /* the only copy */
+	KVP_FRAME_LAUNDRY, /* the only copy, unmapped and queued for writing */
+	KVP_FRAME_WRITING,
+	KVP_FRAME_CLEAN, /* the page's slot has the same bytes */
+	KVP_FRAME_READING, /* queued or in flight */
+	KVP_FRAME_FAILED, /* holds garbage; the next fault tries again */
+};
+
+struct kvp_frame {
+	struct kvp_list link; /* its arena's free list, the laundry or the read queue */
+	struct kvp_arena *arena;
+	struct kvp_page *page;
+	uint32_t maps; /* table entries that point here */
+	uint32_t keeps; /* those of them that are not in a window */
+	enum kvp_frame_state state;
+	int error; /* FAILED: the read's errno, or 0 for a wrong checksum */
+};
+
+struct kvp_arena {
+	struct kvp_list link;
+	struct kvp_list free_frames;
+	struct kvp_class *class;
+	char *base;
+	uint64_t fence; /* covers all work on its frames, but for tables that still map them */
+	uint32_t nr_frames;
+	uint32_t nr_free;
+	bool immovable; /* compaction's scratch */
+	struct kvp_frame frames[];
+};
+
+enum kvp_arena_list {
+	KVP_ARENAS_PARTIAL,
+	KVP_ARENAS_EMPTY,
+	KVP_ARENAS_FULL,
+	KVP_NR_ARENA_LISTS,
+};
+
+struct kvp_class {
+	struct kvp_list link;
+	struct kvp_list arenas[KVP_NR_ARENA_LISTS];
+	uint32_t frame_bytes;
+	uint32_t nr_users; /* streams of live models */
+	uint64_t nr_free;
+};
+
+struct kvp_pool {
+	struct kvp_backend *backend;
+	struct kvp_list classes;
+	uint64_t arena_bytes; /* the size that new arenas aim for */
+	uint64_t bytes; /* all arenas, with their bookkeeping */
+	uint64_t free_bytes; /* in free frames */
+};
+
+#define KVP_ARENA_MIN_FRAMES 4
+/* The most bookkeeping that one frame can account for. */
+#define KVP_FRAME_OVERHEAD_BYTES \
+	(sizeof(struct kvp_frame) + sizeof(struct kvp_arena) / KVP_ARENA_MIN_FRAMES)
+
+static inline uint32_t kvp_frame_bytes(const struct kvp_frame *frame)
+{
+	return frame->arena->class->frame_bytes;
+}
+
+static inline void *kvp_frame_data(const struct kvp_frame *frame)
+{
+	return frame->arena->base + (size_t)(frame - frame->arena->frames) * kvp_frame_bytes(frame);
+}
+
+void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend);
+
+/* Every frame must be free. */
+void kvp_pool_destroy(struct kvp_pool *pool);
+
+/* Finds or adds the class, which lasts as long as the pool. NULL if out of memory. */
+struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes);
+
+/* The frames in a new arena of @class, and what it adds to pool->bytes. */
+uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class);
+uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *class);
+
+int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class);
+
+/* Gives one empty arena back, if any class but @spared has one. */
+bool kvp_pool_release_one(struct kvp_pool *pool, const struct kvp_class *spared);
+void kvp_arena_release(struct kvp_pool *pool, struct kvp_arena *arena);
+
+/* The class must have a free frame outside @avoided, which may be NULL. */
+struct kvp_frame *kvp_frame_take(struct kvp_pool *pool, struct kvp_class *class,
+				 const struct kvp_arena *avoided);
+void kvp_frame_free(struct kvp_pool *pool, struct kvp_frame *frame);
+
+#endif

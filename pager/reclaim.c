@@ -1,0 +1,163 @@
+/* reclaim.c - choose which pages give up their frames. */
+#include "pager/reclaim.h"
+
+#include "pager/budget.h"
+#include "pager/transfer.h"
+
+struct sweep {
+	enum kvp_reclaim_level level;
+	uint64_t wanted_bytes;
+	bool unmapped_any;
+	bool skipped_any;
+};
+
+void kvp_reclaim_note_use(struct kvp_seq *seq)
+{
+	seq->last_used = seq->pager->clock;
+	kvp_list_remove(&seq->lru_link);
+	kvp_seq_update_lru(seq);
+}
+
+/*
+ * Idleness is relative: a sequence is idle once it has rested twice as long as
+ * some other did between two runs. Sequences that take turns, however slowly,
+ * thus never count as idle, and one that waits for its user soon does.
+ */
+void kvp_reclaim_note_run(struct kvp_seq *seq)
+{
+	struct kvp_pager *pager = seq->pager;
+	uint64_t rest = ++pager->clock - seq->last_used;
+
+	if (seq->has_run)
+		pager->idle_horizon =
+			kvp_max(pager->idle_horizon, kvp_excess(pager->clock, 2 * rest));
+	seq->has_run = true;
+	kvp_reclaim_note_use(seq);
+}
+
+void kvp_reclaim_note_idle(struct kvp_seq *seq)
+{
+	seq->last_used = 0;
+	if (!kvp_list_empty(&seq->lru_link)) {
+		kvp_list_remove(&seq->lru_link);
+		kvp_list_add(&seq->pager->lru, &seq->lru_link);
+	}
+}
+
+/* The entries below this are fair game at @level. */
+static uint32_t level_end(const struct kvp_seq *seq, uint32_t stream, enum kvp_reclaim_level level)
+{
+	const struct kvp_table *table = &seq->tables[stream];
+
+	if (level == KVP_RECLAIM_BEHIND)
+		return kvp_stream_first_page(seq->model, stream, seq->nr_tokens);
+	if (level == KVP_RECLAIM_BULK)
+		return table->nr_tokens / seq->model->page_tokens;
+	return kvp_table_used_pages(table);
+}
+
+static void unmap(struct kvp_table *table, uint32_t index, struct sweep *sweep)
+{
+	const struct kvp_frame *frame = table->pages[index]->frame;
+
+	if (frame->maps == 1) {
+		sweep->wanted_bytes = kvp_excess(sweep->wanted_bytes, table->class->frame_bytes);
+		table->seq->pager->stats.pages_dropped += frame->state == KVP_FRAME_CLEAN;
+	}
+	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	sweep->unmapped_any = true;
+}
+
+static void sweep_table(struct kvp_table *table, uint32_t end, struct sweep *sweep)
+{
+	bool windows = table->nr_window &&
+		       (sweep->level == KVP_RECLAIM_IDLE || sweep->level == KVP_RECLAIM_WINDOWS);
+	uint32_t i = windows ? table->first_page : kvp_max(table->first_page, table->lowest_kept);
+
+	if (table->nr_claims || table->nr_holds) {
+		sweep->skipped_any = true;
+		return;
+	}
+	for (; i < end && sweep->wanted_bytes && (table->nr_kept || windows); i++) {
+		enum kvp_entry_state state = kvp_entry_state(table, i);
+
+		if (i == table->awaited)
+			sweep->skipped_any = true;
+		else if (kvp_entry_is_kept(state) || (windows && state == KVP_ENTRY_WINDOW))
+			unmap(table, i, sweep);
+	}
+	table->lowest_kept = kvp_max(table->lowest_kept, kvp_min(i, table->awaited));
+}
+
+/*
+ * A clock hand empties one table after another. That makes long runs on disk,
+ * and spreads the swapped pages over the layers, where reading them overlaps
+ * with computation.
+ */
+static void sweep_seq(struct kvp_seq *seq, struct sweep *sweep)
+{
+	uint32_t nr_streams = seq->model->nr_streams;
+
+	sweep->skipped_any = false;
+	for (uint32_t n = 0; n < nr_streams; n++) {
+		sweep_table(&seq->tables[seq->hand], level_end(seq, seq->hand, sweep->level),
+			    sweep);
+		if (!sweep->wanted_bytes)
+			return;
+		seq->hand = (seq->hand + 1) % nr_streams;
+	}
+	if (sweep->level != KVP_RECLAIM_BEHIND && !sweep->skipped_any)
+		seq->may_have_bulk = false;
+}
+
+static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
+{
+	kvp_list_for_each_safe(at, &pager->lru) {
+		struct kvp_seq *seq = container_of(at, struct kvp_seq, lru_link);
+		bool eligible = true;
+
+		if (!sweep->wanted_bytes)
+			return;
+		if (sweep->level == KVP_RECLAIM_IDLE) {
+			if (seq->last_used > pager->idle_horizon)
+				return;
+			eligible = !seq->step_tokens && !seq->busy;
+		} else if (sweep->level == KVP_RECLAIM_BEHIND) {
+			eligible = seq->may_have_bulk && seq->model->has_windows;
+		} else if (sweep->level == KVP_RECLAIM_BULK) {
+			eligible = seq->may_have_bulk;
+		}
+		if (eligible)
+			sweep_seq(seq, sweep);
+	}
+}
+
+bool kvp_reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest)
+{
+	struct sweep sweep = { .wanted_bytes = target_bytes };
+
+	for (sweep.level = KVP_RECLAIM_IDLE; sweep.level <= deepest; sweep.level++)
+		sweep_level(pager, &sweep);
+	kvp_transfers_start(pager);
+	return sweep.unmapped_any;
+}
+
+void kvp_reclaim_seq(struct kvp_seq *seq)
+{
+	struct sweep sweep = { .level = KVP_RECLAIM_WINDOWS, .wanted_bytes = UINT64_MAX };
+
+	seq->hand = 0;
+	sweep_seq(seq, &sweep);
+	kvp_transfers_start(seq->pager);
+}
+
+bool kvp_reclaim_make_way(struct kvp_pager *pager, uint32_t frame_bytes)
+{
+	uint64_t limit = kvp_watermark_stop(pager);
+
+	if (kvp_writeback_stuck(pager))
+		return pager->kept_bytes + pager->outgoing_bytes + frame_bytes <= limit;
+	if (pager->kept_bytes + frame_bytes > limit)
+		kvp_reclaim(pager, pager->plan.cluster_bytes, KVP_RECLAIM_IDLE);
+	return pager->kept_bytes + frame_bytes <= limit;
+}

@@ -1,0 +1,274 @@
+/* scan.c - read ranges of tables in order, wherever their pages are. */
+#include "pager/scan.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "pager/budget.h"
+#include "pager/fault.h"
+#include "pager/reclaim.h"
+#include "pager/swap_space.h"
+#include "pager/transfer.h"
+
+/* Ranges from scan->nr_ranges on are predicted ones. A page below the range means its start. */
+struct cursor {
+	uint32_t range;
+	uint32_t page;
+};
+
+struct walk {
+	struct kvp_scan *scan;
+	struct kvp_pager *pager;
+	struct cursor next; /* to be visited */
+	struct cursor fetch; /* to be read ahead */
+	int err;
+	char message[KVP_MESSAGE_BYTES];
+};
+
+static uint64_t own_window_bytes(const struct walk *walk)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = walk->next.range; i < walk->scan->nr_ranges; i++) {
+		const struct kvp_table *table = walk->scan->ranges[i].table;
+
+		bytes += (uint64_t)table->nr_window * table->class->frame_bytes;
+	}
+	return bytes;
+}
+
+/* Returns whether it reached the end of the range within *@room_bytes. */
+static bool fetch_range(struct walk *walk, const struct kvp_range *range, uint64_t *room_bytes)
+{
+	struct kvp_table *table = range->table;
+	uint32_t *page = &walk->fetch.page;
+
+	for (*page = kvp_max(*page, range->first_page);
+	     *page < kvp_min(range->end_page, table->mapped_from); ++*page) {
+		if (kvp_entry_state(table, *page) != KVP_ENTRY_UNMAPPED)
+			continue;
+		if (*room_bytes < table->class->frame_bytes ||
+		    !kvp_fault_ahead(table, *page, KVP_ENTRY_WINDOW))
+			return false;
+		*room_bytes -= table->class->frame_bytes;
+	}
+	return true;
+}
+
+/*
+ * Scans share the window evenly. Predictions, which may be wrong or far off,
+ * get only what is free of its first half.
+ */
+static void read_ahead(struct walk *walk)
+{
+	struct kvp_pager *pager = walk->pager;
+	struct kvp_scan *scan = walk->scan;
+	uint64_t share = pager->plan.window_bytes / pager->nr_scans;
+	uint64_t room = kvp_excess(share, own_window_bytes(walk));
+
+	/* Topping up a little at a time would make small reads. */
+	if (!pager->swap || room < kvp_min(pager->plan.cluster_bytes, share / 2))
+		return;
+	if (walk->fetch.range < walk->next.range ||
+	    (walk->fetch.range == walk->next.range && walk->fetch.page < walk->next.page))
+		walk->fetch = walk->next;
+	for (;; walk->fetch = (struct cursor){ walk->fetch.range + 1, 0 }) {
+		struct kvp_range range;
+
+		if (walk->fetch.range < scan->nr_ranges) {
+			range = scan->ranges[walk->fetch.range];
+		} else {
+			room = kvp_excess(pager->plan.window_bytes / 2, pager->window_bytes);
+			if (!scan->predict ||
+			    !scan->predict(scan, walk->fetch.range - scan->nr_ranges, &range))
+				break;
+		}
+		if (!fetch_range(walk, &range, &room))
+			break;
+	}
+	kvp_transfers_start(pager);
+}
+
+/* The end of the readable entries from @page on. Stops once *@window_room is used up. */
+static uint32_t readable_end(const struct kvp_range *range, uint32_t page, uint64_t *window_room)
+{
+	const struct kvp_table *table = range->table;
+
+	for (; page < kvp_min(range->end_page, table->mapped_from); page++) {
+		enum kvp_entry_state state = kvp_entry_state(table, page);
+
+		if (state == KVP_ENTRY_MAPPED)
+			continue;
+		if (state == KVP_ENTRY_UNMAPPED || !kvp_fault_is_done(table, page) || !*window_room)
+			return page;
+		if (state == KVP_ENTRY_WINDOW)
+			*window_room = kvp_excess(*window_room, table->class->frame_bytes);
+	}
+	return range->end_page;
+}
+
+/* Moves the cursor over what is readable. A wave leaves most of the window to the reads. */
+static uint32_t gather_wave(struct walk *walk, struct kvp_run *runs)
+{
+	uint64_t window_room = walk->pager->plan.window_bytes / walk->pager->nr_scans / 4 + 1;
+	struct cursor *next = &walk->next;
+	uint32_t nr_runs = 0;
+
+	for (; next->range < walk->scan->nr_ranges; *next = (struct cursor){ next->range + 1, 0 }) {
+		const struct kvp_range *range = &walk->scan->ranges[next->range];
+		uint32_t first = kvp_max(next->page, range->first_page);
+
+		next->page = readable_end(range, first, &window_room);
+		if (next->page > first)
+			runs[nr_runs++] =
+				(struct kvp_run){ next->range, first, next->page - first };
+		if (next->page < range->end_page)
+			break;
+	}
+	return nr_runs;
+}
+
+/* An entry has been used: keep it, or let its frame go to the next read. */
+static void retire(const struct walk *walk, struct kvp_table *table, uint32_t index)
+{
+	struct kvp_pager *pager = walk->pager;
+	struct kvp_frame *frame = table->pages[index]->frame;
+	uint32_t frame_bytes = table->class->frame_bytes;
+
+	if (!walk->scan->keep && !frame->keeps && !kvp_reclaim_make_way(pager, frame_bytes)) {
+		kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+		return;
+	}
+	kvp_entry_set(table, index, KVP_ENTRY_MAPPED);
+	/* An idle sequence has more use for the slot than a page that stays. */
+	if (frame->state == KVP_FRAME_CLEAN && kvp_swap_space_scarce(pager) &&
+	    (int64_t)(pager->dirty_bytes + frame_bytes) <= kvp_budget_capacity(pager, 0))
+		kvp_frame_dirty(pager, frame);
+}
+
+static void fail_range(struct walk *walk, uint32_t range, int err)
+{
+	walk->scan->errors[range] = err;
+	if (!walk->err) {
+		walk->err = err;
+		snprintf(walk->message, sizeof(walk->message), "%s", kvp_error_message());
+	}
+	if (walk->next.range == range)
+		walk->next = (struct cursor){ range + 1, 0 };
+	kvp_table_close_window(walk->scan->ranges[range].table);
+}
+
+static void visit_wave(struct walk *walk, const struct kvp_run *runs, uint32_t nr_runs)
+{
+	struct kvp_pager *pager = walk->pager;
+	struct kvp_scan *scan = walk->scan;
+	int err = 0;
+
+	for (uint32_t i = 0; i < nr_runs; i++) {
+		struct kvp_table *table = scan->ranges[runs[i].range].table;
+
+		kvp_table_claim(table);
+		scan->order.fence = kvp_max(scan->order.fence, table->fence);
+	}
+	if (scan->visit) {
+		pager->nr_holders++;
+		pthread_mutex_unlock(&pager->lock);
+		err = scan->visit(scan, runs, nr_runs);
+		pthread_mutex_lock(&pager->lock);
+		pager->nr_holders--;
+	}
+	for (uint32_t i = 0; i < nr_runs; i++) {
+		struct kvp_table *table = scan->ranges[runs[i].range].table;
+		uint32_t end = runs[i].first_page + runs[i].nr_pages;
+
+		kvp_table_unclaim(table, scan->order.fence);
+		for (uint32_t page = runs[i].first_page; page < kvp_min(end, table->mapped_from);
+		     page++)
+			if (kvp_entry_state(table, page) != KVP_ENTRY_MAPPED)
+				retire(walk, table, page);
+		if (err)
+			fail_range(walk, runs[i].range, err);
+	}
+	pthread_cond_broadcast(&pager->progress);
+}
+
+/* The entry at the cursor is not readable: fault it, with those behind it, and wait. */
+static void fault_at_cursor(struct walk *walk)
+{
+	struct kvp_table *table = walk->scan->ranges[walk->next.range].table;
+	int err = 0;
+
+	if (kvp_entry_state(table, walk->next.page) == KVP_ENTRY_UNMAPPED) {
+		err = kvp_fault_start(table, walk->next.page);
+		walk->fetch = walk->next;
+		read_ahead(walk);
+	}
+	if (!err)
+		err = kvp_fault_wait(table, walk->next.page, false);
+	if (err)
+		fail_range(walk, walk->next.range, err);
+}
+
+int kvp_scan_run(struct kvp_scan *scan)
+{
+	struct kvp_pager *pager = scan->pager;
+	struct kvp_run runs[KVP_SCAN_MAX_RANGES];
+	struct walk walk = { .scan = scan, .pager = pager };
+	bool faulted = false;
+
+	memset(scan->errors, 0, sizeof(scan->errors));
+	pager->nr_scans++;
+	while (walk.next.range < scan->nr_ranges) {
+		uint32_t nr_runs;
+
+		/* Not just after a fault: sleeping could lose the page that we waited for. */
+		while (pager->nr_compacting && !faulted)
+			kvp_pager_sleep(pager);
+		read_ahead(&walk);
+		nr_runs = gather_wave(&walk, runs);
+		faulted = !nr_runs && walk.next.range < scan->nr_ranges;
+		if (nr_runs)
+			visit_wave(&walk, runs, nr_runs);
+		else if (faulted)
+			fault_at_cursor(&walk);
+	}
+	/* The window is free now, and the engine is about to do something else. */
+	read_ahead(&walk);
+	pager->nr_scans--;
+	return walk.err ? kvp_fail(walk.err, "%s", walk.message) : 0;
+}
+
+int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr_tables,
+		    uint32_t first_token, uint32_t end_token)
+{
+	uint32_t page_tokens = tables->seq->model->page_tokens;
+	int err = 0;
+
+	for (uint32_t done = 0; !err && done < nr_tables; done += scan->nr_ranges) {
+		scan->nr_ranges = kvp_min(nr_tables - done, KVP_SCAN_MAX_RANGES);
+		for (uint32_t i = 0; i < scan->nr_ranges; i++) {
+			struct kvp_table *table = &tables[done + i];
+
+			scan->ranges[i] = (struct kvp_range){
+				table,
+				kvp_max(first_token / page_tokens, table->first_page),
+				kvp_div_up(kvp_min(end_token, table->nr_tokens), page_tokens),
+			};
+		}
+		err = kvp_scan_run(scan);
+	}
+	return err;
+}
+
+int kvp_scan_complete(struct kvp_scan *scan, int err)
+{
+	struct kvp_pager *pager = scan->pager;
+	int wait_err;
+
+	if (!scan->order.fence)
+		return err;
+	pthread_mutex_unlock(&pager->lock);
+	wait_err = pager->backend->ops->wait(pager->backend, scan->order.fence);
+	pthread_mutex_lock(&pager->lock);
+	return err ? err : wait_err;
+}

@@ -1,0 +1,289 @@
+/* seq.c - create, fork, truncate and free sequences. */
+#include "pager/seq.h"
+
+#include <string.h>
+
+#include "pager/abi.h"
+#include "pager/budget.h"
+#include "pager/pin.h"
+
+/* Free frames worth keeping, since new memory costs page faults. */
+#define CUSHION_BYTES (64 * MIB)
+
+int kvp_seq_enter(struct kvp_seq *seq)
+{
+	int err = kvp_abi_require(seq, "the sequence");
+
+	if (!err)
+		err = kvp_pager_enter(seq->pager);
+	if (err)
+		return err;
+	while (seq->busy)
+		kvp_pager_sleep(seq->pager);
+	seq->busy = true;
+	return 0;
+}
+
+int kvp_seq_leave(struct kvp_seq *seq, int err)
+{
+	seq->busy = false;
+	kvp_pager_leave(seq->pager);
+	return err;
+}
+
+int kvp_seq_check_unmapped(const struct kvp_seq *seq, const char *action)
+{
+	if (!kvp_list_empty(&seq->mappings))
+		return kvp_fail(-EBUSY, "cannot %s while a layer is mapped; unmap it first",
+				action);
+	return 0;
+}
+
+int kvp_seq_check_intact(const struct kvp_seq *seq)
+{
+	if (seq->step_failed)
+		return kvp_fail(-EINVAL, "an append of this step failed; abort the step");
+	return 0;
+}
+
+static int check_between_steps(const struct kvp_seq *seq, const char *action)
+{
+	if (seq->step_tokens)
+		return kvp_fail(-EINVAL, "cannot %s during a step; commit or abort it first",
+				action);
+	return 0;
+}
+
+static uint64_t seq_bytes(const struct kvp_model *model)
+{
+	return sizeof(struct kvp_seq) + model->nr_streams * sizeof(struct kvp_table);
+}
+
+uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		bytes +=
+			(uint64_t)(table->nr_pages - table->first_page) * table->class->frame_bytes;
+	}
+	return bytes;
+}
+
+int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity)
+{
+	int err = kvp_metadata_resize(seq->pager, &seq->token_ids,
+				      seq->token_capacity * sizeof(*seq->token_ids),
+				      capacity * sizeof(*seq->token_ids));
+
+	if (!err)
+		seq->token_capacity = capacity;
+	return err;
+}
+
+static void set_logical_length(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	struct kvp_stats *stats = &seq->pager->stats;
+
+	stats->logical_bytes += ((uint64_t)nr_tokens - seq->nr_tokens) * seq->model->token_bytes;
+	stats->logical_peak_bytes = kvp_max(stats->logical_peak_bytes, stats->logical_bytes);
+	seq->nr_tokens = nr_tokens;
+}
+
+void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	struct kvp_pager *pager = seq->pager;
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		kvp_table_close_window(&seq->tables[i]);
+		kvp_table_truncate(&seq->tables[i], nr_tokens);
+	}
+	if (seq->token_ids)
+		kvp_seq_resize_tokens(
+			seq, nr_tokens ? kvp_array_capacity(seq->token_capacity, nr_tokens) : 0);
+	set_logical_length(seq, nr_tokens);
+	seq->step_tokens = 0;
+	seq->step_failed = false;
+	kvp_pin_recount(seq);
+	while (pager->pool.free_bytes > CUSHION_BYTES + pager->plan.window_bytes &&
+	       kvp_pool_release_one(&pager->pool, NULL))
+		;
+}
+
+/* Admits @extra_bytes of metadata too. May sleep. */
+static int seq_alloc(struct kvp_model *model, uint32_t flags, uint64_t extra_bytes,
+		     struct kvp_seq **out)
+{
+	struct kvp_pager *pager = model->pager;
+	struct kvp_demand demand = {
+		.metadata_bytes = kvp_metadata_cost(seq_bytes(model)) + extra_bytes,
+	};
+	struct kvp_seq *seq;
+	int err = kvp_budget_admit(pager, &demand);
+
+	if (err)
+		return err;
+	if (pager->stats.sequences == KVP_MAX_SEQUENCES)
+		return kvp_fail(-ENOMEM, "a pager holds at most %u sequences", KVP_MAX_SEQUENCES);
+	seq = kvp_metadata_alloc(pager, seq_bytes(model));
+	if (!seq)
+		return -ENOMEM;
+	seq->pager = pager;
+	seq->model = model;
+	seq->flags = flags;
+	seq->last_used = pager->clock;
+	kvp_list_init(&seq->mappings);
+	kvp_list_init(&seq->lru_link);
+	kvp_list_init(&seq->prefetch_link);
+	for (uint32_t i = 0; i < model->nr_streams; i++)
+		kvp_table_init(&seq->tables[i], seq, model->streams[i].class);
+	kvp_list_add_tail(&pager->sequences, &seq->link);
+	pager->stats.sequences++;
+	model->refs++;
+	*out = seq;
+	return 0;
+}
+
+void kvp_seq_destroy(struct kvp_seq *seq)
+{
+	struct kvp_pager *pager = seq->pager;
+	struct kvp_model *model = seq->model;
+
+	kvp_pin_unmap_all(seq);
+	kvp_seq_set_length(seq, 0);
+	kvp_list_remove(&seq->prefetch_link);
+	kvp_list_remove(&seq->link);
+	pager->stats.sequences--;
+	kvp_metadata_free(pager, seq, seq_bytes(model));
+	kvp_model_put(model);
+}
+
+int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
+		   struct kvp_seq **out)
+{
+	struct kvp_seq_options options = { 0 };
+	int err = 0;
+
+	if (kvp_abi_require(model, "the model") || kvp_abi_require(out, "out"))
+		return -EINVAL;
+	if (given)
+		err = kvp_abi_import(&options, sizeof(options), given, "kvp_seq_options");
+	if (!err && (options.flags & ~KVP_SEQ_TRIM_WINDOWS))
+		err = kvp_fail(-EINVAL, "the sequence flags %#x include unknown ones",
+			       options.flags);
+	if (!err)
+		err = kvp_policy_check(options.policy);
+	if (!err)
+		err = kvp_pager_enter(model->pager);
+	if (err)
+		return err;
+	err = seq_alloc(model, options.flags, 0, out);
+	kvp_pager_leave(model->pager);
+	return err;
+}
+
+void kvp_seq_free(struct kvp_seq *seq)
+{
+	struct kvp_pager *pager;
+
+	if (!seq || kvp_seq_enter(seq))
+		return;
+	pager = seq->pager;
+	kvp_seq_destroy(seq);
+	kvp_pager_leave(pager);
+}
+
+static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
+{
+	uint32_t nr_ids = parent->token_ids ? parent->nr_tokens : 0;
+	uint64_t extra_bytes = kvp_metadata_cost(nr_ids * sizeof(*parent->token_ids));
+	struct kvp_seq *child;
+	int err;
+
+	for (uint32_t i = 0; i < parent->model->nr_streams; i++)
+		extra_bytes += kvp_table_cost(parent->tables[i].nr_pages);
+	err = seq_alloc(parent->model, parent->flags, extra_bytes, &child);
+	if (err)
+		return err;
+	err = kvp_seq_resize_tokens(child, nr_ids);
+	for (uint32_t i = 0; !err && i < parent->model->nr_streams; i++)
+		err = kvp_table_share(&child->tables[i], &parent->tables[i]);
+	if (err) {
+		kvp_seq_destroy(child);
+		return err;
+	}
+	if (nr_ids)
+		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
+	set_logical_length(child, parent->nr_tokens);
+	*out = child;
+	return 0;
+}
+
+int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
+{
+	int err = kvp_abi_require(out, "out");
+
+	if (!err)
+		err = kvp_seq_enter(seq);
+	if (err)
+		return err;
+	err = check_between_steps(seq, "fork");
+	return kvp_seq_leave(seq, err ? err : fork_seq(seq, out));
+}
+
+static int check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	const struct kvp_model *model = seq->model;
+	int err = check_between_steps(seq, "truncate");
+
+	if (!err)
+		err = kvp_seq_check_unmapped(seq, "truncate");
+	if (!err && nr_tokens > seq->nr_tokens)
+		err = kvp_fail(-EINVAL, "cannot truncate a sequence of %u tokens to %u",
+			       seq->nr_tokens, nr_tokens);
+	for (uint32_t i = 0; !err && nr_tokens && i < model->nr_streams; i++)
+		if (kvp_stream_first_page(model, i, nr_tokens) < seq->tables[i].first_page)
+			err = kvp_fail(-ERANGE,
+				       "cannot truncate to %u tokens: layer %u would see tokens "
+				       "before %u, which were trimmed",
+				       nr_tokens, model->streams[i].layer,
+				       seq->tables[i].first_page * model->page_tokens);
+	return err;
+}
+
+int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	err = check_truncation(seq, nr_tokens);
+	if (!err)
+		kvp_seq_set_length(seq, nr_tokens);
+	return kvp_seq_leave(seq, err);
+}
+
+int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
+{
+	struct kvp_seq_stats stats = { 0 };
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	stats.nr_tokens = seq->nr_tokens;
+	stats.logical_bytes = seq->nr_tokens * seq->model->token_bytes;
+	stats.page_bytes = kvp_seq_page_bytes(seq);
+	stats.metadata_bytes = kvp_metadata_cost(seq_bytes(seq->model)) +
+			       kvp_metadata_cost(seq->token_capacity * sizeof(*seq->token_ids));
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		stats.resident_bytes += (uint64_t)table->nr_kept * table->class->frame_bytes;
+		stats.metadata_bytes += kvp_table_cost(table->capacity) +
+					(table->nr_pages - table->first_page) *
+						kvp_metadata_cost(sizeof(struct kvp_page));
+	}
+	return kvp_seq_leave(seq, kvp_abi_export(out, &stats, sizeof(stats), "kvp_seq_stats"));
+}

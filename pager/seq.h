@@ -1,0 +1,72 @@
+/* seq.h - a sequence: one block table for each stream of its model. */
+#ifndef KVP_PAGER_SEQ_H
+#define KVP_PAGER_SEQ_H
+
+#include "pager/model.h"
+#include "pager/table.h"
+
+struct kvp_seq {
+	/* Constant. */
+	struct kvp_pager *pager;
+	struct kvp_model *model;
+	uint32_t flags;
+
+	/* Changed only during the sequence's turn, and under the pager's lock. */
+	uint32_t nr_tokens; /* committed */
+	uint32_t step_tokens; /* 0 outside a step */
+	bool step_failed; /* its layers may be torn */
+	bool pinned;
+	uint32_t token_capacity;
+	int32_t *token_ids; /* NULL until a step gives some */
+	uint64_t pinned_bytes; /* its part of pager->pinned_bytes */
+	struct kvp_list mappings;
+
+	/* Under the pager's lock. */
+	struct kvp_list link;
+	bool busy; /* a call is having its turn */
+	bool has_run;
+	bool may_have_bulk; /* false once reclaim found nothing but last pages */
+	uint32_t hand; /* the table that reclaim takes from next */
+	uint64_t nr_mapped;
+	uint64_t last_used; /* by pager->clock */
+	struct kvp_list lru_link;
+	struct kvp_list prefetch_link;
+	uint32_t prefetch_stream;
+	uint32_t prefetch_page;
+
+	struct kvp_table tables[];
+};
+
+/* Called without the lock. Takes it, and the sequence's turn. */
+int kvp_seq_enter(struct kvp_seq *seq);
+
+/* Gives both back, and passes @err through. */
+int kvp_seq_leave(struct kvp_seq *seq, int err);
+
+/* Refuses @action while a layer is mapped. */
+int kvp_seq_check_unmapped(const struct kvp_seq *seq, const char *action);
+
+/* Refuses to read a step that is torn. */
+int kvp_seq_check_intact(const struct kvp_seq *seq);
+
+/* Commits a length: drops whatever lies beyond it, and closes the step and the windows. */
+void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens);
+
+/* The capacity is admitted. */
+int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity);
+
+/* The frames that all its pages would take. */
+uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq);
+
+void kvp_seq_destroy(struct kvp_seq *seq);
+
+/* A sequence is on the LRU list exactly while reclaim could take something from it. */
+static inline void kvp_seq_update_lru(struct kvp_seq *seq)
+{
+	if (!seq->nr_mapped || seq->pinned)
+		kvp_list_remove(&seq->lru_link);
+	else if (kvp_list_empty(&seq->lru_link))
+		kvp_list_add_tail(&seq->pager->lru, &seq->lru_link);
+}
+
+#endif

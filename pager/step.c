@@ -1,0 +1,158 @@
+/*
+ * step.c - a forward pass as a transaction.
+ *
+ * Begin makes every descriptor that the step can need. That reserves their
+ * room, so appends allocate nothing but frames, and abort is a truncation.
+ */
+#include "pager/budget.h"
+#include "pager/pin.h"
+#include "pager/reclaim.h"
+
+/* Only this sequence's own fork could share an unshared page, and none comes during a step. */
+static bool needs_spare(const struct kvp_table *table)
+{
+	return table->nr_tokens % table->seq->model->page_tokens &&
+	       table->pages[table->nr_pages - 1]->refs > 1;
+}
+
+static uint32_t token_capacity(const struct kvp_seq *seq, uint32_t length, bool has_ids)
+{
+	return has_ids || seq->token_ids ? kvp_array_capacity(seq->token_capacity, length) : 0;
+}
+
+static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
+{
+	uint32_t nr_pages = kvp_div_up(length, seq->model->page_tokens);
+	struct kvp_demand demand = {
+		.metadata_bytes = kvp_excess(
+			kvp_metadata_cost(token_capacity(seq, length, has_ids) * sizeof(int32_t)),
+			kvp_metadata_cost(seq->token_capacity * sizeof(int32_t))),
+	};
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+		uint64_t nr_added = nr_pages - table->nr_pages;
+		uint64_t nr_created = nr_added + needs_spare(table);
+
+		demand.page_bytes += nr_created * table->class->frame_bytes;
+		demand.pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
+		demand.metadata_bytes +=
+			nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
+			kvp_excess(kvp_table_cost(kvp_array_capacity(table->capacity, nr_pages)),
+				   kvp_table_cost(table->capacity));
+	}
+	return demand;
+}
+
+static int reserve_pages(struct kvp_table *table, uint32_t length)
+{
+	if (needs_spare(table)) {
+		table->spare = kvp_page_create(table->seq->pager, table->class);
+		if (!table->spare)
+			return -ENOMEM;
+	}
+	return kvp_table_extend(table, kvp_div_up(length, table->seq->model->page_tokens));
+}
+
+static int record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *token_ids)
+{
+	uint32_t nr_known = seq->token_ids ? seq->nr_tokens : 0;
+	int err = kvp_seq_resize_tokens(seq, token_capacity(seq, length, token_ids));
+
+	for (uint32_t i = nr_known; !err && seq->token_ids && i < length; i++)
+		seq->token_ids[i] = token_ids && i >= seq->nr_tokens ?
+					    token_ids[i - seq->nr_tokens] :
+					    KVP_TOKEN_UNKNOWN;
+	return err;
+}
+
+static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
+{
+	uint32_t length = seq->nr_tokens + nr_tokens;
+	struct kvp_demand demand = step_demand(seq, length, token_ids);
+	int err = kvp_budget_admit(seq->pager, &demand);
+
+	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
+		err = reserve_pages(&seq->tables[i], length);
+	if (!err)
+		err = record_tokens(seq, length, token_ids);
+	if (err) {
+		kvp_seq_set_length(seq, seq->nr_tokens);
+		seq->pager->stats.steps_refused++;
+		return err;
+	}
+	seq->step_tokens = nr_tokens;
+	kvp_pin_recount(seq);
+	kvp_reclaim_note_run(seq);
+	return 0;
+}
+
+int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	if (seq->step_tokens)
+		err = kvp_fail(-EINVAL, "a step is open already; commit or abort it first");
+	else if (!nr_tokens)
+		err = kvp_fail(-EINVAL, "a step needs at least one token");
+	else if (nr_tokens > KVP_MAX_TOKENS - seq->nr_tokens)
+		err = kvp_fail(-EINVAL, "%u tokens after %u pass the limit of %u for a sequence",
+			       nr_tokens, seq->nr_tokens, KVP_MAX_TOKENS);
+	else
+		err = kvp_seq_check_unmapped(seq, "begin a step");
+	return kvp_seq_leave(seq, err ? err : begin(seq, nr_tokens, token_ids));
+}
+
+static int check_complete(const struct kvp_seq *seq)
+{
+	int err = kvp_seq_check_intact(seq);
+
+	if (!seq->step_tokens)
+		return kvp_fail(-EINVAL, "no step is open");
+	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++) {
+		uint32_t nr_appended = seq->tables[i].nr_tokens - seq->nr_tokens;
+
+		if (nr_appended != seq->step_tokens)
+			err = kvp_fail(-EINVAL,
+				       "cannot commit: layer %u has %u of the step's %u tokens",
+				       seq->model->streams[i].layer, nr_appended, seq->step_tokens);
+	}
+	return err ? err : kvp_seq_check_unmapped(seq, "commit");
+}
+
+static void commit(struct kvp_seq *seq)
+{
+	/* What the step's first query saw stays, so that the step can be truncated away. */
+	for (uint32_t i = 0; (seq->flags & KVP_SEQ_TRIM_WINDOWS) && i < seq->model->nr_streams; i++)
+		kvp_table_trim(&seq->tables[i],
+			       kvp_stream_first_page(seq->model, i, seq->nr_tokens));
+	kvp_seq_set_length(seq, seq->nr_tokens + seq->step_tokens);
+	kvp_reclaim_note_use(seq);
+}
+
+int kvp_step_commit(struct kvp_seq *seq)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	err = check_complete(seq);
+	if (!err)
+		commit(seq);
+	return kvp_seq_leave(seq, err);
+}
+
+int kvp_step_abort(struct kvp_seq *seq)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	if (seq->step_tokens)
+		err = kvp_seq_check_unmapped(seq, "abort");
+	if (seq->step_tokens && !err)
+		kvp_seq_set_length(seq, seq->nr_tokens);
+	return kvp_seq_leave(seq, err);
+}

@@ -1,0 +1,105 @@
+/* swap_space.c - size the swap file. */
+#include "pager/swap_space.h"
+
+#include "pager/budget.h"
+#include "pager/page.h"
+#include "pager/room.h"
+
+/* Slots beyond the pages' own: a page may have to go out before another can come in. */
+#define SPARE_FRAMES 4
+/* A nearly full disk is not asked for more than is needed at every step. */
+#define RETRY_DELAY_NS 1000000000
+
+static uint64_t file_bytes(const struct kvp_pager *pager)
+{
+	return pager->slots.nr_units * pager->swap->unit_bytes;
+}
+
+static uint64_t map_growth(const struct kvp_pager *pager, uint64_t to_bytes)
+{
+	return kvp_slots_map_bytes(to_bytes / pager->swap->unit_bytes) -
+	       kvp_slots_map_bytes(pager->slots.nr_units);
+}
+
+static bool map_fits(const struct kvp_pager *pager, uint64_t to_bytes)
+{
+	return kvp_budget_capacity(pager, map_growth(pager, to_bytes)) >=
+	       (int64_t)(pager->pinned_bytes + pager->plan.largest_frame_bytes);
+}
+
+/*
+ * Making room for the map may mean writing to the file. So each call adds only
+ * as much as half the window can map: by B4, that needs no write.
+ */
+static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
+{
+	uint64_t from_bytes = file_bytes(pager);
+	uint64_t to_bytes = kvp_min(wanted_bytes, from_bytes + pager->plan.window_bytes / 2 * 8 *
+								       pager->swap->unit_bytes);
+	struct kvp_need need = { .metadata_bytes = map_growth(pager, to_bytes),
+				 .for_swap_map = true };
+	int err;
+
+	pager->swap_growing = true;
+	pthread_mutex_unlock(&pager->lock);
+	err = kvp_swap_extend(pager->swap, from_bytes, to_bytes);
+	pthread_mutex_lock(&pager->lock);
+	if (!err)
+		err = kvp_room_wait(pager, &need);
+	if (!err)
+		err = kvp_slots_grow(&pager->slots, to_bytes / pager->swap->unit_bytes);
+	if (!err) {
+		pager->metadata_bytes += need.metadata_bytes;
+		kvp_budget_note_peak(pager);
+	}
+	pager->swap_growing = false;
+	pthread_cond_broadcast(&pager->progress);
+	return err;
+}
+
+int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t wanted_bytes)
+{
+	uint64_t unit = pager->swap->unit_bytes;
+	uint64_t limit = kvp_min(pager->swap->limit_bytes / unit, KVP_MAX_SWAP_UNITS) * unit;
+	uint64_t spare = (uint64_t)SPARE_FRAMES * pager->plan.largest_frame_bytes;
+	uint64_t least = needed_bytes ? kvp_round_up(needed_bytes + spare, unit) : 0;
+	uint64_t ample =
+		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);
+	bool try_ample = file_bytes(pager) < kvp_min(wanted_bytes + spare, limit) &&
+			 kvp_now_ns() >= pager->ample_retry_ns && map_fits(pager, ample);
+	int err;
+
+	if (least > limit)
+		return kvp_fail(-ENOSPC,
+				"the disk tier is full: the sequences need %s of swap beside %s of "
+				"RAM, and it is limited to %s",
+				kvp_size_format(least).text,
+				kvp_size_format(pager->budget_bytes).text,
+				kvp_size_format(limit).text);
+	if (!try_ample && file_bytes(pager) >= least)
+		return 0;
+	if (pager->swap_growing) {
+		/* Only those who cannot do without wait for another thread's system call. */
+		if (file_bytes(pager) >= least)
+			return 0;
+		kvp_pager_sleep(pager);
+		return 1;
+	}
+	if (try_ample) {
+		if (extend(pager, ample))
+			pager->ample_retry_ns = kvp_now_ns() + RETRY_DELAY_NS;
+		return 1;
+	}
+	if (!map_fits(pager, least))
+		return kvp_fail(
+			-ENOMEM, "the RAM budget of %s has no room for the map of %s of swap",
+			kvp_size_format(pager->budget_bytes).text, kvp_size_format(least).text);
+	err = extend(pager, least);
+	return err ? err : 1;
+}
+
+bool kvp_swap_space_scarce(const struct kvp_pager *pager)
+{
+	return file_bytes(pager) < pager->committed_bytes &&
+	       pager->slots.nr_units - pager->slots.nr_used < pager->slots.nr_units / 8;
+}

@@ -1,0 +1,216 @@
+/* table.c - one sequence's block table for one stream. */
+#include "pager/table.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "pager/budget.h"
+#include "pager/seq.h"
+
+#define ENTRY_BYTES (sizeof(struct kvp_page_ref) + sizeof(struct kvp_page *))
+
+void kvp_table_init(struct kvp_table *table, struct kvp_seq *seq, struct kvp_class *class)
+{
+	*table = (struct kvp_table){ .seq = seq, .class = class, .awaited = KVP_NO_PAGE };
+	kvp_list_init(&table->claimed_link);
+}
+
+uint32_t kvp_table_used_pages(const struct kvp_table *table)
+{
+	return kvp_div_up(table->nr_tokens, table->seq->model->page_tokens);
+}
+
+static void count_entry(struct kvp_table *table, struct kvp_frame *frame,
+			enum kvp_entry_state state, int delta)
+{
+	struct kvp_pager *pager = table->seq->pager;
+	int64_t bytes = (int64_t)delta * table->class->frame_bytes;
+
+	if (state == KVP_ENTRY_UNMAPPED)
+		return;
+	frame->maps += delta;
+	table->seq->nr_mapped += delta;
+	if (state == KVP_ENTRY_WINDOW) {
+		table->nr_window += delta;
+		pager->window_bytes += bytes;
+		return;
+	}
+	table->nr_kept += delta;
+	frame->keeps += delta;
+	if (frame->keeps == (delta > 0))
+		pager->kept_bytes += bytes;
+}
+
+static void lower_mapped_from(struct kvp_table *table)
+{
+	while (table->mapped_from > table->first_page &&
+	       kvp_entry_state(table, table->mapped_from - 1) == KVP_ENTRY_MAPPED)
+		table->mapped_from--;
+}
+
+void kvp_entry_set(struct kvp_table *table, uint32_t index, enum kvp_entry_state state)
+{
+	enum kvp_entry_state old = kvp_entry_state(table, index);
+	struct kvp_frame *frame = table->pages[index]->frame;
+	struct kvp_page_ref *ref = &table->refs[index];
+
+	if (state == old)
+		return;
+	count_entry(table, frame, old, -1);
+	count_entry(table, frame, state, 1);
+	ref->owner_bits = state;
+	if (old == KVP_ENTRY_UNMAPPED) {
+		ref->data = kvp_frame_data(frame);
+		table->fence = kvp_max(table->fence, frame->arena->fence);
+	} else if (state == KVP_ENTRY_UNMAPPED) {
+		ref->data = NULL;
+		frame->arena->fence = kvp_max(frame->arena->fence, table->fence);
+	}
+	if (kvp_entry_is_kept(state)) {
+		table->lowest_kept = kvp_min(table->lowest_kept, index);
+		table->seq->may_have_bulk = true;
+	}
+	if (state == KVP_ENTRY_MAPPED)
+		lower_mapped_from(table);
+	else
+		table->mapped_from = kvp_max(table->mapped_from, index + 1);
+	kvp_seq_update_lru(table->seq);
+	kvp_frame_settle(table->seq->pager, frame);
+}
+
+uint64_t kvp_table_cost(uint32_t capacity)
+{
+	return kvp_metadata_cost(capacity * ENTRY_BYTES);
+}
+
+/* Both arrays share one block, so that resizing either succeeds or changes nothing. */
+static int set_capacity(struct kvp_table *table, uint32_t capacity)
+{
+	size_t pages_bytes = table->nr_pages * sizeof(*table->pages);
+	int err;
+
+	if (capacity == table->capacity)
+		return 0;
+	assert(!table->nr_claims && capacity >= table->nr_pages);
+	if (capacity < table->capacity)
+		memmove(table->refs + capacity, table->pages, pages_bytes);
+	err = kvp_metadata_resize(table->seq->pager, &table->refs, table->capacity * ENTRY_BYTES,
+				  capacity * ENTRY_BYTES);
+	if (err)
+		return err;
+	if (capacity > table->capacity)
+		memmove(table->refs + capacity, table->refs + table->capacity, pages_bytes);
+	table->pages = capacity ? (struct kvp_page **)(table->refs + capacity) : NULL;
+	table->capacity = capacity;
+	return 0;
+}
+
+int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages)
+{
+	const struct kvp_model *model = table->seq->model;
+	int err = set_capacity(table, kvp_array_capacity(table->capacity, nr_pages));
+
+	for (; !err && table->nr_pages < nr_pages; table->nr_pages++) {
+		table->pages[table->nr_pages] = kvp_page_create(table->seq->pager, table->class);
+		if (!table->pages[table->nr_pages])
+			return -ENOMEM;
+		table->refs[table->nr_pages] = (struct kvp_page_ref){
+			.position = table->nr_pages * model->page_tokens,
+			.format = model->format,
+		};
+	}
+	return err;
+}
+
+int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
+{
+	int err = set_capacity(table, parent->nr_pages);
+
+	if (err)
+		return err;
+	table->first_page = table->mapped_from = table->lowest_kept = parent->first_page;
+	table->nr_pages = parent->nr_pages;
+	table->nr_tokens = parent->nr_tokens;
+	table->generation = table->seq->pager->generation;
+	table->fence = parent->fence;
+	for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
+		enum kvp_entry_state state = kvp_entry_state(parent, i);
+
+		table->pages[i] = parent->pages[i];
+		table->pages[i]->refs++;
+		table->refs[i] = parent->refs[i];
+		table->refs[i].data = NULL;
+		table->refs[i].owner_bits = KVP_ENTRY_UNMAPPED;
+		if (kvp_entry_is_kept(state))
+			kvp_entry_set(table, i, state);
+		if (state != KVP_ENTRY_MAPPED)
+			table->mapped_from = i + 1;
+	}
+	return 0;
+}
+
+static void drop_page(struct kvp_table *table, uint32_t index)
+{
+	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	kvp_page_put(table->seq->pager, table->class, table->pages[index]);
+	table->pages[index] = NULL;
+}
+
+void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens)
+{
+	uint32_t mapped_from = table->mapped_from;
+	uint32_t nr_pages;
+
+	if (table->spare)
+		kvp_page_put(table->seq->pager, table->class, table->spare);
+	table->spare = NULL;
+	table->nr_tokens = nr_tokens;
+	nr_pages = kvp_table_used_pages(table);
+	for (uint32_t i = kvp_max(nr_pages, table->first_page); i < table->nr_pages; i++)
+		drop_page(table, i);
+	table->nr_pages = nr_pages;
+	table->first_page = kvp_min(table->first_page, nr_pages);
+	/* The count is the entry's own, so a shared page needs no copy. */
+	if (nr_pages > table->first_page)
+		table->refs[nr_pages - 1].nr_tokens =
+			nr_tokens - table->refs[nr_pages - 1].position;
+	table->mapped_from = kvp_min(mapped_from, nr_pages);
+	lower_mapped_from(table);
+	set_capacity(table, nr_pages ? kvp_array_capacity(table->capacity, nr_pages) : 0);
+}
+
+void kvp_table_trim(struct kvp_table *table, uint32_t first_page)
+{
+	for (; table->first_page < first_page; table->first_page++)
+		drop_page(table, table->first_page);
+}
+
+void kvp_table_close_window(struct kvp_table *table)
+{
+	for (uint32_t i = table->first_page; table->nr_window; i++)
+		if (kvp_entry_state(table, i) == KVP_ENTRY_WINDOW)
+			kvp_entry_set(table, i, KVP_ENTRY_UNMAPPED);
+}
+
+void kvp_table_claim(struct kvp_table *table)
+{
+	struct kvp_pager *pager = table->seq->pager;
+
+	if (table->nr_claims++)
+		return;
+	kvp_list_add(&pager->claimed, &table->claimed_link);
+	if (table->generation == pager->generation)
+		return;
+	for (uint32_t i = table->first_page; i < table->nr_pages; i++)
+		if (kvp_entry_state(table, i) != KVP_ENTRY_UNMAPPED)
+			table->refs[i].data = kvp_frame_data(table->pages[i]->frame);
+	table->generation = pager->generation;
+	table->fence = kvp_max(table->fence, pager->move_fence);
+}
+
+void kvp_table_unclaim(struct kvp_table *table, uint64_t fence)
+{
+	table->fence = kvp_max(table->fence, fence);
+	if (!--table->nr_claims)
+		kvp_list_remove(&table->claimed_link);
+}

@@ -1,0 +1,95 @@
+/*
+ * table.h - one sequence's block table for one stream.
+ *
+ * An entry names a descriptor and, while it is mapped, also holds the frame's
+ * address in the flat array that kernels read. Mapping is what keeps a page in
+ * RAM, and reclaim works by unmapping. So one claim on a table protects all its
+ * resident pages at once, and a shared page stays while any sharer wants it.
+ *
+ * Invariants:
+ *  T1. While a table is claimed, its mapped entries stay mapped, their frames
+ *      do not move, and the arrays are not reallocated.
+ *  T2. Every entry in [mapped_from, used pages) is MAPPED.
+ *  T3. No entry below lowest_kept is AHEAD or MAPPED.
+ *  T4. The fence covers all work on the table's mapped pages.
+ *
+ * Only the sequence's caller changes which pages and tokens a table has.
+ */
+#ifndef KVP_PAGER_TABLE_H
+#define KVP_PAGER_TABLE_H
+
+#include "pager/page.h"
+
+enum kvp_entry_state {
+	KVP_ENTRY_UNMAPPED,
+	KVP_ENTRY_WINDOW, /* mapped for one use; its read may be unfinished */
+	KVP_ENTRY_AHEAD, /* kept; its read may be unfinished */
+	KVP_ENTRY_MAPPED, /* kept and readable */
+};
+
+#define KVP_NO_PAGE UINT32_MAX
+
+struct kvp_table {
+	struct kvp_seq *seq;
+	struct kvp_class *class;
+	struct kvp_page_ref *refs; /* [capacity]; owner_bits is the entry's state */
+	struct kvp_page **pages; /* [capacity] */
+	struct kvp_page *spare; /* reserved by the open step, to copy a shared last page into */
+	uint32_t capacity;
+	uint32_t first_page; /* those before it were trimmed */
+	uint32_t nr_pages; /* the open step's blank pages included */
+	uint32_t nr_tokens;
+
+	uint32_t nr_kept;
+	uint32_t nr_window;
+	uint32_t mapped_from;
+	uint32_t lowest_kept;
+	uint32_t awaited; /* an entry that reclaim must leave alone, or KVP_NO_PAGE */
+	uint32_t nr_holds; /* reclaim leaves the whole table alone */
+	uint32_t nr_claims;
+	struct kvp_list claimed_link;
+	uint64_t generation; /* pager->generation when the addresses were last right */
+	uint64_t fence;
+};
+
+static inline enum kvp_entry_state kvp_entry_state(const struct kvp_table *table, uint32_t index)
+{
+	return table->refs[index].owner_bits;
+}
+
+static inline bool kvp_entry_is_kept(enum kvp_entry_state state)
+{
+	return state >= KVP_ENTRY_AHEAD;
+}
+
+/* Maps, unmaps or reclassifies an entry. To be mapped, its page must have a frame. */
+void kvp_entry_set(struct kvp_table *table, uint32_t index, enum kvp_entry_state state);
+
+void kvp_table_init(struct kvp_table *table, struct kvp_seq *seq, struct kvp_class *class);
+
+/* The pages that hold tokens are those below this. */
+uint32_t kvp_table_used_pages(const struct kvp_table *table);
+
+/* The metadata of a table with room for @capacity entries. */
+uint64_t kvp_table_cost(uint32_t capacity);
+
+/* Adds blank pages up to @nr_pages. They and the larger arrays are admitted. */
+int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages);
+
+/* Makes the empty @table share all pages of @parent. Arrays of that length are admitted. */
+int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent);
+
+/* Drops the tokens from @nr_tokens on, and whatever a step reserved. */
+void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens);
+
+/* Drops the pages below @first_page. */
+void kvp_table_trim(struct kvp_table *table, uint32_t first_page);
+
+/* Unmaps the entries that were read ahead and never used. */
+void kvp_table_close_window(struct kvp_table *table);
+
+/* Claims nest. Work on the table goes after table->fence; hand its own fence back. */
+void kvp_table_claim(struct kvp_table *table);
+void kvp_table_unclaim(struct kvp_table *table, uint64_t fence);
+
+#endif
