@@ -1,0 +1,69 @@
+/* compare.c - time two contenders in alternating bursts. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "tools/bench/bench.h"
+
+bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row)
+{
+	return !bench->config.only || strstr(row->name, bench->config.only);
+}
+
+static int by_value(const void *a, const void *b)
+{
+	double x = *(const double *)a, y = *(const double *)b;
+
+	return (x > y) - (x < y);
+}
+
+static double median(double *values, uint32_t count)
+{
+	qsort(values, count, sizeof(*values), by_value);
+	return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
+static int measure(struct kvp_contender contender, double *gb_s)
+{
+	uint64_t bytes, elapsed_ns;
+	int err = contender.burst(contender.context, &bytes, &elapsed_ns);
+
+	if (!err)
+		*gb_s = (double)bytes / (double)elapsed_ns;
+	return err;
+}
+
+int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct kvp_contender ours,
+		      struct kvp_contender baseline)
+{
+	const struct kvp_contender contenders[2] = { ours, baseline };
+	uint32_t nr_rounds = bench->config.nr_rounds;
+	double *samples = calloc(nr_rounds, 3 * sizeof(*samples));
+	double *speeds[2], *ratios;
+	int err = 0;
+
+	if (!samples)
+		return kvp_fail(-ENOMEM, "out of memory for %u rounds", nr_rounds);
+	speeds[0] = samples;
+	speeds[1] = speeds[0] + nr_rounds;
+	ratios = speeds[1] + nr_rounds;
+	fprintf(stderr, "measuring %s\n", row.name);
+	/* The first round is run twice, to warm up. Who goes first alternates. */
+	for (uint32_t turn = 0; !err && turn < 2 * (nr_rounds + 1); turn++) {
+		uint32_t round = turn < 2 ? 0 : turn / 2 - 1, who = (turn + round) % 2;
+
+		err = measure(contenders[who], &speeds[who][round]);
+	}
+	if (!err) {
+		for (uint32_t round = 0; round < nr_rounds; round++)
+			ratios[round] = speeds[0][round] / speeds[1][round];
+		row.ratio = median(ratios, nr_rounds);
+		row.ours_gb_s = median(speeds[0], nr_rounds);
+		row.baseline_gb_s = median(speeds[1], nr_rounds);
+		bench->rows[bench->nr_rows++] = row;
+	}
+	free(samples);
+	return err;
+}
