@@ -1,0 +1,252 @@
+/* stress.c - seeded random operations against shadows, alone and from several threads. */
+#include "tests/support/probe.h"
+
+#define NR_SHADOWS 4
+#define NR_THREADS 4
+#define MAX_TOKENS 700
+
+struct actor {
+	struct rig *rig;
+	struct shadow *shadows[NR_SHADOWS];
+	uint64_t state;
+	int nr_operations;
+	bool alone;
+	unsigned int nr_steps;
+};
+
+/* KVP_TEST_SEED runs other seeds than CI's. */
+static uint64_t seed_for(int index)
+{
+	const char *base = getenv("KVP_TEST_SEED");
+
+	return kvp_mix64((base ? strtoull(base, NULL, 10) * 1000 : 0) + index);
+}
+
+static uint32_t below(struct actor *actor, uint32_t bound)
+{
+	return kvp_random_below(&actor->state, bound);
+}
+
+/* Room may be refused when it is asked for, and never later. */
+static bool granted(int err)
+{
+	require_msg(!err || err == -ENOMEM || err == -ENOSPC, "%d: %s", err, kvp_error_message());
+	return !err;
+}
+
+static void take_step(struct actor *actor, struct shadow *shadow)
+{
+	const struct rig_model *model = shadow->model;
+	uint32_t nr_tokens = below(actor, 3) ? 1 + below(actor, 3) : 1 + below(actor, 200);
+	uint32_t nr_layers = below(actor, 6) ? model->nr_layers : below(actor, model->nr_layers);
+
+	if (shadow->nr_tokens + nr_tokens > MAX_TOKENS || !granted(shadow_begin(shadow, nr_tokens)))
+		return;
+	for (uint32_t layer = 0; layer < nr_layers; layer++) {
+		uint32_t first_part = below(actor, nr_tokens);
+
+		if (!model->layers[layer].shares_back) {
+			require_ok(shadow_append(shadow, layer, first_part));
+			require_ok(shadow_append(shadow, layer, nr_tokens - first_part));
+		}
+		require_ok(probe_layer(&shadow, 1, layer, kvp_min(nr_tokens, 2)));
+		if (actor->alone)
+			validate_pager(actor->rig->pager);
+	}
+	if (nr_layers < model->nr_layers)
+		shadow_abort(shadow);
+	else
+		require_ok(shadow_commit(shadow));
+	actor->nr_steps++;
+}
+
+static void map_briefly(struct actor *actor, struct shadow *shadow)
+{
+	const struct kvp_mapping *mapping;
+
+	if (granted(kvp_seq_map(shadow->seq, below(actor, shadow->model->nr_layers), &mapping)))
+		kvp_seq_unmap(shadow->seq, mapping);
+}
+
+static void operate(struct actor *actor)
+{
+	struct shadow **slot = &actor->shadows[below(actor, NR_SHADOWS)], *shadow = *slot, *child;
+	struct shadow *other = actor->shadows[below(actor, NR_SHADOWS)];
+	uint32_t choice = below(actor, 100), first = below(actor, shadow->nr_tokens + 1);
+
+	if (choice < 50) {
+		take_step(actor, shadow);
+	} else if (choice < 60) {
+		if (other->model == shadow->model && granted(shadow_fork(other, &child))) {
+			shadow_free(shadow);
+			*slot = child;
+		}
+	} else if (choice < 68) {
+		require_ok(shadow_truncate(shadow, first));
+	} else if (choice < 78) {
+		granted(kvp_seq_advise(shadow->seq, KVP_ADVICE_WILLNEED + below(actor, 3)));
+	} else if (choice < 86) {
+		require_ok(shadow_check_read(shadow, below(actor, shadow->model->nr_layers), first,
+					     below(actor, shadow->nr_tokens - first + 1)));
+	} else if (choice < 89) {
+		granted(kvp_seq_pin(shadow->seq));
+	} else if (choice < 94) {
+		kvp_seq_unpin(shadow->seq);
+	} else if (choice < 97 && actor->alone) {
+		map_briefly(actor, shadow);
+	} else {
+		granted(kvp_pager_set_budget(actor->rig->pager, (400 + below(actor, 1200)) * KIB));
+	}
+}
+
+static void *act(void *arg)
+{
+	struct actor *actor = arg;
+
+	for (int i = 0; i < actor->nr_operations; i++) {
+		operate(actor);
+		if (actor->alone)
+			validate_pager(actor->rig->pager);
+	}
+	for (int i = 0; i < NR_SHADOWS; i++) {
+		probe_all(actor->shadows[i]);
+		shadow_free(actor->shadows[i]);
+	}
+	return NULL;
+}
+
+/* Two page sizes, a window and a shared stream. */
+static struct rig_model second_model(struct rig *rig)
+{
+	struct rig_model model = rig_default_model();
+
+	model.page_tokens = 16;
+	model.nr_layers = 3;
+	model.layers[0].key_dim = model.layers[2].key_dim = 8;
+	model.layers[1].window = 70;
+	model.layers[2].shares_back = 2;
+	rig_add_model(rig, &model);
+	return model;
+}
+
+static void actor_init(struct actor *actor, struct rig *rig, const struct rig_model *second,
+		       uint64_t seed, int nr_operations)
+{
+	*actor = (struct actor){ .rig = rig, .state = seed, .nr_operations = nr_operations };
+	for (int i = 0; i < NR_SHADOWS; i++)
+		actor->shadows[i] = shadow_create(i % 2 ? second : &rig->model, 0);
+}
+
+static void require_nothing_left(struct rig *rig)
+{
+	settle_pager(rig->pager);
+	ck_assert_uint_eq(rig_stats(rig).swap_bytes + rig_stats(rig).pinned_bytes, 0);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 1600 * KIB);
+	rig_close(rig);
+}
+
+START_TEST(test_random_operations_keep_every_invariant)
+{
+	static const uint64_t disk_bytes[] = { 0, 512 * KIB, RIG_NO_DISK };
+	struct rig *rig = rig_open(_i % NR_RIG_KINDS, 512 * KIB, disk_bytes[_i / NR_RIG_KINDS]);
+	struct rig_model second = second_model(rig);
+	struct actor actor;
+
+	actor_init(&actor, rig, &second, seed_for(_i), 400);
+	actor.alone = true;
+	act(&actor);
+	ck_assert_uint_gt(actor.nr_steps, 30);
+	require_nothing_left(rig);
+}
+END_TEST
+
+START_TEST(test_random_operations_from_threads_that_share_pages)
+{
+	struct rig *rig = rig_open(_i, 512 * KIB, 0);
+	struct rig_model second = second_model(rig);
+	struct shadow *prompt = shadow_of_length(&rig->model, 333);
+	struct actor actors[NR_THREADS];
+	pthread_t threads[NR_THREADS];
+
+	for (int i = 0; i < NR_THREADS; i++) {
+		actor_init(&actors[i], rig, &second, seed_for(100 + _i * NR_THREADS + i), 150);
+		shadow_free(actors[i].shadows[0]);
+		require_ok(shadow_fork(prompt, &actors[i].shadows[0]));
+	}
+	for (int i = 0; i < NR_THREADS; i++)
+		require(!pthread_create(&threads[i], NULL, act, &actors[i]));
+	probe_all(prompt);
+	for (int i = 0; i < NR_THREADS; i++)
+		pthread_join(threads[i], NULL);
+	probe_all(prompt);
+	shadow_free(prompt);
+	require_nothing_left(rig);
+}
+END_TEST
+
+/* Forks of one prompt, all at once: each batch copies shared pages and reads 4 times RAM. */
+static void *decode_batch(void *prompt)
+{
+	struct shadow *batch[2];
+
+	for (int i = 0; i < 2; i++)
+		require_ok(shadow_fork(prompt, &batch[i]));
+	for (int step = 0; step < 3; step++)
+		require_ok(probe_step(batch, 2, step ? 1 : 3));
+	for (int i = 0; i < 2; i++)
+		shadow_free(batch[i]);
+	return NULL;
+}
+
+START_TEST(test_concurrent_batches_that_need_more_than_all_frames_finish)
+{
+	struct rig *rig = rig_open(_i, 320 * KIB, 0);
+	struct shadow *prompt = shadow_of_length(&rig->model, 650);
+	pthread_t threads[8];
+
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		require(!pthread_create(&threads[i], NULL, decode_batch, prompt));
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		pthread_join(threads[i], NULL);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 320 * KIB);
+	shadow_free(prompt);
+	require_nothing_left(rig);
+}
+END_TEST
+
+static void *attend_repeatedly(void *pair)
+{
+	for (uint32_t i = 0; i < 20; i++)
+		require_ok(probe_layer(pair, 2, i % 4, 1));
+	return NULL;
+}
+
+START_TEST(test_batches_that_overlap_in_opposite_orders_take_turns)
+{
+	struct rig *rig = rig_open(_i, 320 * KIB, 0);
+	struct shadow *shadows[3] = { shadow_of_length(&rig->model, 300),
+				      shadow_of_length(&rig->model, 300) };
+	pthread_t thread;
+
+	shadows[2] = shadows[0];
+	require(!pthread_create(&thread, NULL, attend_repeatedly, shadows));
+	attend_repeatedly(shadows + 1);
+	pthread_join(thread, NULL);
+	shadow_free(shadows[0]);
+	shadow_free(shadows[1]);
+	require_nothing_left(rig);
+}
+END_TEST
+
+Suite *kvp_stress_suite(void)
+{
+	Suite *suite = suite_create("stress");
+	TCase *tcase = test_case(suite, "stress");
+
+	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
+			    3 * NR_RIG_KINDS);
+	rig_add_test(tcase, test_random_operations_from_threads_that_share_pages);
+	rig_add_test(tcase, test_concurrent_batches_that_need_more_than_all_frames_finish);
+	rig_add_test(tcase, test_batches_that_overlap_in_opposite_orders_take_turns);
+	return suite;
+}

@@ -1,0 +1,20 @@
+/* suites.h - the Check suites. */
+#ifndef KVP_TESTS_SUITES_H
+#define KVP_TESTS_SUITES_H
+
+#include <check.h>
+
+Suite *kvp_page_suite(void);
+Suite *kvp_attention_suite(void);
+Suite *kvp_slots_suite(void);
+Suite *kvp_swap_suite(void);
+Suite *kvp_arguments_suite(void);
+Suite *kvp_sequence_suite(void);
+Suite *kvp_attend_suite(void);
+Suite *kvp_reclaim_suite(void);
+Suite *kvp_pin_suite(void);
+Suite *kvp_failure_suite(void);
+Suite *kvp_stress_suite(void);
+Suite *kvp_tools_suite(void);
+
+#endif

@@ -1,0 +1,24 @@
+/* probe.h - attend on shadowed sequences, and check the outputs against the reference. */
+#ifndef KVP_TESTS_SUPPORT_PROBE_H
+#define KVP_TESTS_SUPPORT_PROBE_H
+
+#include "tests/support/shadow.h"
+
+/* An item with seeded f32 queries, an output and a log-sum-exp, and masses on request. */
+struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, uint32_t nr_queries,
+				  bool with_mass);
+void probe_check(const struct shadow *shadow, const struct kvp_attend_call *call,
+		 const struct kvp_attend_item *item);
+void probe_free(struct kvp_attend_item *item);
+
+/* One batch. Checks each item that succeeds, and passes the pager's error on. */
+int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+		uint32_t nr_queries);
+
+/* A whole batched step as an engine takes it, checking each layer. Aborted on error. */
+int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens);
+
+/* Fails the test unless the length, the ids, every byte and each layer's attention are right. */
+void probe_all(struct shadow *shadow);
+
+#endif

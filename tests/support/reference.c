@@ -1,0 +1,91 @@
+/* reference.c - attention from its definition, in double precision. */
+#include "tests/support/reference.h"
+
+#include <math.h>
+
+#include "tests/support/test.h"
+
+#define TOLERANCE 2e-5
+
+static double logit_of(const struct reference_row *row, uint32_t position)
+{
+	double logit = 0;
+
+	for (uint32_t d = 0; d < row->key_dim; d++)
+		logit += (double)row->query[d] * row->keys[(size_t)position * row->key_dim + d];
+	logit *= row->scale;
+	return row->softcap ? row->softcap * tanh(logit / row->softcap) : logit;
+}
+
+static double half_step(enum kvp_format format)
+{
+	if (format == KVP_FORMAT_F32)
+		return 0;
+	return format == KVP_FORMAT_F16 ? 0x1p-11 : 0x1p-8;
+}
+
+void reference_check_row(const struct reference_row *row, const void *output,
+			 enum kvp_format format, float log_sum_exp, double *mass)
+{
+	double *weights = test_alloc(row->end, sizeof(*weights));
+	double expected[KVP_LAYOUT_MAX_DIM] = { 0 };
+	double sum = row->sink_logit ? exp((double)*row->sink_logit) : 0;
+	float got[KVP_LAYOUT_MAX_DIM];
+
+	/* Test logits are far from overflowing a double, so no maximum is needed. */
+	for (uint32_t t = row->first; t < row->end; t++) {
+		weights[t] = exp(logit_of(row, t));
+		sum += weights[t];
+	}
+	for (uint32_t t = row->first; t < row->end; t++) {
+		mass[t] += weights[t] / sum;
+		for (uint32_t d = 0; d < row->value_dim; d++)
+			expected[d] +=
+				weights[t] / sum * row->values[(size_t)t * row->value_dim + d];
+	}
+	free(weights);
+
+	kvp_convert(got, KVP_FORMAT_F32, output, format, row->value_dim);
+	for (uint32_t d = 0; d < row->value_dim; d++)
+		require_msg(fabs(got[d] - expected[d]) <=
+				    TOLERANCE + half_step(format) * fabs(expected[d]),
+			    "position %u, dimension %u: got %.8f, expected %.8f", row->end - 1, d,
+			    got[d], expected[d]);
+	require_msg(sum ? fabs(log_sum_exp - log(sum)) <= TOLERANCE : log_sum_exp == -INFINITY,
+		    "position %u: log-sum-exp is %.8f, expected %.8f", row->end - 1, log_sum_exp,
+		    log(sum));
+}
+
+static void check_one_mass(float got, double expected, const char *of, uint32_t index)
+{
+	require_msg(fabs(got - expected) <= 1e-12 + 5 * TOLERANCE * expected,
+		    "%s %u has mass %g, expected %g", of, index, got, expected);
+}
+
+void reference_check_mass(const double *mass, uint32_t nr_tokens, uint32_t page_tokens,
+			  const float *page_mass, const float *token_mass)
+{
+	double in_page = 0;
+
+	for (uint32_t t = 0; t < nr_tokens; t++) {
+		in_page = t % page_tokens ? in_page + mass[t] : mass[t];
+		if (token_mass)
+			check_one_mass(token_mass[t], mass[t], "token", t);
+		if (page_mass && (t + 1 == nr_tokens || (t + 1) % page_tokens == 0))
+			check_one_mass(page_mass[t / page_tokens], in_page, "page",
+				       t / page_tokens);
+	}
+}
+
+void reference_fill(float *values, size_t count, uint64_t seed, float amplitude,
+		    enum kvp_format format)
+{
+	uint64_t state = kvp_mix64(seed);
+
+	for (size_t i = 0; i < count; i++) {
+		float value = amplitude * (float)(2 * kvp_random_unit(&state) - 1), stored;
+
+		kvp_convert(&stored, format, &value, KVP_FORMAT_F32, 1);
+		kvp_convert(&values[i], KVP_FORMAT_F32, &stored, format, 1);
+	}
+}

@@ -1,0 +1,75 @@
+/* rig.c - a pager and a model to test with, on each kind of backend. */
+#include "tests/support/rig.h"
+
+#include "pager/pager.h"
+#include "tests/support/deferred.h"
+
+static void count_message(void *context, enum kvp_log_level level, const char *message)
+{
+	struct rig *rig = context;
+
+	require(*message);
+	rig->nr_logged += level == KVP_LOG_ERROR;
+}
+
+struct rig_model rig_default_model(void)
+{
+	struct rig_model model = { .dtype = KVP_F16, .page_tokens = 32, .nr_layers = 4 };
+
+	for (uint32_t i = 0; i < RIG_MAX_LAYERS; i++)
+		model.layers[i] = (struct kvp_layer_desc)KVP_INIT(kvp_layer_desc, .nr_q_heads = 4,
+								  .nr_kv_heads = 2, .key_dim = 32,
+								  .value_dim = 32);
+	return model;
+}
+
+void rig_add_model(struct rig *rig, struct rig_model *model)
+{
+	struct kvp_model_desc desc =
+		KVP_INIT(kvp_model_desc, .dtype = model->dtype, .page_tokens = model->page_tokens,
+			 .nr_layers = model->nr_layers, .layers = model->layers);
+
+	require_ok(kvp_model_create(rig->pager, &desc, &model->handle));
+}
+
+struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes)
+{
+	struct rig *rig = test_alloc(0, sizeof(*rig));
+	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = ram_bytes, .nr_threads = 3,
+					    .log = count_message, .log_context = rig);
+
+	if (disk_bytes != RIG_NO_DISK) {
+		config.disk_dir = test_dir();
+		config.disk_bytes = disk_bytes;
+	}
+	if (kind == RIG_CPU_THREAD_IO)
+		config.io_engine = "threads";
+	if (kind == RIG_DEFERRED)
+		require_ok(kvp_pager_open_on(deferred_open(), &config, &rig->pager));
+	else
+		require_ok(kvp_pager_open(&config, &rig->pager));
+	rig->kind = kind;
+	rig->model = rig_default_model();
+	rig_add_model(rig, &rig->model);
+	return rig;
+}
+
+void rig_close(struct rig *rig)
+{
+	validate_pager(rig->pager);
+	kvp_pager_close(rig->pager);
+	free(rig);
+}
+
+struct kvp_stats rig_stats(const struct rig *rig)
+{
+	struct kvp_stats stats = KVP_INIT(kvp_stats);
+
+	require_ok(kvp_pager_stats(rig->pager, &stats));
+	return stats;
+}
+
+int rig_swap_fd(const struct rig *rig)
+{
+	return rig->pager->swap->fd;
+}

@@ -1,0 +1,53 @@
+/* rig.h - a pager and a model to test with, on each kind of backend. */
+#ifndef KVP_TESTS_SUPPORT_RIG_H
+#define KVP_TESTS_SUPPORT_RIG_H
+
+#include "pager/kvpager.h"
+#include "tests/support/test.h"
+#include "tests/support/validate.h"
+
+/* The loop index of a test that was added with rig_add_test(). */
+enum rig_kind {
+	RIG_CPU,
+	RIG_CPU_THREAD_IO,
+	RIG_DEFERRED,
+	NR_RIG_KINDS,
+};
+
+#define rig_add_test(tcase, test) tcase_add_loop_test(tcase, test, 0, NR_RIG_KINDS)
+
+#define RIG_MAX_LAYERS 8
+#define RIG_NO_DISK UINT64_MAX
+
+/* The default model: 4 layers of 2 KV heads, in f16. */
+#define RIG_PAGE_BYTES (4 * KIB)
+#define RIG_TOKEN_BYTES KIB
+
+struct rig_model {
+	struct kvp_model *handle;
+	uint32_t dtype;
+	uint32_t page_tokens;
+	uint32_t nr_layers;
+	struct kvp_layer_desc layers[RIG_MAX_LAYERS]; /* with no default left open */
+};
+
+struct rig {
+	struct kvp_pager *pager;
+	struct rig_model model;
+	enum rig_kind kind;
+	_Atomic unsigned int nr_logged;
+};
+
+/* @disk_bytes 0 is the default size. The rig has the default model. */
+struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes);
+
+/* Validates first. Whatever is left is freed with the pager. */
+void rig_close(struct rig *rig);
+
+struct rig_model rig_default_model(void);
+void rig_add_model(struct rig *rig, struct rig_model *model);
+
+struct kvp_stats rig_stats(const struct rig *rig);
+int rig_swap_fd(const struct rig *rig);
+
+#endif

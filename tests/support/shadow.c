@@ -1,0 +1,206 @@
+/* shadow.c - a sequence, and what it must hold. */
+#include "tests/support/shadow.h"
+
+#include <stdatomic.h>
+
+#include "tests/support/reference.h"
+
+static atomic_int next_id;
+
+static uint32_t source_layer(const struct rig_model *model, uint32_t layer)
+{
+	while (model->layers[layer].shares_back)
+		layer -= model->layers[layer].shares_back;
+	return layer;
+}
+
+static void set_length(struct shadow *shadow, uint32_t nr_tokens)
+{
+	shadow->nr_tokens = nr_tokens;
+	shadow->step_tokens = 0;
+	for (uint32_t layer = 0; layer < RIG_MAX_LAYERS; layer++)
+		shadow->layer_tokens[layer] = nr_tokens;
+}
+
+struct shadow *shadow_create(const struct rig_model *model, uint32_t flags)
+{
+	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .flags = flags);
+	struct shadow *shadow = test_alloc(0, sizeof(*shadow));
+
+	shadow->model = model;
+	shadow->ids = test_alloc(0, sizeof(*shadow->ids));
+	require_ok(kvp_seq_create(model->handle, &options, &shadow->seq));
+	return shadow;
+}
+
+void shadow_free(struct shadow *shadow)
+{
+	kvp_seq_free(shadow->seq);
+	free(shadow->ids);
+	free(shadow);
+}
+
+int shadow_fork(struct shadow *shadow, struct shadow **out)
+{
+	struct kvp_seq *seq;
+	int err = kvp_seq_fork(shadow->seq, &seq);
+
+	if (err)
+		return err;
+	*out = test_alloc(0, sizeof(**out));
+	**out = *shadow;
+	(*out)->seq = seq;
+	(*out)->ids = test_alloc(shadow->nr_tokens, sizeof(*shadow->ids));
+	memcpy((*out)->ids, shadow->ids, shadow->nr_tokens * sizeof(*shadow->ids));
+	return 0;
+}
+
+int shadow_truncate(struct shadow *shadow, uint32_t nr_tokens)
+{
+	int err = kvp_seq_truncate(shadow->seq, nr_tokens);
+
+	if (!err)
+		set_length(shadow, nr_tokens);
+	return err;
+}
+
+int shadow_begin(struct shadow *shadow, uint32_t nr_tokens)
+{
+	int32_t *ids = realloc(shadow->ids, (shadow->nr_tokens + nr_tokens) * sizeof(*ids));
+	int err;
+
+	require(ids);
+	shadow->ids = ids;
+	for (uint32_t i = 0; i < nr_tokens; i++)
+		ids[shadow->nr_tokens + i] = next_id++;
+	err = kvp_step_begin(shadow->seq, nr_tokens, ids + shadow->nr_tokens);
+	if (!err)
+		shadow->step_tokens = nr_tokens;
+	return err;
+}
+
+static uint32_t dim_of(const struct shadow *shadow, uint32_t layer, bool of_values)
+{
+	const struct kvp_layer_desc *desc = &shadow->model->layers[layer];
+
+	return of_values ? desc->value_dim : desc->key_dim;
+}
+
+static void fill_rows(float *rows, const struct shadow *shadow, uint32_t layer, uint32_t head,
+		      bool of_values, uint32_t first, uint32_t nr_tokens)
+{
+	uint32_t dim = dim_of(shadow, layer, of_values);
+	uint64_t stream = source_layer(shadow->model, layer) << 16 | head << 1 | of_values;
+
+	for (uint32_t t = 0; t < nr_tokens; t++)
+		reference_fill(rows + (size_t)t * dim, dim,
+			       (uint64_t)shadow->ids[first + t] << 32 | stream, 1.5f,
+			       shadow->model->dtype);
+}
+
+float *shadow_rows(const struct shadow *shadow, uint32_t layer, uint32_t head, bool of_values,
+		   uint32_t first, uint32_t nr_tokens)
+{
+	float *rows =
+		test_alloc((size_t)nr_tokens * dim_of(shadow, layer, of_values), sizeof(*rows));
+
+	fill_rows(rows, shadow, layer, head, of_values, first, nr_tokens);
+	return rows;
+}
+
+/* Head-major f32, as transformers has it, so that strides and conversion are always in play. */
+static struct kvp_tensor layer_tensor(const struct shadow *shadow, uint32_t layer, bool of_values,
+				      uint32_t first, uint32_t nr_tokens)
+{
+	uint32_t nr_heads = shadow->model->layers[layer].nr_kv_heads;
+	int64_t dim = dim_of(shadow, layer, of_values);
+	float *data = test_alloc(nr_heads * dim * nr_tokens, sizeof(*data));
+
+	for (uint32_t head = 0; head < nr_heads; head++)
+		fill_rows(data + head * dim * nr_tokens, shadow, layer, head, of_values, first,
+			  nr_tokens);
+	return (struct kvp_tensor){ data, dim, dim * nr_tokens, .dtype = KVP_F32 };
+}
+
+int shadow_append(struct shadow *shadow, uint32_t layer, uint32_t nr_tokens)
+{
+	uint32_t first = shadow->layer_tokens[layer];
+	struct kvp_tensor keys = layer_tensor(shadow, layer, false, first, nr_tokens);
+	struct kvp_tensor values = layer_tensor(shadow, layer, true, first, nr_tokens);
+	int err = kvp_seq_append(shadow->seq, layer, nr_tokens, &keys, &values);
+
+	for (uint32_t reader = layer; !err && reader < shadow->model->nr_layers; reader++)
+		if (source_layer(shadow->model, reader) == layer)
+			shadow->layer_tokens[reader] += nr_tokens;
+	free(keys.data);
+	free(values.data);
+	return err;
+}
+
+int shadow_commit(struct shadow *shadow)
+{
+	int err = kvp_step_commit(shadow->seq);
+
+	if (!err)
+		set_length(shadow, shadow->nr_tokens + shadow->step_tokens);
+	return err;
+}
+
+void shadow_abort(struct shadow *shadow)
+{
+	require_ok(kvp_step_abort(shadow->seq));
+	set_length(shadow, shadow->nr_tokens);
+}
+
+int shadow_grow(struct shadow *shadow, uint32_t nr_tokens)
+{
+	int err = shadow_begin(shadow, nr_tokens);
+
+	if (err)
+		return err;
+	for (uint32_t layer = 0; !err && layer < shadow->model->nr_layers; layer++)
+		if (!shadow->model->layers[layer].shares_back)
+			err = shadow_append(shadow, layer, nr_tokens);
+	if (err)
+		shadow_abort(shadow);
+	return err ? err : shadow_commit(shadow);
+}
+
+struct shadow *shadow_of_length(const struct rig_model *model, uint32_t nr_tokens)
+{
+	struct shadow *shadow = shadow_create(model, 0);
+
+	while (shadow->nr_tokens < nr_tokens)
+		require_ok(shadow_grow(shadow, kvp_min(nr_tokens - shadow->nr_tokens, 256)));
+	return shadow;
+}
+
+int shadow_check_read(const struct shadow *shadow, uint32_t layer, uint32_t first,
+		      uint32_t nr_tokens)
+{
+	size_t nr_heads = shadow->model->layers[layer].nr_kv_heads;
+	struct kvp_tensor expected[2], got[2];
+	int err;
+
+	for (int i = 0; i < 2; i++) {
+		got[i] = expected[i] = layer_tensor(shadow, layer, i, first, nr_tokens);
+		got[i].data = test_alloc(nr_heads * got[i].head_stride, sizeof(float));
+	}
+	err = kvp_seq_read(shadow->seq, layer, first, nr_tokens, &got[0], &got[1]);
+	for (int i = 0; i < 2; i++) {
+		require_msg(err || !memcmp(got[i].data, expected[i].data,
+					   nr_heads * got[i].head_stride * sizeof(float)),
+			    "layer %u reads back wrong", layer);
+		free(got[i].data);
+		free(expected[i].data);
+	}
+	return err;
+}
+
+struct kvp_seq_stats shadow_stats(const struct shadow *shadow)
+{
+	struct kvp_seq_stats stats = KVP_INIT(kvp_seq_stats);
+
+	require_ok(kvp_seq_stats(shadow->seq, &stats));
+	return stats;
+}

@@ -1,0 +1,155 @@
+/* validate.c - recount a pager's state and check its numbered invariants. */
+#include "tests/support/validate.h"
+
+#include <unistd.h>
+
+#include "pager/budget.h"
+#include "pager/seq.h"
+#include "pager/transfer.h"
+#include "tests/support/test.h"
+
+struct totals {
+	/* A page with n references adds 1/n at each, so that it counts once. */
+	double committed_bytes;
+	double slot_bytes;
+	uint64_t window_bytes;
+	uint64_t pinned_bytes;
+	uint64_t nr_maps;
+	uint64_t nr_keeps;
+};
+
+static void validate_entry(const struct kvp_table *table, uint32_t i, struct totals *totals)
+{
+	const struct kvp_page *page = table->pages[i];
+	enum kvp_entry_state state = kvp_entry_state(table, i);
+	bool used = i < kvp_table_used_pages(table);
+	double share = (double)table->class->frame_bytes / page->refs;
+
+	totals->committed_bytes += share;
+	totals->slot_bytes += page->has_slot ? share : 0;
+	require_msg(used == (page->frame || page->has_slot), "P2");
+	require_msg(!used || i < table->mapped_from || state == KVP_ENTRY_MAPPED, "T2");
+	require_msg(i >= table->lowest_kept || !kvp_entry_is_kept(state), "T3");
+	require(!used || !table->seq->pinned || state == KVP_ENTRY_MAPPED);
+	if (state == KVP_ENTRY_UNMAPPED)
+		return;
+	require(page->frame && page->frame->page == page && page->frame->maps);
+	require(page->frame->arena->class == table->class);
+	require(table->generation != table->seq->pager->generation ||
+		table->refs[i].data == kvp_frame_data(page->frame));
+	require(state != KVP_ENTRY_MAPPED || (page->frame->state != KVP_FRAME_READING &&
+					      page->frame->state != KVP_FRAME_FAILED));
+}
+
+static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
+{
+	uint64_t nr_mapped = 0;
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++) {
+		uint32_t nr_kept = 0, nr_window = 0;
+
+		for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
+			validate_entry(table, i, totals);
+			nr_kept += kvp_entry_is_kept(kvp_entry_state(table, i));
+			nr_window += kvp_entry_state(table, i) == KVP_ENTRY_WINDOW;
+		}
+		require(nr_kept == table->nr_kept && nr_window == table->nr_window);
+		require_msg(seq->step_tokens || !nr_window, "a window outlived its step");
+		require(table->mapped_from <= kvp_table_used_pages(table));
+		nr_mapped += nr_kept + nr_window;
+		totals->nr_keeps += nr_kept;
+		totals->window_bytes += (uint64_t)nr_window * table->class->frame_bytes;
+		totals->committed_bytes += table->spare ? table->class->frame_bytes : 0;
+	}
+	require(nr_mapped == seq->nr_mapped);
+	require(kvp_list_empty(&seq->lru_link) == (!nr_mapped || seq->pinned));
+	totals->nr_maps += nr_mapped;
+	totals->pinned_bytes += seq->pinned_bytes;
+}
+
+struct frame_totals {
+	uint64_t bytes_in[KVP_FRAME_FAILED + 1];
+	uint64_t kept_bytes;
+};
+
+static void validate_arena(const struct kvp_arena *arena, struct totals *totals,
+			   struct frame_totals *frames)
+{
+	for (const struct kvp_frame *frame = arena->frames;
+	     frame < arena->frames + arena->nr_frames; frame++) {
+		bool with_swap = frame->state == KVP_FRAME_LAUNDRY ||
+				 frame->state == KVP_FRAME_WRITING ||
+				 frame->state == KVP_FRAME_READING;
+
+		frames->bytes_in[frame->state] += kvp_frame_bytes(frame);
+		frames->kept_bytes += frame->keeps ? kvp_frame_bytes(frame) : 0;
+		totals->nr_maps -= frame->maps;
+		totals->nr_keeps -= frame->keeps;
+		if (frame->state == KVP_FRAME_FREE)
+			continue;
+		require_msg(frame->page && (frame->maps || with_swap), "P1");
+		require(frame->page->has_slot ==
+			(frame->state != KVP_FRAME_DIRTY && frame->state != KVP_FRAME_LAUNDRY));
+		if (!frame->page->refs)
+			totals->slot_bytes += kvp_frame_bytes(frame);
+	}
+}
+
+static void validate_pool(struct kvp_pager *pager, struct totals *totals)
+{
+	struct frame_totals frames = { 0 };
+	const uint64_t *bytes_in = frames.bytes_in;
+
+	kvp_list_for_each(class_at, &pager->pool.classes) {
+		struct kvp_class *class = container_of(class_at, struct kvp_class, link);
+
+		for (int list = 0; list < KVP_NR_ARENA_LISTS; list++)
+			kvp_list_for_each(at, &class->arenas[list])
+				validate_arena(container_of(at, struct kvp_arena, link), totals,
+					       &frames);
+	}
+	require(!totals->nr_maps && !totals->nr_keeps);
+	require(frames.kept_bytes == pager->kept_bytes);
+	require(bytes_in[KVP_FRAME_FREE] == pager->pool.free_bytes);
+	require(bytes_in[KVP_FRAME_READING] == pager->incoming_bytes);
+	require(bytes_in[KVP_FRAME_LAUNDRY] + bytes_in[KVP_FRAME_WRITING] == pager->outgoing_bytes);
+	require(bytes_in[KVP_FRAME_DIRTY] + pager->outgoing_bytes == pager->dirty_bytes);
+}
+
+void validate_pager(struct kvp_pager *pager)
+{
+	struct totals totals = { 0 };
+	uint64_t unit_bytes = pager->swap ? pager->swap->unit_bytes : 0;
+	int64_t capacity;
+
+	pthread_mutex_lock(&pager->lock);
+	kvp_list_for_each(at, &pager->sequences)
+		validate_seq(container_of(at, struct kvp_seq, link), &totals);
+	validate_pool(pager, &totals);
+	require((uint64_t)(totals.committed_bytes + 0.25) == pager->committed_bytes);
+	require((uint64_t)(totals.slot_bytes + 0.25) == pager->slots.nr_used * unit_bytes);
+	require(totals.window_bytes == pager->window_bytes);
+	require(totals.pinned_bytes == pager->pinned_bytes);
+	require(!pager->nr_holders && !pager->nr_scans && !pager->scratch_bytes);
+
+	capacity = kvp_budget_capacity(pager, 0);
+	require_msg(kvp_budget_resident(pager) <= pager->budget_bytes, "B1");
+	require_msg((int64_t)(pager->committed_bytes - pager->slots.nr_units * unit_bytes) <=
+			    capacity,
+		    "B2");
+	require_msg((int64_t)pager->pinned_bytes <= capacity, "B3");
+	pthread_mutex_unlock(&pager->lock);
+}
+
+void settle_pager(struct kvp_pager *pager)
+{
+	for (bool busy = pager->swap; busy;) {
+		usleep(200);
+		pthread_mutex_lock(&pager->lock);
+		busy = kvp_transfers_pending(pager) || !kvp_list_empty(&pager->prefetching) ||
+		       (!kvp_writeback_stuck(pager) && !kvp_list_empty(&pager->lru) &&
+			(pager->reclaiming || pager->kept_bytes > kvp_watermark_start(pager)));
+		pthread_mutex_unlock(&pager->lock);
+	}
+}
