@@ -1,0 +1,37 @@
+"""Paged virtual memory for the KV cache of language models.
+
+This module needs no torch. The cache for Hugging Face models is in `kvpager.transformers`.
+"""
+
+from ._abi import lib as _lib
+from .errors import (
+    BudgetError,
+    ClosedError,
+    DamagedPageError,
+    DiskError,
+    DiskFullError,
+    ForkedError,
+    InvalidArgumentError,
+    PagerError,
+    TokensGoneError,
+    UnsupportedError,
+)
+from .pager import Pager, check_policy, parse_size
+
+__version__: str = _lib.kvp_version().decode()
+
+__all__ = [
+    "BudgetError",
+    "ClosedError",
+    "DamagedPageError",
+    "DiskError",
+    "DiskFullError",
+    "ForkedError",
+    "InvalidArgumentError",
+    "Pager",
+    "PagerError",
+    "TokensGoneError",
+    "UnsupportedError",
+    "check_policy",
+    "parse_size",
+]

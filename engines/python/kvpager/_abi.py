@@ -1,0 +1,160 @@
+"""The part of kvpager.h that this package calls, declared for ctypes."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from .errors import from_errno
+
+F32, F16, BF16 = 1, 2, 3
+LOG_ERROR = 1
+MAX_HEAD_DIM = 256
+MAX_THREADS = 1024
+SEQ_TRIM_WINDOWS = 1
+TOKEN_UNKNOWN = -1
+
+LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+
+
+def _each(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Sized(ctypes.Structure):
+    """A struct that begins with its size, as KVP_INIT() sets it."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Config(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size nr_threads"),
+        ("ram_bytes", c_uint64),
+        ("disk_dir", c_char_p),
+        ("disk_bytes", c_uint64),
+        *_each(c_char_p, "io_engine kernel"),
+        ("log", LogFunction),
+        ("log_context", c_void_p),
+    )
+
+
+class Stats(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size direct_io"),
+        *_each(c_char_p, "io_engine kernel"),
+        *_each(
+            c_uint64,
+            """budget_bytes resident_bytes resident_peak_bytes frame_bytes metadata_bytes
+            pinned_bytes logical_bytes logical_peak_bytes swap_bytes swap_peak_bytes
+            swap_file_bytes sequences pages_spilled pages_faulted pages_read_ahead pages_dropped
+            pages_copied pages_migrated pages_quantized tokens_evicted disk_reads disk_read_bytes
+            disk_writes disk_written_bytes background_reclaims direct_reclaims steps_refused
+            checksum_errors io_errors io_fallbacks""",
+        ),
+    )
+
+
+class LayerDesc(Sized):
+    _fields_ = _each(
+        c_uint32, "size nr_q_heads nr_kv_heads key_dim value_dim window shares_back reserved"
+    )
+
+
+class ModelDesc(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size dtype page_tokens nr_layers"),
+        ("layers", POINTER(LayerDesc)),
+        *_each(c_uint32, "nr_layer_descs reserved"),
+    )
+
+
+class SeqOptions(Sized):
+    _fields_ = (*_each(c_uint32, "size flags"), ("policy", c_char_p))
+
+
+class SeqStats(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size nr_tokens"),
+        *_each(c_uint64, "logical_bytes page_bytes resident_bytes metadata_bytes"),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_each(c_int64, "token_stride head_stride"),
+        *_each(c_uint32, "dtype reserved"),
+    )
+
+
+class AttendCall(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size layer"),
+        *_each(c_float, "scale softcap"),
+        *_each(c_void_p, "sink_logits executor executor_context"),
+        *_each(c_uint32, "nr_threads reserved"),
+    )
+
+
+class AttendItem(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size nr_queries"),
+        ("seq", c_void_p),
+        *_each(Tensor, "queries output"),
+        *_each(c_void_p, "first_visible log_sum_exp page_mass token_mass"),
+        ("status", c_int32),
+        ("reserved", c_uint32),
+    )
+
+
+_OUT = POINTER(c_void_p)
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "kvp_version": (c_char_p,),
+    "kvp_last_error": (c_char_p,),
+    "kvp_size_parse": (c_int, c_char_p, POINTER(c_uint64)),
+    "kvp_policy_check": (c_int, c_char_p),
+    "kvp_pager_open": (c_int, POINTER(Config), _OUT),
+    "kvp_pager_close": (None, c_void_p),
+    "kvp_pager_set_budget": (c_int, c_void_p, c_uint64),
+    "kvp_pager_stats": (c_int, c_void_p, POINTER(Stats)),
+    "kvp_model_create": (c_int, c_void_p, POINTER(ModelDesc), _OUT),
+    "kvp_model_free": (None, c_void_p),
+    "kvp_seq_create": (c_int, c_void_p, POINTER(SeqOptions), _OUT),
+    "kvp_seq_free": (None, c_void_p),
+    "kvp_seq_fork": (c_int, c_void_p, _OUT),
+    "kvp_seq_truncate": (c_int, c_void_p, c_uint32),
+    "kvp_seq_stats": (c_int, c_void_p, POINTER(SeqStats)),
+    "kvp_step_begin": (c_int, c_void_p, c_uint32, c_void_p),
+    "kvp_seq_append": (c_int, c_void_p, c_uint32, c_uint32, POINTER(Tensor), POINTER(Tensor)),
+    "kvp_step_commit": (c_int, c_void_p),
+    "kvp_step_abort": (c_int, c_void_p),
+    "kvp_attend": (c_int, POINTER(AttendCall), POINTER(AttendItem), c_uint32),
+}
+
+
+def _load() -> ctypes.CDLL:
+    path = os.environ.get("KVPAGER_LIBRARY") or str(Path(__file__).with_name("libkvpager.so"))
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(
+            f"kvpager cannot load its C library: {error}. `pip install .` builds the library, "
+            "and it needs liburing (the liburing2 package) at run time."
+        ) from None
+    for name, (result, *arguments) in _PROTOTYPES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+lib = _load()
+
+
+def check(status: int) -> None:
+    """Raises the exception for a failed call's status."""
+    if status:
+        message = (lib.kvp_last_error() or b"").decode(errors="replace")
+        raise from_errno(-status, message or os.strerror(-status))

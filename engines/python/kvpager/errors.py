@@ -1,0 +1,70 @@
+"""The exceptions that kvpager raises."""
+
+import errno as _errno
+
+
+class PagerError(RuntimeError):
+    """The base of them all. `errno` is set where the C library reported the error."""
+
+    errno: int | None = None
+
+
+class InvalidArgumentError(PagerError, ValueError):
+    """A bad argument, or a call out of order."""
+
+
+class UnsupportedError(PagerError, ValueError):
+    """A model or an input that cannot be served correctly."""
+
+
+class ClosedError(PagerError, ValueError):
+    """The cache or its pager has been closed."""
+
+
+class BudgetError(PagerError, MemoryError):
+    """The RAM budget is exhausted."""
+
+
+class DiskError(PagerError, OSError):
+    """The disk tier cannot be used."""
+
+
+class DiskFullError(DiskError):
+    """The disk tier is full or takes no more writes."""
+
+
+class DamagedPageError(DiskError):
+    """A swapped page could not be read back intact."""
+
+
+class TokensGoneError(PagerError, ValueError):
+    """A crop would need tokens that the cache no longer holds."""
+
+
+class ForkedError(PagerError):
+    """The pager belongs to the process that this one was forked from."""
+
+
+_TYPES: dict[int, type[PagerError]] = {
+    _errno.EINVAL: InvalidArgumentError,
+    _errno.E2BIG: InvalidArgumentError,
+    _errno.ENOMEM: BudgetError,
+    _errno.ENOSPC: DiskFullError,
+    _errno.EIO: DamagedPageError,
+    _errno.ERANGE: TokensGoneError,
+    _errno.ECHILD: ForkedError,
+    _errno.EACCES: DiskError,
+    _errno.EEXIST: DiskError,
+    _errno.ENAMETOOLONG: DiskError,
+    _errno.ENOENT: DiskError,
+    _errno.ENOTDIR: DiskError,
+    _errno.EPERM: DiskError,
+    _errno.EROFS: DiskError,
+}
+
+
+def from_errno(number: int, message: str) -> PagerError:
+    """The exception for one of the library's error numbers."""
+    error = _TYPES.get(number, PagerError)(message)
+    error.errno = number
+    return error

@@ -1,0 +1,141 @@
+"""A RAM budget and its swap space, which any number of caches may share."""
+
+import ctypes
+import logging
+import operator
+import os
+from functools import partial
+from typing import Any
+
+from . import _abi
+from ._abi import check, lib
+from ._lifetime import Gate, in_callback
+from .errors import InvalidArgumentError
+
+Size = int | str
+Folder = str | os.PathLike[str]
+
+_logger = logging.getLogger("kvpager")
+
+
+def _forward_log(_context: int | None, level: int, message: bytes) -> None:
+    in_callback.active = True
+    try:
+        severity = logging.ERROR if level == _abi.LOG_ERROR else logging.WARNING
+        _logger.log(severity, "%s", message.decode(errors="replace"))
+    finally:
+        in_callback.active = False
+
+
+_LOG = _abi.LogFunction(_forward_log)
+
+
+def _c_string(text: Folder) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise InvalidArgumentError(f"{text!r} contains a NUL character")
+    return encoded
+
+
+def parse_size(size: Size) -> int:
+    """Bytes in a size such as 4096, "64M" or "1.5 GiB". K, M, G and T are powers of 1024."""
+    if isinstance(size, str):
+        parsed = ctypes.c_uint64()
+        check(lib.kvp_size_parse(_c_string(size), parsed))
+        return parsed.value
+    if isinstance(size, bool) or not hasattr(size, "__index__") or not 0 <= size < 2**64:
+        raise InvalidArgumentError(
+            f'{size!r} is not a size: give a whole number of bytes or a string such as "256MiB"'
+        )
+    return operator.index(size)
+
+
+def check_policy(policy: str) -> None:
+    """Raises InvalidArgumentError, with the valid choices, unless the library knows `policy`."""
+    if not isinstance(policy, str):
+        raise InvalidArgumentError(f'a policy is a string such as "exact", not {policy!r}')
+    check(lib.kvp_policy_check(_c_string(policy)))
+
+
+def _positive_size(name: str, size: Size) -> int:
+    # To the library, zero means the default, which is no limit that anyone asking for 0 meant.
+    if not (nr_bytes := parse_size(size)):
+        raise InvalidArgumentError(f"{name} must be above zero")
+    return nr_bytes
+
+
+class Pager:
+    """Keeps the caches that use it inside one RAM budget, and spills the rest to disk.
+
+    Args:
+        ram: the budget for pages, metadata and staging. Default: half of the usable memory.
+        disk: a folder for swap, created if it is missing. Default: no disk tier.
+        disk_size: the most that swap may grow to. Default: nine tenths of the free space.
+        threads: threads for one attention call. Default: as many as the engine uses.
+        io_engine: "io_uring" or "threads". Default: io_uring where it is allowed.
+        kernel: "scalar" or "avx2". Default: the fastest that this CPU runs.
+
+    Fallbacks and disk faults are reported to the "kvpager" logger.
+    """
+
+    def __init__(
+        self,
+        ram: Size | None = None,
+        disk: Folder | None = None,
+        *,
+        disk_size: Size | None = None,
+        threads: int | None = None,
+        io_engine: str = "auto",
+        kernel: str = "auto",
+    ) -> None:
+        config = _abi.Config(io_engine=_c_string(io_engine), kernel=_c_string(kernel), log=_LOG)
+        if ram is not None:
+            config.ram_bytes = _positive_size("ram", ram)
+        if disk is not None:
+            config.disk_dir = _c_string(os.path.expanduser(disk))
+        if disk_size is not None:
+            if disk is None:
+                raise InvalidArgumentError("disk_size needs a disk folder")
+            config.disk_bytes = _positive_size("disk_size", disk_size)
+        if threads is not None:
+            if not isinstance(threads, int) or not 1 <= threads <= _abi.MAX_THREADS:
+                raise InvalidArgumentError(f"threads must be from 1 to {_abi.MAX_THREADS}")
+            config.nr_threads = threads
+        self.threads = threads
+        self._handle = ctypes.c_void_p()
+        check(lib.kvp_pager_open(config, self._handle))
+        self._gate = Gate(self, "pager", partial(lib.kvp_pager_close, self._handle))
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of `struct kvp_stats`: occupancy in bytes, and counters since opening."""
+        stats = _abi.Stats()
+        with self._gate:
+            check(lib.kvp_pager_stats(self._handle, stats))
+        values = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
+        return values | {
+            "direct_io": bool(stats.direct_io),
+            "io_engine": stats.io_engine.decode(),
+            "kernel": stats.kernel.decode(),
+        }
+
+    def set_budget(self, ram: Size) -> None:
+        """Changes the RAM budget. If what is stored would not fit, the old budget stays."""
+        with self._gate:
+            check(lib.kvp_pager_set_budget(self._handle, _positive_size("ram", ram)))
+
+    @property
+    def closed(self) -> bool:
+        return self._gate.closed
+
+    def close(self) -> None:
+        """Frees the pager and every cache in it, once running forward passes have ended."""
+        self._gate.close()
+
+    def __enter__(self) -> "Pager":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Pager cannot be copied or pickled")

@@ -1,0 +1,86 @@
+"""Builds libkvpager with the project's Makefile and puts it inside the package."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
+
+ROOT = Path(__file__).resolve().parent
+HEADER_PACKAGES = {
+    "stdio.h": "libc6-dev",
+    "liburing.h": "liburing-dev",
+    "xxhash.h": "libxxhash-dev",
+}
+
+
+def header_version() -> str:
+    header = (ROOT / "pager" / "kvpager.h").read_text(encoding="utf-8")
+    return re.findall(r'#define KVP_VERSION "(.+)"', header)[0]
+
+
+def missing_packages() -> list[str]:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    missing = [] if shutil.which("make") else ["make"]
+    if not shutil.which(compiler[0]):
+        return [*missing, "gcc", *HEADER_PACKAGES.values()]
+    flags = shlex.split(f"{os.environ.get('CPPFLAGS', '')} {os.environ.get('CFLAGS', '')}")
+    for header, package in HEADER_PACKAGES.items():
+        source = f"#include <{header}>\n".encode()
+        command = [*compiler, *flags, "-E", "-x", "c", "-"]
+        if subprocess.run(command, input=source, capture_output=True).returncode:
+            missing.append(package)
+    return missing
+
+
+def build_library(package: Path) -> None:
+    if missing := missing_packages():
+        raise CompileError(
+            "kvpager cannot build its C library because system packages are missing. "
+            f"On Debian or Ubuntu, run: sudo apt-get install {' '.join(missing)}"
+        )
+    # An enclosing make would hand down its variables and a jobserver that pip has closed.
+    inherited = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "SANITIZE")
+    env = {name: value for name, value in os.environ.items() if name not in inherited}
+    with tempfile.TemporaryDirectory() as build:
+        command = ["make", f"-j{len(os.sched_getaffinity(0))}", "lib", f"BUILD={build}"]
+        if subprocess.run(command, cwd=ROOT, env=env).returncode:
+            raise CompileError("kvpager's C library did not build; the compiler's output is above")
+        shutil.copy(Path(build, "lib", "libkvpager.so"), package)
+
+
+class BuildWithLibrary(build_py):
+    def run(self) -> None:
+        package = Path(self.build_lib, "kvpager")
+        # Modules left by an earlier build would end up in the wheel.
+        shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        build_library(ROOT / "engines" / "python" / "kvpager" if self.editable_mode else package)
+
+
+class PlatformWheel(bdist_wheel):
+    """Tied to the platform, but to no Python ABI: the library is loaded through ctypes."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class BinaryDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+setup(
+    version=header_version(),
+    distclass=BinaryDistribution,
+    cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": PlatformWheel},
+    # build/lib belongs to the Makefile.
+    options={"build": {"build_base": "build/python"}},
+)
