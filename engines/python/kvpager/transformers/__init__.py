@@ -1,0 +1,14 @@
+"""A KV cache for Hugging Face transformers that lives in the pager."""
+
+try:
+    from .cache import PagedCache
+except ModuleNotFoundError as error:
+    if error.name not in ("torch", "transformers"):
+        raise
+    raise ModuleNotFoundError(
+        f"kvpager.transformers needs {error.name}: install kvpager's `transformers` extra, "
+        "as in pip install '.[transformers]'",
+        name=error.name,
+    ) from None
+
+__all__ = ["PagedCache"]

@@ -1,0 +1,138 @@
+"""Readies a cache for generate(): reuses what matches, and computes the rest in chunks."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .._abi import TOKEN_UNKNOWN
+from ..errors import BudgetError, InvalidArgumentError, TokensGoneError
+from . import _history
+from ._store import Store
+from ._support import TOKEN_AXES
+
+Inputs = dict[str, Any]
+
+
+def prefill(
+    model: PreTrainedModel,
+    store: Store,
+    inputs: Inputs,
+    *,
+    continues: bool,
+    nr_wanted: int | None,
+    chunk_tokens: int,
+) -> Inputs:
+    """Caches a prompt but for its last columns, and returns the inputs that remain.
+
+    Args:
+        inputs: for a forward pass over the whole prompt.
+        continues: the prompt follows the cached columns, instead of starting at column 0.
+        nr_wanted: how many of the last columns' outputs the caller needs. None: all.
+    """
+    offset = store.committed_length() if continues else 0
+    prompt = _history.describe(inputs, offset)
+    nr_rows, nr_columns = prompt.shape[:2]
+    limit = max(0, nr_columns - (nr_wanted or nr_columns))
+    long_rope = store.rope.is_long(prompt[..., _history.POSITION])
+
+    if continues:
+        rows, expansion, start = list(range(nr_rows)), list(range(nr_rows)), 0
+        _repeat_rows(store, nr_rows)
+    else:
+        rows, expansion = _distinct_rows(prompt, inputs.get("inputs_embeds"))
+        if long_rope != store.long_rope:
+            store.reset()
+        start = _keep_common_prefix(store, prompt[rows, :limit])
+
+    # Under LongRoPE a pass gets the long factors only if it reaches past the switch itself.
+    min_stop = 0
+    if long_rope and store.rope.longrope is not None:
+        min_stop = 1 + int(
+            (prompt[..., _history.POSITION] >= store.rope.longrope).any(0).nonzero()[0]
+        )
+    has_repeats = len(rows) < nr_rows
+    while has_repeats or start + chunk_tokens < nr_columns:
+        stop = min(max(start + chunk_tokens, min_stop), limit)
+        if stop <= start or stop < min_stop:
+            break
+        chunk = _columns(inputs, offset, start, stop)
+        model(**(_rows(chunk, rows, nr_rows) if has_repeats else chunk))
+        start = stop
+    if has_repeats and start:
+        store.select(expansion)
+    return _columns(inputs, offset, start, nr_columns)
+
+
+def _distinct_rows(
+    prompt: torch.Tensor, embeds: torch.Tensor | None
+) -> tuple[list[int], list[int]]:
+    """The rows that differ from the one above, and which of them each row equals.
+
+    Beams and parallel samples arrive as runs of equal rows, which are computed once and forked.
+    """
+    rows, expansion = [0], [0]
+    for row in range(1, len(prompt)):
+        if not all(torch.equal(x[row], x[row - 1]) for x in (prompt, embeds) if x is not None):
+            rows.append(row)
+        expansion.append(len(rows) - 1)
+    return rows, expansion
+
+
+def _repeat_rows(store: Store, nr_rows: int) -> None:
+    held = len(store.history)
+    if held and held != nr_rows and nr_rows % held == 0:
+        store.select([row * held // nr_rows for row in range(nr_rows)])
+
+
+def _keep_common_prefix(store: Store, prompt: torch.Tensor) -> int:
+    """Leaves the cache with one row per row of `prompt`, cut to what all match."""
+    common = 0
+    if store.committed_length():
+        rows, common = _history.best_matches(store.history, prompt)
+        _check_comparable(store.history[rows], prompt, common)
+    if common:
+        try:
+            store.select(rows)
+            store.truncate(common)
+            return common
+        except (TokensGoneError, BudgetError):
+            pass  # Trimmed windows, or no room for forks. The prompt can still be recomputed.
+    store.reset()
+    return 0
+
+
+def _check_comparable(history: torch.Tensor, prompt: torch.Tensor, column: int) -> None:
+    if column >= min(history.shape[1], prompt.shape[1]):
+        return
+    cached, given = history[:, column, _history.TOKEN], prompt[:, column, _history.TOKEN]
+    # The ids may be mere stand-ins for those embeddings, or a new prompt. Neither guess is safe.
+    if ((cached == TOKEN_UNKNOWN) & (given >= 0)).any():
+        raise InvalidArgumentError(
+            "the cache was filled from inputs_embeds, so it cannot be compared with input_ids. "
+            "To continue it, pass only the new tokens, with an attention_mask that also covers "
+            "the cached ones; to start over, call reset()"
+        )
+
+
+def _columns(inputs: Inputs, offset: int, start: int, stop: int) -> Inputs:
+    part = dict(inputs)
+    for name, axis in TOKEN_AXES.items():
+        if inputs.get(name) is not None:
+            part[name] = inputs[name].narrow(axis, start, stop - start).contiguous()
+    if inputs.get("attention_mask") is not None:
+        part["attention_mask"] = inputs["attention_mask"][:, : offset + stop]
+    if inputs.get("cache_position") is not None:
+        part["cache_position"] = torch.arange(offset + start, offset + stop)
+    return part
+
+
+def _rows(inputs: Inputs, rows: list[int], nr_rows: int) -> Inputs:
+    part = dict(inputs)
+    for name in (*TOKEN_AXES, "attention_mask"):
+        tensor = inputs.get(name)
+        if tensor is not None:
+            axis = tensor.ndim - 2 if name == "position_ids" else 0
+            if tensor.shape[axis] == nr_rows:
+                part[name] = tensor.index_select(axis, torch.tensor(rows))
+    return part

@@ -1,0 +1,239 @@
+"""One forward pass as one transaction on every row's sequence."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _abi
+from .._abi import check, lib
+from .._torch import DTYPES, attend_call, check_tensor
+from ..errors import InvalidArgumentError, UnsupportedError
+from . import _dispatch, _history
+from ._placeholders import PagedMask, PagedStates, check_placeholders
+from ._store import Store
+
+# A mask, and the window of the layer that it is given to.
+_LayerMask = tuple[PagedMask, int]
+
+_CHANGED = "its layers have changed since the cache was made"
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties the output to its inputs, so that backward fails where it would skip attention."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise UnsupportedError("gradients do not flow through a PagedCache; train without one")
+
+
+def run_step(store: Store, forward: _dispatch.Function, inputs: Mapping[str, Any]) -> Any:
+    """Calls `forward()`. If that raises anything at all, the cache stays as it was."""
+    with store.use():
+        start = store.history.shape[1]
+        new = _history.describe(inputs, start)
+        long_rope = store.rope.is_long(_history.positions(inputs, start, new.shape[1]))
+        if (window := store.geometry.unmasked_window) and start + new.shape[1] > window:
+            raise UnsupportedError(
+                f"its configuration has a sliding window of {window} tokens that its mask lacks, "
+                "so beyond that its results depend on the cache"
+            )
+        if not start:
+            store.reset(len(new))
+        elif len(new) != len(store.history):
+            raise InvalidArgumentError(
+                f"the cache holds {len(store.history)} rows, but the input has {len(new)}"
+            )
+        elif long_rope != store.long_rope:
+            raise store.rope.switch_error()
+        _history.check_padding(store.history, inputs.get("attention_mask"))
+        history = torch.cat([store.history, new], dim=1)
+        step = _Step(store, history, start)
+        try:
+            store.unsettled, store.step_columns = True, new.shape[1]
+            step.begin()
+            outputs = _dispatch.run(step, forward)
+            step.commit()
+            store.history, store.long_rope, store.unsettled = history, long_rope, False
+        finally:
+            store.step_columns = 0
+            store.updated.clear()
+            store.settle()
+        return outputs
+
+
+class _Step(_dispatch.ForwardPass):
+    """Appends and attends for each layer in turn. The structs are filled once and reused."""
+
+    def __init__(self, store: Store, history: torch.Tensor, start: int) -> None:
+        self._geometry = store.geometry
+        self._layer = 0
+        self._stored = _history.stored(history)
+        self._start = start
+        self._tokens = history[:, start:, _history.TOKEN]
+        self._nr_rows, self._nr_columns = self._tokens.shape
+        kept = self._stored[:, start:]
+        counts: list[int] = kept.sum(1).tolist()
+        # With pads among the new columns, tensors are packed into [token, head, dim] first.
+        self._kept = None if min(counts) == self._nr_columns else kept
+        # Rows that have new tokens, and where their first lies among all the new tokens.
+        self._rows = [row for row, count in enumerate(counts) if count]
+        firsts = list(itertools.accumulate(counts, initial=0))
+        self._firsts = [firsts[row] for row in self._rows]
+        self._spans = [(store.batch.seqs[row], counts[row]) for row in self._rows]
+
+        self._call = attend_call(store.batch.pager.threads)
+        self._items = (_abi.AttendItem * len(self._rows))(
+            *(_abi.AttendItem(seq=seq, nr_queries=count) for seq, count in self._spans)
+        )
+        self._queries = [item.queries for item in self._items]
+        self._outputs = [item.output for item in self._items]
+        self._keys = [_abi.Tensor() for _ in self._rows]
+        self._values = [_abi.Tensor() for _ in self._rows]
+        self._mask: _LayerMask | None = None
+        self._first_visible: dict[_LayerMask, torch.Tensor | None] = {}
+
+    def begin(self) -> None:
+        tokens = self._per_token(self._tokens)
+        for (seq, count), first in zip(self._spans, self._firsts, strict=True):
+            check(lib.kvp_step_begin(seq, count, tokens.data_ptr() + first * tokens.itemsize))
+
+    def commit(self) -> None:
+        if self._layer != len(self._geometry.layers):
+            raise UnsupportedError(_CHANGED)
+        for seq, _ in self._spans:
+            check(lib.kvp_step_commit(seq))
+
+    def build_mask(self, **arguments: Any) -> object:
+        padding = arguments.get("attention_mask")
+        if isinstance(padding, PagedMask):
+            return padding
+        if padding is not None and not torch.equal(padding, self._stored):
+            raise UnsupportedError("it changes the padding mask that it is given")
+        return PagedMask(**arguments)
+
+    def attention_function(self, eager: _dispatch.Function) -> _dispatch.Function:
+        return self._attend
+
+    def _attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: PagedStates,
+        value: PagedStates,
+        attention_mask: PagedMask,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: torch.Tensor | None = None,
+        **_: Any,
+    ) -> tuple[torch.Tensor, None]:
+        check_placeholders(key, value, attention_mask)
+        if dropout and module.training:
+            raise UnsupportedError("it is in training mode, with dropout; call model.eval()")
+        layer, geometry = self._layer, self._geometry
+        if layer >= len(geometry.layers) or geometry.sources[layer] != key.layer_idx:
+            raise UnsupportedError(_CHANGED)
+        shape = geometry.layers[layer]
+        self._layer += 1
+        if not shape.shares_back:
+            self._append(layer, key.new, value.new)
+
+        call = self._call
+        call.layer, call.scale, call.softcap = layer, scaling or 0.0, softcap or 0.0
+        sinks = None if s_aux is None else s_aux.float().reshape(shape.nr_q_heads).contiguous()
+        call.sink_logits = None if sinks is None else sinks.data_ptr()
+        self._use_mask((attention_mask, shape.window))
+        queries = self._point(self._queries, query, shape.nr_q_heads, shape.key_dim)
+        output = self._attend_rows(queries, shape.nr_q_heads, shape.value_dim)
+        if torch.is_grad_enabled():
+            sources = [x for x in (query, key.new, value.new, s_aux) if x is not None]
+            output = _NoGradient.apply(output, *sources)
+        return output, None
+
+    def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        shape, dtype = self._geometry.layers[layer], self._geometry.dtype
+        if dtype != torch.float32 and not keys.dtype == values.dtype == dtype:
+            raise UnsupportedError(f"it now computes in {keys.dtype}, but the cache holds {dtype}")
+        keys = self._point(self._keys, keys, shape.nr_kv_heads, shape.key_dim)
+        values = self._point(self._values, values, shape.nr_kv_heads, shape.value_dim)
+        for (seq, count), k, v in zip(self._spans, self._keys, self._values, strict=True):
+            check(lib.kvp_seq_append(seq, layer, count, k, v))
+
+    def _attend_rows(self, queries: torch.Tensor, nr_heads: int, dim: int) -> torch.Tensor:
+        dense = (self._nr_rows, self._nr_columns, nr_heads, dim)
+        output = queries.new_empty(dense if self._kept is None else (len(queries), nr_heads, dim))
+        address, dtype = output.data_ptr(), DTYPES[output.dtype]
+        token_bytes = nr_heads * dim * output.itemsize
+        for view, first in zip(self._outputs, self._firsts, strict=True):
+            view.data, view.dtype = address + first * token_bytes, dtype
+        if self._rows:
+            check(lib.kvp_attend(self._call, self._items, len(self._rows)))
+        if self._kept is None:
+            return output
+        return output.new_zeros(dense).index_put_((self._kept,), output)
+
+    def _point(
+        self, views: list[_abi.Tensor], tensor: torch.Tensor, nr_heads: int, dim: int
+    ) -> torch.Tensor:
+        """Aims each row's view at [batch, head, token, dim]. The result owns the memory."""
+        check_tensor("activations", tensor)
+        if tensor.shape != (self._nr_rows, nr_heads, self._nr_columns, dim):
+            raise UnsupportedError(f"{_CHANGED}, or it adds tokens of its own to the input")
+        if self._kept is not None:
+            tensor = tensor.transpose(1, 2)[self._kept].contiguous()
+            outer, head_stride, token_stride = nr_heads * dim, dim, nr_heads * dim
+            indices = self._firsts
+        else:
+            outer, head_stride, token_stride, dim_stride = tensor.stride()
+            if dim_stride != 1 or not (head_stride and token_stride):
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+                outer, head_stride, token_stride, _ = tensor.stride()
+            indices = self._rows
+        address, dtype, outer_bytes = (
+            tensor.data_ptr(),
+            DTYPES[tensor.dtype],
+            outer * tensor.itemsize,
+        )
+        for view, index in zip(views, indices, strict=True):
+            view.data, view.dtype = address + index * outer_bytes, dtype
+            view.token_stride, view.head_stride = token_stride, head_stride
+        return tensor
+
+    def _use_mask(self, mask: _LayerMask) -> None:
+        if mask == self._mask:
+            return
+        if mask not in self._first_visible:
+            self._first_visible[mask] = self._first_positions(*mask)
+        firsts = self._first_visible[mask]
+        for item, first in zip(self._items, self._firsts, strict=True):
+            item.first_visible = (
+                None if firsts is None else firsts.data_ptr() + first * firsts.itemsize
+            )
+        self._mask = mask
+
+    def _first_positions(self, mask: PagedMask, window: int) -> torch.Tensor | None:
+        """Each new token's first visible position; None if the layer's window says as much."""
+        columns = mask.first_columns()
+        if columns is None:
+            if window:
+                raise UnsupportedError(_CHANGED)
+            return None
+        # Masks count columns, pads included. Positions count stored tokens.
+        positions = self._stored.cumsum(1) - self._stored.long()
+        firsts = self._per_token(positions.gather(1, columns))
+        own = self._per_token(positions[:, self._start :])
+        implied = (own + 1 - window).clamp(min=0) if window else torch.zeros_like(own)
+        if (firsts < implied).any():
+            raise UnsupportedError("its attention mask reaches beyond its sliding window")
+        return None if torch.equal(firsts, implied) else firsts.int()
+
+    def _per_token(self, per_column: torch.Tensor) -> torch.Tensor:
+        """[batch, new column] without its pads, flat and contiguous."""
+        flat = per_column.flatten() if self._kept is None else per_column[self._kept]
+        return flat.contiguous()

@@ -1,0 +1,159 @@
+"""PagedCache, as transformers and its users see it."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .. import _abi
+from .._batch import Batch
+from .._torch import DTYPES
+from ..errors import InvalidArgumentError, TokensGoneError, UnsupportedError
+from ..pager import Folder, Pager, Size, check_policy
+from . import _hooks, _probe
+from ._layer import make_layers
+from ._store import Store
+from ._support import RopeLimits, check_model, refusal
+
+
+class PagedCache(_hooks.HookedCache):
+    """A KV cache that stays inside a RAM budget, for `generate` and for plain forward passes.
+
+    Args:
+        model: a causal language model on the CPU. The cache serves this object only.
+        ram, disk, disk_size, threads: for a pager of the cache's own; see `kvpager.Pager`.
+        policy: what happens to pages under pressure. "exact" only moves them.
+        pager: a pager to share with other caches, instead of one of its own.
+        chunk_tokens: how many columns of a prompt `generate` computes in one pass.
+        trim_windows: free the tokens that have left a sliding window. `crop` then reaches back
+            no further than the latest forward pass.
+
+    Raises:
+        UnsupportedError: the model cannot be served correctly. The message says why.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        ram: Size | None = None,
+        disk: Folder | None = None,
+        policy: str = "exact",
+        *,
+        pager: Pager | None = None,
+        disk_size: Size | None = None,
+        threads: int | None = None,
+        chunk_tokens: int = 512,
+        trim_windows: bool = False,
+    ) -> None:
+        check_policy(policy)
+        if pager is not None and any(x is not None for x in (ram, disk, disk_size, threads)):
+            raise InvalidArgumentError("give ram, disk, disk_size and threads to the shared pager")
+        if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
+            raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
+        model = _unwrap(model)
+        try:
+            check_model(model)
+            _hooks.install(model)
+            geometry = _probe.measure(model)
+        except UnsupportedError as cause:
+            raise refusal(model, cause) from cause.__cause__
+        batch = Batch.create(
+            pager or Pager(ram, disk, disk_size=disk_size, threads=threads),
+            geometry.layers,
+            DTYPES[geometry.dtype],
+            policy=policy,
+            flags=_abi.SEQ_TRIM_WINDOWS if trim_windows else 0,
+            owns_pager=pager is None,
+        )
+        self._attach(model, Store(batch, geometry, RopeLimits.of(model)), chunk_tokens)
+
+    def _attach(self, model: PreTrainedModel, store: Store, chunk_tokens: int) -> None:
+        super().__init__(layers=make_layers(model, store))
+        self._model, self._store, self._chunk_tokens = model, store, chunk_tokens
+
+    @property
+    def pager(self) -> Pager:
+        return self._store.batch.pager
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._store.history) or -1
+
+    def stats(self) -> dict[str, Any]:
+        """The pager's `stats()`, and this cache's part in them under keys that begin `cache_`."""
+        batch = self._store.batch
+        with self._store.hold():
+            own = batch.total("nr_tokens", "logical_bytes", "page_bytes", "resident_bytes")
+            own["tokens"], own["rows"] = own.pop("nr_tokens"), len(batch.seqs)
+            return batch.pager.stats() | {f"cache_{name}": value for name, value in own.items()}
+
+    def reset(self) -> None:
+        """Empties the cache. It may then take a batch of any size."""
+        with self._store.use():
+            self._store.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-n)` removes the last n columns."""
+        count = int(tokens_to_remove)
+        if count > 0:
+            raise InvalidArgumentError(f"crop takes a negative count, such as crop({-count})")
+        with self._store.use():
+            try:
+                self._store.truncate(max(0, self._store.committed_length() + count))
+            except TokensGoneError as error:
+                error.args = (f"{error}. A cache made without trim_windows crops to any length",)
+                raise
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        with self._store.use():
+            if self._store.committed_length():
+                self._store.select(torch.arange(self.batch_size)[indices].flatten().tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        with self._store.use():
+            if self._store.committed_length():
+                self._store.select([row for row in range(self.batch_size) for _ in range(repeats)])
+
+    @property
+    def closed(self) -> bool:
+        return self._store.batch.closed
+
+    def close(self) -> None:
+        """Frees the cache's pages, once a call that is running on it has ended."""
+        self._store.batch.close()
+
+    def __enter__(self) -> "PagedCache":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        """Forks the cache: the two share the model, the pager and, until written, the pages."""
+        fork = object.__new__(type(self))
+        with self._store.use():
+            fork._attach(self._model, self._store.fork(), self._chunk_tokens)
+        return fork
+
+    def __copy__(self) -> "PagedCache":
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> str:
+        raise TypeError("a PagedCache cannot be pickled; copy.deepcopy() forks it")
+
+    def __repr__(self) -> str:
+        rows, columns = self._store.history.shape[:2]
+        state = "closed" if self.closed else f"rows={rows}, columns={columns}"
+        return f"PagedCache({type(self._model).__name__}, {state})"
+
+
+def _unwrap(model: object) -> PreTrainedModel:
+    """The transformers model inside a wrapper, such as torch.compile's or an adapter's."""
+    if isinstance(model, torch.nn.Module):
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                return module
+    raise InvalidArgumentError(f"PagedCache needs a transformers model, not {type(model).__name__}")
