@@ -1,0 +1,59 @@
+"""Measure decode speed beside torch's SDPA and transformers' DynamicCache."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+
+from .common import DEFAULT_MODEL, count, note
+from .timing import Row
+
+_ATTENTION_TOKENS = (4096, 32768)
+_MODEL_TARGETS = {128: 1.0, 8192: 1.5}
+# Far more than any last-level cache, so that memory is what gets measured.
+_ROTATION_BYTES = 384 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--only", choices=("attention", "model"), help="run one of the two parts")
+    add("--rounds", type=count, default=15, metavar="N", help="bursts per contender (default: 15)")
+    add("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"default: {DEFAULT_MODEL}")
+    add("--quick", action="store_true", help="small sizes, to check that it runs; no targets")
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = []
+    if not args.json:
+        print(f"{'name':<44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'target':>8}  baseline")
+    for row in _measure(args):
+        rows.append(row)
+        if args.json:
+            note(f"{row['name']}: {row['ratio']:.2f}")
+        else:
+            target = "-" if row["target"] is None else f"{row['target']:.1f}"
+            print(
+                f"{row['name']:<44}{row['ours_ms']:>9.2f}{row['baseline_ms']:>9.2f}"
+                f"{row['ratio']:>7.2f}{target:>8}  {row['baseline']}",
+                flush=True,
+            )
+    if args.json:
+        print(json.dumps({"rows": rows}))
+
+
+def _measure(args: argparse.Namespace) -> Iterator[Row]:
+    thread_counts = (1, 2)[: len(os.sched_getaffinity(0))]
+    if not args.quick:
+        # Pins both contenders' threads. OpenMP reads this when torch is imported.
+        os.environ.setdefault("OMP_PROC_BIND", "true")
+    from .bench_attention import attention_rows
+    from .bench_model import model_rows
+
+    if args.only != "model":
+        for nr_tokens in (256,) if args.quick else _ATTENTION_TOKENS:
+            rotation_bytes = 2 << 20 if args.quick else _ROTATION_BYTES
+            target = None if args.quick else 2.0
+            yield from attention_rows(nr_tokens, rotation_bytes, thread_counts, args.rounds, target)
+    if args.only != "attention":
+        targets = {32: None} if args.quick else _MODEL_TARGETS
+        yield from model_rows(args.model, targets, thread_counts[-1], args.rounds)

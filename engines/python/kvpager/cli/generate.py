@@ -1,0 +1,147 @@
+"""Continue a prompt, with the KV cache held to a RAM budget."""
+
+import argparse
+import json
+import sys
+import time
+from typing import Any
+
+from ..errors import InvalidArgumentError, PagerError
+from ..pager import Pager, check_policy
+from .common import count, format_size, load_config, load_model, load_tokenizer, note, size
+from .swap_folder import default_swap_folder
+from .text_file import read_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a name on the model hub, or a folder")
+    add("--prompt-file", required=True, metavar="FILE", help="plain text; - is standard input")
+    add("--encoding", metavar="NAME", help="of the prompt file (default: detected)")
+    add("--ram", type=size, metavar="SIZE", help="the cache's budget (default: half of memory)")
+    add("--disk", metavar="DIR", help="folder for swap (default: ~/.cache/kvpager/swap)")
+    add("--disk-size", type=size, metavar="SIZE", help="most swap (default: 90%% of free space)")
+    add("--policy", default="exact", metavar="SPEC", help="paging policy (default: exact)")
+    add("--max-new-tokens", type=count, default=64, metavar="N", help="default: 64")
+    add("--threads", type=count, metavar="N", help="default: torch's choice")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16", "auto"),
+        default="float32",
+        help="of the weights and the cache; auto is the checkpoint's (default: float32)",
+    )
+    add("--no-chat-template", action="store_true", help="continue the text as it is")
+
+
+def run(args: argparse.Namespace) -> None:
+    check_policy(args.policy)
+    prompt = read_text(args.prompt_file, args.encoding)
+    disk = str(default_swap_folder()) if args.disk is None else args.disk
+    try:
+        pager = Pager(args.ram, disk, disk_size=args.disk_size, threads=args.threads)
+    except PagerError as error:
+        raise InvalidArgumentError(str(error)) from None
+    with pager:
+        result = _generate(args, prompt, pager) | {"disk": disk}
+    print(json.dumps(result) if args.json else "\n" + _summary(result))
+
+
+def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, Any]:
+    import torch
+    from transformers import TextStreamer
+
+    from ..transformers import PagedCache
+
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    config = load_config(args.model).get_text_config(decoder=True)
+    tokenizer = load_tokenizer(args.model)
+    ids = _encode(tokenizer, prompt, use_template=not args.no_chat_template)
+    max_new_tokens = _fit_context(config, len(ids), args.max_new_tokens)
+    model = load_model(args.model, args.dtype)
+    with PagedCache(model, policy=args.policy, pager=pager) as cache:
+        progress = _Progress(cache, len(ids))
+        model.register_forward_hook(progress)
+        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        output = model.generate(
+            input_ids=torch.tensor([ids]),
+            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+            cache=cache,
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            # One row never pads, but transformers warns where no pad is named.
+            pad_token_id=tokenizer.pad_token_id or 0,
+            streamer=None if args.json else streamer,
+        )
+        new_ids = output[0, len(ids) :].tolist()
+        return {
+            "model": args.model,
+            "policy": args.policy,
+            "text": tokenizer.decode(new_ids, skip_special_tokens=True),
+            "token_ids": new_ids,
+            "prompt_tokens": len(ids),
+            "new_tokens": len(new_ids),
+            "prefill_seconds": progress.prefilled - progress.started,
+            "decode_seconds": time.perf_counter() - progress.prefilled,
+        } | cache.stats()
+
+
+def _encode(tokenizer: Any, prompt: str, use_template: bool) -> list[int]:
+    templated = use_template and bool(tokenizer.chat_template)
+    if templated:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    ids: list[int] = tokenizer(prompt, add_special_tokens=not templated, verbose=False).input_ids
+    if not ids:
+        raise InvalidArgumentError("the prompt has no tokens: does the model have a tokenizer?")
+    return ids
+
+
+def _fit_context(config: Any, nr_prompt: int, max_new_tokens: int) -> int:
+    """How many tokens to ask for. Learned positions end at the model's length; rotary ones fade."""
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    if not limit or nr_prompt + max_new_tokens - 1 <= limit:
+        return max_new_tokens
+    if getattr(config, "rope_parameters", None):
+        note(f"the model was trained on {limit} tokens, and its text may degrade beyond them")
+        return max_new_tokens
+    if nr_prompt > limit:
+        raise InvalidArgumentError(
+            f"the prompt has {nr_prompt} tokens, but the model takes at most {limit}"
+        )
+    note(f"the model takes {limit} tokens, which leaves room for {limit - nr_prompt + 1} new ones")
+    return limit - nr_prompt + 1
+
+
+class _Progress:
+    """A forward hook that reports on the prompt, and times it."""
+
+    def __init__(self, cache: Any, nr_prompt: int) -> None:
+        self._cache = cache
+        self._nr_prompt = nr_prompt
+        self.started = self.prefilled = time.perf_counter()
+        note(f"reading a prompt of {nr_prompt} tokens")
+
+    def __call__(self, *_: object) -> None:
+        done = self._cache.get_seq_length()
+        if done > self._nr_prompt:
+            return
+        self.prefilled = time.perf_counter()
+        if sys.stderr.isatty():
+            end = "\n" if done == self._nr_prompt else ""
+            print(f"\rkvpager: {done}/{self._nr_prompt}", end=end, file=sys.stderr, flush=True)
+
+
+def _summary(result: dict[str, Any]) -> str:
+    line = (
+        f"KV cache: {format_size(result['cache_logical_bytes'])} for {result['cache_tokens']} "
+        f"tokens; RAM peaked at {format_size(result['resident_peak_bytes'])} of "
+        f"{format_size(result['budget_bytes'])}; "
+    )
+    if not result["pages_spilled"]:
+        return line + "nothing went to disk"
+    return line + (
+        f"{format_size(result['swap_peak_bytes'])} on disk in {result['disk']} "
+        f"({result['pages_spilled']} pages spilled, {result['pages_faulted']} faulted)"
+    )
