@@ -1,0 +1,154 @@
+"""python -m kvpager"""
+
+import io
+import json
+import statistics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kvpager.cli.main import main
+from kvpager.cli.swap_folder import default_swap_folder
+from support import REAL_MODELS, SMALL_RAM, real_text, run_python, tiny_model
+
+TEMPLATE = "{% for m in messages %}Question: {{ m.content }}\n{% endfor %}Answer:"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODELS[1])
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def save_model(folder, tokenizer, family, **changes):
+    tiny_model(family, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tokenizer):
+    return save_model(tmp_path_factory.mktemp("model"), tokenizer, "llama")
+
+
+@pytest.fixture
+def prompt(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    path = tmp_path / "prompt.txt"
+    path.write_text(real_text()[:8000].strip(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        nr_threads = torch.get_num_threads()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        torch.set_num_threads(nr_threads)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def expected_ids(folder, tokenizer, text, nr_tokens):
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=nr_tokens)
+    return output[0, ids.shape[1] :].tolist()
+
+
+def test_generate_streams_text_and_says_where_the_cache_lived(folder, tokenizer, prompt):
+    arguments = ["--model", folder, "--prompt-file", prompt, "--ram", SMALL_RAM]
+    result = run_python("-m", "kvpager", "generate", *arguments, "--max-new-tokens", 6)
+    assert result.returncode == 0, result.stderr
+    text, summary = result.stdout.rsplit("\n\n", 1)
+    chat = f"Question: {prompt.read_text(encoding='utf-8')}\nAnswer:"
+    assert text == tokenizer.decode(expected_ids(folder, tokenizer, chat, 6))
+    assert summary.startswith("KV cache: ")
+    assert f"on disk in {default_swap_folder()}" in summary
+
+
+def test_json_from_standard_input_without_the_template(
+    command, folder, tokenizer, prompt, tmp_path, monkeypatch
+):
+    text = prompt.read_text(encoding="utf-8")
+    saved = text.replace("\n", "\r\n").encode("utf-16")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(saved)))
+    status, out, _ = command(
+        *("generate", "--model", folder, "--prompt-file", "-", "--no-chat-template", "--json"),
+        *("--ram", SMALL_RAM, "--disk", tmp_path / "swap", "--max-new-tokens", 5),
+    )
+    result = json.loads(out)
+    assert status == 0
+    assert result["token_ids"] == expected_ids(folder, tokenizer, text, 5)
+    assert result["pages_faulted"] > 0
+    assert result["resident_peak_bytes"] <= result["budget_bytes"] < result["logical_bytes"]
+    assert not list((tmp_path / "swap").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["--ram", "lots"], 2, "lots"),
+        (["--ram", "0"], 2, "ram"),
+        (["--ram", "1K"], 2, "budget"),
+        (["--policy", "psychic"], 2, "exact"),
+        (["--max-new-tokens", "-3"], 2, "max-new-tokens"),
+        (["--prompt-file", "missing.txt"], 2, "missing.txt"),
+        (["--encoding", "klingon"], 2, "klingon"),
+        (["--model", "./missing"], 2, "./missing"),
+        (["--model", "."], 2, "cannot load"),
+        (["--disk", "prompt.txt/swap"], 2, "prompt.txt/swap"),
+        (["--ram", SMALL_RAM, "--disk-size", "1M"], 1, "disk"),
+    ],
+)
+def test_errors(command, folder, prompt, monkeypatch, arguments, status, cause):
+    monkeypatch.chdir(prompt.parent)
+    result = command("generate", "--model", folder, "--prompt-file", prompt, "--json", *arguments)
+    assert result[:2] == (status, "")
+    assert cause in result[2].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [("bloom", {}, "ALiBi"), ("gpt2", {"max_position_embeddings": 64}, "at most 64")],
+)
+def test_a_model_that_cannot_take_the_prompt(command, tokenizer, prompt, family, changes, cause):
+    folder = save_model(prompt.parent / "model", tokenizer, family, **changes)
+    status, out, err = command("generate", "--model", folder, "--prompt-file", prompt)
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_generation_stops_where_learned_positions_end(command, tokenizer, prompt):
+    folder = save_model(prompt.parent / "model", tokenizer, "gpt2", max_position_embeddings=16)
+    prompt.write_text("Hello")
+    status, out, _ = command("generate", "--model", folder, "--prompt-file", prompt, "--json")
+    assert (status, json.loads(out)["cache_tokens"]) == (0, 16)
+
+
+def test_default_swap_avoids_folders_that_cannot_be_made(prompt, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(prompt))
+    assert str(default_swap_folder()) == "/var/tmp"
+
+
+def test_bench_reports_the_median_of_its_rounds(command, folder):
+    status, out, _ = command("bench", "--quick", "--rounds", 3, "--model", folder, "--json")
+    rows = json.loads(out)["rows"]
+    assert status == 0
+    assert {row["name"].split(",")[0] for row in rows} == {
+        "attention f16",
+        "attention bf16",
+        "model decode f32",
+    }
+    for row in rows:
+        rounds = zip(row["baseline_rounds_ms"], row["ours_rounds_ms"], strict=True)
+        assert row["ratio"] == statistics.median(peer / ours for peer, ours in rounds)
+        assert row["baseline"]
+        assert row["target"] is None
