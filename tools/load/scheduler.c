@@ -163,8 +163,10 @@ static uint32_t take_due_locked(struct kvp_scheduler *scheduler, struct kvp_load
 	uint64_t arrival_ns = peek(&scheduler->vacant) ? scheduler->next_arrival_ns : NEVER;
 	uint64_t timer_ns = scheduler->nr_timers ? scheduler->timers[0]->due_ns : NEVER;
 	struct kvp_load_seq *decoder = peek(&scheduler->decoding);
+	/* When all end together, the first newcomer must get going, or the rest have no parent. */
+	bool awaits_parent = scheduler->config->fork_rate > 0 && !decoder && timer_ns <= now_ns;
 
-	if (arrival_ns <= now_ns) {
+	if (arrival_ns <= now_ns && !awaits_parent) {
 		*batch = arrive_locked(scheduler,
 				       is_open_loop(scheduler->config) ? arrival_ns : now_ns);
 		return 1;
