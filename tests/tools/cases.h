@@ -1,0 +1,14 @@
+/* cases.h - the test cases of the tools suite. */
+#ifndef KVP_TESTS_TOOLS_CASES_H
+#define KVP_TESTS_TOOLS_CASES_H
+
+#include <check.h>
+
+TCase *kvp_options_case(void);
+TCase *kvp_measures_case(void);
+TCase *kvp_scheduler_case(void);
+TCase *kvp_verify_case(void);
+TCase *kvp_load_case(void);
+TCase *kvp_load_failures_case(void);
+
+#endif
