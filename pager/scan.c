@@ -37,6 +37,13 @@ static uint64_t own_window_bytes(const struct walk *walk)
 	return bytes;
 }
 
+/* The page at the cursor is a demand fault's to read. */
+static bool is_due(const struct walk *walk, const struct kvp_range *range, uint32_t page)
+{
+	return walk->fetch.range == walk->next.range && walk->next.range < walk->scan->nr_ranges &&
+	       page == kvp_max(walk->next.page, range->first_page);
+}
+
 /* Returns whether it reached the end of the range within *@room_bytes. */
 static bool fetch_range(struct walk *walk, const struct kvp_range *range, uint64_t *room_bytes)
 {
@@ -47,7 +54,7 @@ static bool fetch_range(struct walk *walk, const struct kvp_range *range, uint64
 	     *page < kvp_min(range->end_page, table->mapped_from); ++*page) {
 		if (kvp_entry_state(table, *page) != KVP_ENTRY_UNMAPPED)
 			continue;
-		if (*room_bytes < table->class->frame_bytes ||
+		if (is_due(walk, range, *page) || *room_bytes < table->class->frame_bytes ||
 		    !kvp_fault_ahead(table, *page, KVP_ENTRY_WINDOW))
 			return false;
 		*room_bytes -= table->class->frame_bytes;
