@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
@@ -37,11 +37,11 @@ class _Model:
     forks: list[None] = field(default_factory=list)
 
 
-def _release(model: _Model, seqs: list[int]) -> None:
+def _release(model: _Model, owned: list[ctypes.c_void_p]) -> None:
     # A closed pager has freed all of this itself.
     with contextlib.suppress(ClosedError), model.pager._gate:
-        while seqs:
-            lib.kvp_seq_free(seqs.pop())
+        while owned:
+            lib.kvp_seq_free(owned.pop())
         try:
             model.forks.pop()
         except IndexError:
@@ -57,7 +57,9 @@ class Batch:
         self.seqs: list[int] = []
         self.pager = model.pager
         self._model = model
-        self._gate = Gate(self, "cache", partial(_release, model, self.seqs))
+        # Every sequence that was made, listed before it exists, so that no interrupt loses one.
+        self._owned: list[ctypes.c_void_p] = []
+        self._gate = Gate(self, "cache", partial(_release, model, self._owned))
 
     @classmethod
     def create(
@@ -94,7 +96,7 @@ class Batch:
         self._model.forks.append(None)
         child = Batch(self._model)
         try:
-            child.seqs.extend(_fork_all(self.seqs))
+            child.seqs = [child._make(lib.kvp_seq_fork, seq) for seq in self.seqs]
         except BaseException:
             child.close()
             raise
@@ -102,33 +104,33 @@ class Batch:
 
     def reset(self, nr_rows: int) -> None:
         """Replaces the rows with `nr_rows` empty ones."""
-        self._replace([])
-        for _ in range(nr_rows):
-            seq = ctypes.c_void_p()
-            check(lib.kvp_seq_create(self._model.handle, self._model.options, seq))
-            self.seqs.append(seq.value or 0)
+        self.seqs = []
+        self._free_unused()
+        create = lib.kvp_seq_create, self._model.handle, self._model.options
+        self.seqs = [self._make(*create) for _ in range(nr_rows)]
 
     def select(self, rows: Sequence[int]) -> None:
         """Makes row i what row `rows[i]` was, forking only the repeats. All or nothing."""
-        first_use = {row: i for i, row in reversed(list(enumerate(rows)))}
-        repeats = [i for i, row in enumerate(rows) if first_use[row] != i]
-        seqs = [self.seqs[row] for row in rows]
-        for i, seq in zip(repeats, _fork_all([seqs[i] for i in repeats]), strict=True):
-            seqs[i] = seq
-        self._replace(seqs)
+        seqs: list[int] = []
+        try:
+            for seq in (self.seqs[row] for row in rows):
+                seqs.append(self._make(lib.kvp_seq_fork, seq) if seq in seqs else seq)
+            self.seqs = seqs
+        finally:
+            self._free_unused()
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Keeps each row's first tokens. All or nothing."""
-        # A row with trimmed windows may refuse after others have been cut, so cut forks.
-        may_refuse = len(self.seqs) > 1 and self._model.options.flags & _abi.SEQ_TRIM_WINDOWS
-        seqs = _fork_all(self.seqs) if may_refuse else list(self.seqs)
+        seqs = self.seqs
         try:
+            # A row with trimmed windows may refuse after others have been cut, so cut forks.
+            if len(seqs) > 1 and self._model.options.flags & _abi.SEQ_TRIM_WINDOWS:
+                seqs = [self._make(lib.kvp_seq_fork, seq) for seq in seqs]
             for seq, length in zip(seqs, lengths, strict=True):
                 check(lib.kvp_seq_truncate(seq, length))
-        except BaseException:
-            _free_all(set(seqs) - set(self.seqs))
-            raise
-        self._replace(seqs)
+            self.seqs = seqs
+        finally:
+            self._free_unused()
 
     def roll_back(self, lengths: Sequence[int]) -> None:
         """Takes a step back, whether a row has yet to begin it, is in it or has committed it."""
@@ -142,32 +144,20 @@ class Batch:
         stats = [_stats(seq) for seq in self.seqs]
         return {name: sum(getattr(row, name) for row in stats) for name in fields}
 
-    def _replace(self, seqs: list[int]) -> None:
-        # In this order an interrupt can leak a sequence, but never leave a freed one listed.
-        unused = set(self.seqs) - set(seqs)
-        self.seqs[:] = seqs
-        _free_all(unused)
+    def _make(self, function: Callable[..., int], *arguments: object) -> int:
+        seq = ctypes.c_void_p()
+        self._owned.append(seq)
+        check(function(*arguments, seq))
+        return seq.value or 0
+
+    def _free_unused(self) -> None:
+        used = set(self.seqs)
+        for index in reversed(range(len(self._owned))):
+            if self._owned[index].value not in used:
+                lib.kvp_seq_free(self._owned.pop(index))
 
 
 def _stats(seq: int) -> _abi.SeqStats:
     stats = _abi.SeqStats()
     check(lib.kvp_seq_stats(seq, stats))
     return stats
-
-
-def _free_all(seqs: Iterable[int]) -> None:
-    for seq in seqs:
-        lib.kvp_seq_free(seq)
-
-
-def _fork_all(seqs: Sequence[int]) -> list[int]:
-    forks: list[int] = []
-    try:
-        for seq in seqs:
-            fork = ctypes.c_void_p()
-            check(lib.kvp_seq_fork(seq, fork))
-            forks.append(fork.value or 0)
-    except BaseException:
-        _free_all(forks)
-        raise
-    return forks
