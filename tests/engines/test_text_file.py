@@ -25,6 +25,10 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
     assert read(tmp_path, (TEXT + "\n").replace("\n", newline).encode(encoding)) == TEXT
 
 
+def test_only_blank_lines_at_the_end_are_dropped(tmp_path):
+    assert read(tmp_path, b"\n one \n\ntwo \n  \n\t\x1a") == "\n one \n\ntwo "
+
+
 def test_a_guess_is_announced_and_can_be_overruled(tmp_path, capsys):
     assert read(tmp_path, "łódź".encode("cp1250"), "cp1250") == "łódź"
     assert not capsys.readouterr().err

@@ -36,7 +36,9 @@ def read_text(path: str, encoding: str | None = None) -> str:
         if data.startswith(magic):
             raise InvalidArgumentError(f"{name} is {kind}; save it as plain text")
     text = _decode(name, data, encoding or _detect(name, data))
-    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\n\x1a\0")
+    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
+    end = text.find("\n", len(text.rstrip()))
+    text = text if end < 0 else text[:end]
     if "\0" in text:
         raise InvalidArgumentError(
             f"{name} holds NUL characters: it is not text, or it needs --encoding"
