@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from kvpager import InvalidArgumentError
+from kvpager import InvalidArgumentError, UnsupportedError
 from kvpager.transformers import PagedCache
 from support import (
     WINDOW,
@@ -208,3 +208,19 @@ def test_a_checkpoints_cache_defaults_give_way(llama):
     assert_same_generation(generate(llama, ids, PagedCache(llama)), expected)
     with pytest.raises(InvalidArgumentError, match="use_cache"):
         generate(llama, ids, PagedCache(llama), use_cache=False)
+
+
+def test_the_first_cache_for_a_class_may_be_made_inside_the_call():
+    model, ids = tiny_model("olmo"), random_ids(1, 40)  # a class that no other test uses
+    passes = record_passes(model)
+    model.generate(ids, cache=PagedCache(model, chunk_tokens=30), max_new_tokens=1)
+    assert passes[-2:] == [(1, 30), (1, 10)]
+
+
+def test_a_prompt_that_escapes_comparison_is_refused(llama):
+    prepare = llama.prepare_inputs_for_generation.__wrapped__
+    llama.prepare_inputs_for_generation = prepare.__get__(llama)
+    cache = PagedCache(llama)
+    assert_generates_alike(llama, cache, random_ids(1, 20))
+    with pytest.raises(UnsupportedError, match="prepare_inputs_for_generation"):
+        generate(llama, random_ids(1, 40, seed=1), cache)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 
 from ..errors import InvalidArgumentError, UnsupportedError
 from . import _dispatch
@@ -51,15 +51,15 @@ class HookedCache(Cache):
 def install(model: PreTrainedModel) -> None:
     with _install_lock:
         _dispatch.install()
-        _wrap(type(model), "generate", _generate)
         _wrap(type(model), "prepare_inputs_for_generation", _prepare_inputs)
         for module in model, model.base_model:
             _wrap(type(module), "forward", _forward)
 
 
 def _wrap(cls: type, name: str, handler: Function) -> None:
-    if original := getattr(cls, name, None):
-        setattr(cls, name, _dispatch.wrap_once(original, handler))
+    original = getattr(cls, name, None)
+    if original and (wrapper := _dispatch.wrap_once(original, handler)) is not original:
+        setattr(cls, name, wrapper)
 
 
 def _find_cache(*arguments: object) -> HookedCache | None:
@@ -102,6 +102,12 @@ def _paged_forward(
     with _serving(model, cache):
         inputs = dict(zip(_parameter_names(original), args, strict=False)) | kwargs
         check_inputs(model, inputs)
+        prompt, cache._prompt = cache._prompt, None
+        if prompt and not prompt.continues and cache._store.committed_length():
+            raise UnsupportedError(
+                "its prepare_inputs_for_generation was replaced, so the prompt cannot be compared "
+                "with the cache; import kvpager.transformers before wrapping the model"
+            )
         return run_step(cache._store, forward, inputs)
 
 
@@ -112,7 +118,7 @@ def _parameter_names(method: Function) -> list[str]:
 
 def _generate(original: Function, model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     cache = _find_cache(*kwargs.values())
-    # A subclass's generate() may call its parent's, which is wrapped too.
+    # A custom decoding method may call generate() again.
     if cache is None or cache._generating == threading.get_ident():
         return original(model, *args, **kwargs)
     given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
@@ -198,3 +204,9 @@ def _prepare_inputs(
             nr_wanted=None if wants_all else nr_drafted + 1,
             chunk_tokens=prompt.chunk_tokens,
         )
+
+
+# Not left to install(): `model.generate(cache=PagedCache(model))` looks the method up before it
+# makes the cache, and adapter libraries keep a bound prepare_inputs_for_generation.
+_wrap(GenerationMixin, "generate", _generate)
+_wrap(GenerationMixin, "prepare_inputs_for_generation", _prepare_inputs)

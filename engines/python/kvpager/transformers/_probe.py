@@ -158,7 +158,7 @@ def measure(model: PreTrainedModel) -> Geometry:
     try:
         with (
             torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
+            torch.random.fork_rng(devices=[], enabled=model.training),
             torch.autocast("cpu", enabled=False),
         ):
             _dispatch.run(probe, model.forward, **inputs)
