@@ -43,7 +43,9 @@ $(BUILD)/obj/%.o: %.c Makefile
 	@echo "  CC $<"
 	@$(CC) $(CPPFLAGS) $(ALL_CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
-$(call objects,$(AVX2_SOURCES)): FILE_FLAGS := $(AVX2_FLAGS)
+# The kernels count on the vectorizer, which -O2 holds back.
+$(call objects,$(wildcard kernels/*.c kernels/*/*.c)): FILE_FLAGS := -O3
+$(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
 $(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))
 	@mkdir -p $(@D)

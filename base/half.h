@@ -35,33 +35,38 @@ static inline uint16_t kvp_float_to_bf16(float value)
 	return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+/* Both f16 conversions work out every case and then choose, so that loops vectorize. */
+static inline uint32_t kvp_choose(int condition, uint32_t if_true, uint32_t if_false)
+{
+	uint32_t mask = -(uint32_t)condition;
+
+	return (if_true & mask) | (if_false & ~mask);
+}
+
 static inline float kvp_f16_to_float(uint16_t half)
 {
 	uint32_t sign = (uint32_t)(half & 0x8000) << 16;
-	uint32_t magnitude = half & 0x7fff;
+	int32_t magnitude = half & 0x7fff;
+	uint32_t subnormal = kvp_float_bits((float)magnitude * 0x1p-24f);
+	uint32_t normal = (magnitude << 13) + ((127 - 15) << 23);
+	uint32_t not_finite = kvp_choose(magnitude >= 0x7c00, 0x7f800000, 0);
 
-	if (magnitude >= 0x7c00)
-		return kvp_float_from_bits(sign | 0x7f800000 | magnitude << 13);
-	if (magnitude < 0x400)
-		return kvp_float_from_bits(sign | kvp_float_bits((float)magnitude * 0x1p-24f));
-	return kvp_float_from_bits(sign | ((magnitude << 13) + ((127 - 15) << 23)));
+	return kvp_float_from_bits(sign | not_finite |
+				   kvp_choose(magnitude < 0x400, subnormal, normal));
 }
 
 static inline uint16_t kvp_float_to_f16(float value)
 {
 	uint32_t sign = kvp_float_bits(value) >> 16 & 0x8000;
 	uint32_t magnitude = kvp_float_bits(value) & 0x7fffffff;
-
-	if (magnitude > 0x7f800000)
-		return (uint16_t)(sign | 0x7e00);
-	if (magnitude >= kvp_float_bits(65520.0f))
-		return (uint16_t)(sign | 0x7c00);
 	/* Floats near 0.5 are spaced like f16 subnormals, so the addition does the rounding. */
-	if (magnitude < kvp_float_bits(0x1p-14f))
-		return (uint16_t)(sign | (kvp_float_bits(kvp_float_from_bits(magnitude) + 0.5f) -
-					  kvp_float_bits(0.5f)));
-	magnitude += 0xfff + (magnitude >> 13 & 1);
-	return (uint16_t)(sign | (magnitude - ((127 - 15) << 23)) >> 13);
+	uint32_t subnormal =
+		kvp_float_bits(kvp_float_from_bits(magnitude) + 0.5f) - kvp_float_bits(0.5f);
+	uint32_t normal = (magnitude + 0xfff + (magnitude >> 13 & 1) - ((127 - 15) << 23)) >> 13;
+	uint32_t half = kvp_choose(magnitude < kvp_float_bits(0x1p-14f), subnormal, normal);
+
+	half = kvp_choose(magnitude >= kvp_float_bits(65520.0f), 0x7c00, half);
+	return (uint16_t)(sign | kvp_choose(magnitude > 0x7f800000, 0x7e00, half));
 }
 
 #endif

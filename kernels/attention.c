@@ -31,8 +31,8 @@ struct task {
 	/* Every row sees these positions. */
 	uint32_t common_first;
 	uint32_t common_end;
-	_Alignas(64) float queries[TILE_ROWS * KVP_LAYOUT_MAX_DIM];
-	_Alignas(64) float weights[KVP_BLOCK_ROWS * KVP_LAYOUT_MAX_TOKENS];
+	_Alignas(64) float queries[TILE_ROWS * KVP_BLOCK_PITCH];
+	_Alignas(64) float weights[KVP_BLOCK_ROWS * KVP_BLOCK_PITCH];
 };
 
 uint32_t kvp_attn_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
@@ -64,7 +64,7 @@ static void load_rows(struct task *task)
 	for (uint32_t r = 0; r < task->nr_rows; r++) {
 		uint32_t query = (task->first_row + r) / attn->group;
 		uint32_t head = (task->first_row + r) % attn->group;
-		float *row = task->queries + r * key_dim;
+		float *row = task->queries + r * KVP_BLOCK_PITCH;
 
 		kvp_convert(row, KVP_FORMAT_F32, kvp_rows_at(unit->queries, query, head).data,
 			    unit->queries.format, key_dim);
@@ -88,18 +88,18 @@ static void reset_state(const struct task *task)
 		task->state[r * pitch + attn->layout.value_pitch + KVP_STATE_MAX] = -FLT_MAX;
 }
 
-/* Four chains, so that the additions do not wait for each other. */
-static float sum_floats(const float *values, uint32_t nr_values)
+/* Eight chains, which the compiler may put side by side. */
+static float sum_floats(const float *values, size_t nr_values)
 {
-	float sums[4] = { 0 };
-	uint32_t i = 0;
+	float sums[8] = { 0 };
 
-	for (; i + 4 <= nr_values; i += 4)
-		for (int j = 0; j < 4; j++)
-			sums[j] += values[i + j];
-	for (; i < nr_values; i++)
-		sums[0] += values[i];
-	return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+	for (; nr_values >= 8; values += 8, nr_values -= 8)
+		for (size_t i = 0; i < 8; i++)
+			sums[i] += values[i];
+	for (size_t i = 0; i < nr_values; i++)
+		sums[i] += values[i];
+	return ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
+	       ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
 
 static void record_mass(const struct task *task, const struct kvp_block *block, uint32_t first_row,
@@ -112,7 +112,7 @@ static void record_mass(const struct task *task, const struct kvp_block *block, 
 	for (uint32_t r = 0; r < block->nr_rows; r++) {
 		float *record =
 			kvp_row_record(attn, task->unit, task->first_row + first_row + r, page);
-		const float *weights = block->weights + r * page_tokens + block->first_slot;
+		const float *weights = block->weights + r * KVP_BLOCK_PITCH + block->first_slot;
 
 		record[KVP_RECORD_MAX] = block->state[r * kvp_state_pitch(attn) +
 						      attn->layout.value_pitch + KVP_STATE_MAX];
@@ -164,12 +164,13 @@ static void attend_page(struct task *task, struct kvp_block *block, uint32_t pag
 			block->nr_rows = nr_left <= KVP_BLOCK_ROWS ?
 						 nr_left :
 						 kvp_min(KVP_BLOCK_ROWS, (nr_left + 1) / 2);
-			block->queries = task->queries + row * attn->layout.key_dim;
+			block->queries = task->queries + row * KVP_BLOCK_PITCH;
 			block->state = task->state + row * kvp_state_pitch(attn);
 			if (block->first_slot < block->end_slot)
 				task->job->kernel->update(block);
 			if (kvp_record_floats(attn, task->unit))
 				record_mass(task, block, row, page);
+			block->prefetch = NULL;
 			row += block->nr_rows;
 		}
 	}
@@ -184,6 +185,53 @@ static uint32_t lane_page(const struct kvp_attn_unit *unit, uint32_t lane, uint3
 	return nr_skipped ? unit->first_page + (span + nr_skipped) * SPAN_PAGES : page;
 }
 
+/* The page after @page in the same lane. */
+static uint32_t next_in_lane(const struct kvp_attn_unit *unit, uint32_t page)
+{
+	page++;
+	return (page - unit->first_page) % SPAN_PAGES ? page :
+							page + (unit->nr_lanes - 1) * SPAN_PAGES;
+}
+
+/*
+ * While a page is read, each of the next few gives a part, the nearest its
+ * last. Every page is thus one long stream, however the pages are scattered.
+ */
+static void attend_lane(struct task *task, const struct kvp_attn_piece *piece, uint32_t page)
+{
+	const struct kvp_attn *attn = task->job->attn;
+	const uint32_t end = piece->first_page + piece->nr_pages;
+	uint32_t coming[KVP_PREFETCH_STREAMS + 1] = { page };
+	const char *parts[KVP_PREFETCH_STREAMS];
+	struct kvp_block block = {
+		.layout = &attn->layout,
+		.softcap = attn->softcap * KVP_LOG2_E,
+		.weights = task->weights,
+	};
+
+	for (int i = 1; i < KVP_PREFETCH_STREAMS; i++)
+		coming[i] = next_in_lane(task->unit, coming[i - 1]);
+	while ((page = coming[0]) < end) {
+		coming[KVP_PREFETCH_STREAMS] =
+			next_in_lane(task->unit, coming[KVP_PREFETCH_STREAMS - 1]);
+		for (int i = 0; i < KVP_PREFETCH_STREAMS; i++) {
+			const struct kvp_page_ref *ref;
+
+			coming[i] = coming[i + 1];
+			ref = &piece->pages[(coming[i] < end ? coming[i] : page) -
+					    piece->first_page];
+			parts[i] = (char *)ref->data + kvp_page_bytes(&attn->layout, ref->format) /
+							       KVP_PREFETCH_STREAMS *
+							       (KVP_PREFETCH_STREAMS - 1 - i);
+		}
+		block.page = &piece->pages[page - piece->first_page];
+		block.prefetch = parts;
+		__builtin_prefetch(
+			&piece->pages[kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page]);
+		attend_page(task, &block, page);
+	}
+}
+
 static size_t tasks_in(const struct kvp_attn *attn, const struct kvp_attn_piece *piece)
 {
 	return kvp_div_up(kvp_unit_rows(attn, piece->unit), TILE_ROWS) * piece->unit->nr_lanes;
@@ -194,15 +242,9 @@ static void run_task(const struct job *job, const struct kvp_attn_piece *piece, 
 	const struct kvp_attn_unit *unit = piece->unit;
 	uint32_t lane = index % unit->nr_lanes;
 	uint32_t page = lane_page(unit, lane, piece->first_page);
-	uint32_t end = piece->first_page + piece->nr_pages;
 	struct task task;
-	struct kvp_block block = {
-		.layout = &job->attn->layout,
-		.softcap = job->attn->softcap * KVP_LOG2_E,
-		.weights = task.weights,
-	};
 
-	if (page >= end)
+	if (page >= piece->first_page + piece->nr_pages)
 		return;
 	task.job = job;
 	task.unit = unit;
@@ -213,14 +255,7 @@ static void run_task(const struct job *job, const struct kvp_attn_piece *piece, 
 	if (page == lane_page(unit, lane, unit->first_page))
 		reset_state(&task);
 
-	while (page < end) {
-		uint32_t next = lane_page(unit, lane, page + 1);
-
-		block.page = &piece->pages[page - piece->first_page];
-		block.next_page = next < end ? piece->pages[next - piece->first_page].data : NULL;
-		attend_page(&task, &block, page);
-		page = next;
-	}
+	attend_lane(&task, piece, page);
 }
 
 static void run_tasks(void *arg)

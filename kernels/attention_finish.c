@@ -19,6 +19,12 @@ struct total {
 	float sum;
 };
 
+static void add_scaled(float *restrict to, const float *restrict from, float factor, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		to[i] += factor * from[i];
+}
+
 /* Adds the row's unnormalized output to @output. */
 static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 				size_t row, float *restrict output)
@@ -40,23 +46,9 @@ static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_at
 
 		for (uint32_t i = KVP_STATE_SUMS; i < KVP_STATE_MAX; i++)
 			total.sum += share * state[pitch + i];
-		for (size_t d = 0; d < pitch; d += KVP_VALUE_ALIGN)
-			for (size_t i = 0; i < KVP_VALUE_ALIGN; i++)
-				output[d + i] += share * state[d + i];
+		add_scaled(output, state, share, pitch);
 	}
 	return total;
-}
-
-static void add_scaled(float *restrict to, const float *restrict from, float factor, size_t count)
-{
-	size_t i = 0;
-
-	/* A constant trip count is what the compiler vectorizes at -O2. */
-	for (; i + 8 <= count; i += 8)
-		for (size_t j = 0; j < 8; j++)
-			to[i + j] += factor * from[i + j];
-	for (; i < count; i++)
-		to[i] += factor * from[i];
 }
 
 static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row,

@@ -16,6 +16,15 @@
 #include "kernels/page.h"
 
 #define KVP_BLOCK_ROWS 6
+/*
+ * Floats from one row of queries or weights to the next. A constant saves the
+ * inner loop a register for each row; the extra line spreads rows over the cache.
+ */
+#define KVP_BLOCK_PITCH (KVP_LAYOUT_MAX_DIM + 16)
+_Static_assert(KVP_LAYOUT_MAX_TOKENS <= KVP_BLOCK_PITCH, "a row holds a page's weights");
+
+/* One core gets a fifth more out of memory with two streams than with one. Four add little. */
+#define KVP_PREFETCH_STREAMS 2
 
 /* Offsets after a row's value_pitch. A whole cache line keeps rows aligned. */
 #define KVP_STATE_SUMS 0
@@ -26,14 +35,15 @@
 struct kvp_block {
 	const struct kvp_layout *layout;
 	const struct kvp_page_ref *page;
-	const void *next_page; /* worth prefetching, or NULL */
+	/* Parts of later pages, each 1/KVP_PREFETCH_STREAMS of one, to fetch meanwhile; or NULL. */
+	const char *const *prefetch;
 	uint32_t first_slot;
 	uint32_t end_slot; /* above first_slot; other slots may hold anything */
 	uint32_t nr_rows;
 	float softcap; /* in base 2; 0: none */
-	const float *queries; /* [nr_rows][key_dim], scaled */
+	const float *queries; /* [nr_rows][KVP_BLOCK_PITCH], scaled */
 	float *state; /* [nr_rows][value_pitch + KVP_STATE_EXTRA], 32-byte aligned */
-	/* Output [nr_rows][page_tokens]: 2^(logit - max) for the visible slots. */
+	/* Output [nr_rows][KVP_BLOCK_PITCH]: 2^(logit - max) for the visible slots. */
 	float *weights;
 };
 

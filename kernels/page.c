@@ -12,23 +12,27 @@ struct kvp_layout kvp_layout_make(uint32_t page_tokens, uint32_t key_dim, uint32
 				    kvp_round_up(value_dim, KVP_VALUE_ALIGN) };
 }
 
-static inline float element_get(const void *array, enum kvp_format format, size_t i)
+/* A loop for each format, so that each can be vectorized. */
+static void widen(float *restrict to, const uint16_t *restrict from, enum kvp_format format,
+		  size_t nr_elements)
 {
-	if (format == KVP_FORMAT_F32)
-		return ((const float *)array)[i];
 	if (format == KVP_FORMAT_F16)
-		return kvp_f16_to_float(((const uint16_t *)array)[i]);
-	return kvp_bf16_to_float(((const uint16_t *)array)[i]);
+		for (size_t i = 0; i < nr_elements; i++)
+			to[i] = kvp_f16_to_float(from[i]);
+	else
+		for (size_t i = 0; i < nr_elements; i++)
+			to[i] = kvp_bf16_to_float(from[i]);
 }
 
-static inline void element_set(void *array, enum kvp_format format, size_t i, float value)
+static void narrow(uint16_t *restrict to, enum kvp_format format, const float *restrict from,
+		   size_t nr_elements)
 {
-	if (format == KVP_FORMAT_F32)
-		((float *)array)[i] = value;
-	else if (format == KVP_FORMAT_F16)
-		((uint16_t *)array)[i] = kvp_float_to_f16(value);
+	if (format == KVP_FORMAT_F16)
+		for (size_t i = 0; i < nr_elements; i++)
+			to[i] = kvp_float_to_f16(from[i]);
 	else
-		((uint16_t *)array)[i] = kvp_float_to_bf16(value);
+		for (size_t i = 0; i < nr_elements; i++)
+			to[i] = kvp_float_to_bf16(from[i]);
 }
 
 void kvp_convert(void *to, enum kvp_format to_format, const void *from, enum kvp_format from_format,
@@ -36,10 +40,18 @@ void kvp_convert(void *to, enum kvp_format to_format, const void *from, enum kvp
 {
 	if (to_format == from_format) {
 		memcpy(to, from, nr_elements * kvp_format_bytes(to_format));
-		return;
+	} else if (to_format == KVP_FORMAT_F32) {
+		widen(to, from, from_format, nr_elements);
+	} else if (from_format == KVP_FORMAT_F32) {
+		narrow(to, to_format, from, nr_elements);
+	} else {
+		for (size_t i = 0; i < nr_elements; i++) {
+			float value;
+
+			widen(&value, (const uint16_t *)from + i, from_format, 1);
+			narrow((uint16_t *)to + i, to_format, &value, 1);
+		}
 	}
-	for (size_t i = 0; i < nr_elements; i++)
-		element_set(to, to_format, i, element_get(from, from_format, i));
 }
 
 /* Steps count elements. Each branch has a constant size, so the copies are single moves. */

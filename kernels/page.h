@@ -75,13 +75,11 @@ static inline size_t kvp_page_bytes(const struct kvp_layout *layout, enum kvp_fo
 	       kvp_format_bytes(format);
 }
 
-/* The part of @rows that starts at [@token][@head]. Absent rows stay absent. */
+/* The part of @rows that starts at [@token][@head]. */
 static inline struct kvp_rows kvp_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
 {
-	if (rows.data)
-		rows.data =
-			(char *)rows.data + (token * rows.token_stride + head * rows.head_stride) *
-						    (int64_t)kvp_format_bytes(rows.format);
+	rows.data = (char *)rows.data + (token * rows.token_stride + head * rows.head_stride) *
+						(int64_t)kvp_format_bytes(rows.format);
 	return rows;
 }
 

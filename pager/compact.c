@@ -22,11 +22,9 @@ static bool is_oversized(const struct kvp_pager *pager, const struct kvp_arena *
 bool kvp_compact_has_oversized(struct kvp_pager *pager)
 {
 	kvp_list_for_each(class_at, &pager->pool.classes)
-		for_each_arena(
-			at, container_of(class_at, struct kvp_class,
-					 link)) if (is_oversized(pager,
-								 container_of(at, struct kvp_arena,
-									      link))) return true;
+		for_each_arena(at, container_of(class_at, struct kvp_class, link))
+			if (is_oversized(pager, container_of(at, struct kvp_arena, link)))
+				return true;
 	return false;
 }
 
@@ -78,8 +76,7 @@ static struct kvp_arena *choose_victim(struct kvp_pager *pager, struct kvp_class
 	struct kvp_arena *victim = NULL;
 	bool marked = false;
 
-	for_each_arena(at, class)
-	{
+	for_each_arena(at, class) {
 		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
 
 		if (!can_be_emptied(pager, arena) ||

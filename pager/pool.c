@@ -17,11 +17,14 @@ void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend)
 
 void kvp_pool_destroy(struct kvp_pool *pool)
 {
-	while (kvp_pool_release_one(pool, NULL))
-		;
+	kvp_list_for_each_safe(class_at, &pool->classes) {
+		struct kvp_class *class = container_of(class_at, struct kvp_class, link);
+
+		kvp_list_for_each_safe(at, &class->arenas[KVP_ARENAS_EMPTY])
+			kvp_arena_release(pool, container_of(at, struct kvp_arena, link));
+		free(class);
+	}
 	assert(!pool->bytes);
-	kvp_list_for_each_safe(at, &pool->classes)
-		free(container_of(at, struct kvp_class, link));
 }
 
 struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes)

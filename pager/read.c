@@ -15,6 +15,12 @@ struct reader {
 	struct kvp_rows values;
 };
 
+/* Rows that were not asked for stay absent. */
+static struct kvp_rows optional_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
+{
+	return rows.data ? kvp_rows_at(rows, token, head) : rows;
+}
+
 static struct kvp_page_io page_io(const struct reader *reader, const struct kvp_table *table,
 				  uint32_t index)
 {
@@ -28,8 +34,8 @@ static struct kvp_page_io page_io(const struct reader *reader, const struct kvp_
 		.format = ref->format,
 		.first_slot = first - ref->position,
 		.nr_slots = end - first,
-		.keys = kvp_rows_at(reader->keys, first - reader->first_token, head),
-		.values = kvp_rows_at(reader->values, first - reader->first_token, head),
+		.keys = optional_rows_at(reader->keys, first - reader->first_token, head),
+		.values = optional_rows_at(reader->values, first - reader->first_token, head),
 	};
 }
 

@@ -10,89 +10,121 @@
 #include "kernels/avx2/vector.h"
 #include "kernels/kernel.h"
 
+#define GROUP_COLUMNS 16
 #define MAX_VECTORS 4
+#define LINE_BYTES 64
+
+/* Every use has a constant @count, and must be unrolled to keep its arrays in registers. */
+#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (size_t i = 0; (i) < (count); (i)++)
 
 /* out[row][column] (+)= sum over k of left[row][k] * right[k][column] */
 struct product {
-	const float *left;
-	size_t left_pitch;
+	const float *left; /* rows are KVP_BLOCK_PITCH apart */
 	const char *right;
 	size_t right_step_bytes; /* from one k to the next */
-	size_t right_group_bytes; /* from one 16 columns to the next */
+	size_t right_group_bytes; /* from one group of columns to the next */
 	size_t depth;
+	size_t nr_groups;
 	float *out;
 	size_t out_pitch;
-	size_t nr_groups; /* of 16 columns */
-	const char *prefetch; /* as many bytes as @right has are fetched from here */
+	bool accumulate;
 };
 
-KVP_TEMPLATE void multiply_tile(const struct product *p, size_t group, int nr_rows, int nr_vectors,
-				enum kvp_format format, bool accumulate)
+/* Later pages are fetched exactly as fast as this one is read. */
+struct prefetch {
+	const char *streams[KVP_PREFETCH_STREAMS];
+	size_t done_bytes; /* of each */
+	bool wanted;
+};
+
+/* The template's constant arguments. */
+struct tile {
+	enum kvp_format format;
+	size_t nr_rows;
+	size_t nr_vectors;
+};
+
+KVP_TEMPLATE void multiply_add(__m256 (*sums)[MAX_VECTORS], const float *left, const char *right,
+			       size_t group_bytes, struct tile tile)
 {
-	const size_t vector_bytes = 8 * kvp_format_bytes(format);
-	const char *right = p->right + group * p->right_group_bytes;
-	const char *prefetch = p->prefetch + group * p->depth * 2 * vector_bytes;
-	float *out = p->out + group * 16;
-	__m256 sum[KVP_BLOCK_ROWS][MAX_VECTORS];
+	/* Twelve sums leave four registers: the shorter side stays in them, the other passes by. */
+	if (tile.nr_vectors == 2) {
+		__m256 low = kvp_vec_load(right, 0, tile.format);
+		__m256 high = kvp_vec_load(right, 1, tile.format);
 
-#pragma GCC unroll 6
-	for (int r = 0; r < nr_rows; r++)
-#pragma GCC unroll 4
-		for (int v = 0; v < nr_vectors; v++)
-			sum[r][v] = accumulate ? _mm256_loadu_ps(out + r * p->out_pitch + v * 8) :
-						 _mm256_setzero_ps();
+		UNROLLED(r, tile.nr_rows) {
+			__m256 factor = _mm256_broadcast_ss(left + r * KVP_BLOCK_PITCH);
 
-#pragma GCC unroll 2
-	for (size_t k = 0; k < p->depth; k++, right += p->right_step_bytes) {
-		_mm_prefetch(prefetch, _MM_HINT_T0);
-		if (nr_vectors * vector_bytes > 64)
-			_mm_prefetch(prefetch + 64, _MM_HINT_T0);
-		prefetch += nr_vectors * vector_bytes;
-		if (nr_vectors == 2) {
-			__m256 low = kvp_vec_load(right, format);
-			__m256 high = kvp_vec_load(right + vector_bytes, format);
-
-#pragma GCC unroll 6
-			for (int r = 0; r < nr_rows; r++) {
-				__m256 left = _mm256_broadcast_ss(p->left + r * p->left_pitch + k);
-
-				sum[r][0] = _mm256_fmadd_ps(left, low, sum[r][0]);
-				sum[r][1] = _mm256_fmadd_ps(left, high, sum[r][1]);
-			}
-			continue;
+			kvp_vec_accumulate(&sums[r][0], factor, low);
+			kvp_vec_accumulate(&sums[r][1], factor, high);
 		}
-		/* Wide tiles have few rows, so those stay in registers and the columns pass by. */
-#pragma GCC unroll 4
-		for (int v = 0; v < nr_vectors; v++) {
-			__m256 column = kvp_vec_load(right + v / 2 * p->right_group_bytes +
-							     v % 2 * vector_bytes,
-						     format);
-
-#pragma GCC unroll 6
-			for (int r = 0; r < nr_rows; r++)
-				sum[r][v] = _mm256_fmadd_ps(
-					_mm256_set1_ps(p->left[r * p->left_pitch + k]), column,
-					sum[r][v]);
-		}
+		return;
 	}
+	UNROLLED(v, tile.nr_vectors) {
+		__m256 column = kvp_vec_load(right + v / 2 * group_bytes, v % 2, tile.format);
 
-#pragma GCC unroll 6
-	for (int r = 0; r < nr_rows; r++)
-#pragma GCC unroll 4
-		for (int v = 0; v < nr_vectors; v++)
-			_mm256_storeu_ps(out + r * p->out_pitch + v * 8, sum[r][v]);
+		UNROLLED(r, tile.nr_rows)
+			kvp_vec_accumulate(&sums[r][v], _mm256_set1_ps(left[r * KVP_BLOCK_PITCH]),
+					   column);
+	}
 }
 
-KVP_TEMPLATE void multiply(const struct product *p, int nr_rows, enum kvp_format format,
-			   bool accumulate)
+KVP_TEMPLATE void reorder(__m256 (*sums)[MAX_VECTORS], struct tile tile)
+{
+	UNROLLED(r, tile.nr_rows)
+		UNROLLED(pair, tile.nr_vectors / 2)
+			kvp_vec_reorder(&sums[r][2 * pair], tile.format);
+}
+
+KVP_TEMPLATE void multiply_tile(const struct product *p, size_t group, struct prefetch *prefetch,
+				struct tile tile)
+{
+	/* A pass reads one cache line for each stream. */
+	const size_t pass_steps = KVP_PREFETCH_STREAMS * LINE_BYTES /
+				  (tile.nr_vectors * 8 * kvp_format_bytes(tile.format));
+	const float *left = p->left, *end = left + p->depth;
+	const char *right = p->right + group * p->right_group_bytes;
+	float *out = p->out + group * GROUP_COLUMNS;
+	__m256 sums[KVP_BLOCK_ROWS][MAX_VECTORS];
+
+	UNROLLED(r, tile.nr_rows)
+		UNROLLED(v, tile.nr_vectors)
+			sums[r][v] = p->accumulate ?
+					     _mm256_loadu_ps(out + r * p->out_pitch + v * 8) :
+					     _mm256_setzero_ps();
+	if (p->accumulate)
+		reorder(sums, tile);
+	while (left + pass_steps <= end) {
+		UNROLLED(k, pass_steps) {
+			UNROLLED(stream, KVP_PREFETCH_STREAMS)
+				if (stream * pass_steps / KVP_PREFETCH_STREAMS == k)
+					_mm_prefetch(prefetch->streams[stream] +
+							     prefetch->done_bytes,
+						     _MM_HINT_T0);
+			multiply_add(sums, left + k, right, p->right_group_bytes, tile);
+			right += p->right_step_bytes;
+		}
+		left += pass_steps;
+		prefetch->done_bytes += prefetch->wanted ? LINE_BYTES : 0;
+	}
+	for (; left < end; right += p->right_step_bytes)
+		multiply_add(sums, left++, right, p->right_group_bytes, tile);
+	reorder(sums, tile);
+	UNROLLED(r, tile.nr_rows)
+		UNROLLED(v, tile.nr_vectors)
+			_mm256_storeu_ps(out + r * p->out_pitch + v * 8, sums[r][v]);
+}
+
+KVP_TEMPLATE void multiply(const struct product *p, struct prefetch *prefetch,
+			   enum kvp_format format, size_t nr_rows)
 {
 	size_t group = 0;
 
-	/* Two FMA units of latency four need eight independent sums. */
+	/* Two FMA units of latency four need eight independent sums, so few rows go wide. */
 	for (; nr_rows <= 3 && group + 2 <= p->nr_groups; group += 2)
-		multiply_tile(p, group, nr_rows, 4, format, accumulate);
+		multiply_tile(p, group, prefetch, (struct tile){ format, nr_rows, 4 });
 	for (; group < p->nr_groups; group++)
-		multiply_tile(p, group, nr_rows, 2, format, accumulate);
+		multiply_tile(p, group, prefetch, (struct tile){ format, nr_rows, 2 });
 }
 
 static void cap_logits(const struct kvp_block *block, uint32_t first, uint32_t end)
@@ -101,7 +133,7 @@ static void cap_logits(const struct kvp_block *block, uint32_t first, uint32_t e
 	__m256 inverse = _mm256_set1_ps(1 / block->softcap);
 
 	for (uint32_t r = 0; r < block->nr_rows; r++) {
-		float *logits = block->weights + r * block->layout->page_tokens;
+		float *logits = block->weights + r * KVP_BLOCK_PITCH;
 
 		for (uint32_t slot = first; slot < end; slot += 8) {
 			__m256 scaled = _mm256_mul_ps(_mm256_loadu_ps(logits + slot), inverse);
@@ -114,7 +146,7 @@ static void cap_logits(const struct kvp_block *block, uint32_t first, uint32_t e
 static void mask_logits(const struct kvp_block *block, uint32_t first, uint32_t end)
 {
 	for (uint32_t r = 0; r < block->nr_rows; r++) {
-		float *logits = block->weights + r * block->layout->page_tokens;
+		float *logits = block->weights + r * KVP_BLOCK_PITCH;
 
 		for (uint32_t slot = first; slot < block->first_slot; slot++)
 			logits[slot] = -INFINITY;
@@ -124,9 +156,10 @@ static void mask_logits(const struct kvp_block *block, uint32_t first, uint32_t 
 }
 
 /* The sums follow the values, so one pass shrinks both. */
-static void raise_max(float *state, size_t value_pitch, __m256 max)
+static void raise_max(float *state, size_t value_pitch, __m256 top)
 {
 	float *old_max = state + value_pitch + KVP_STATE_MAX;
+	__m256 max = kvp_vec_max(top);
 	__m256 shrink = kvp_vec_exp2(_mm256_sub_ps(_mm256_broadcast_ss(old_max), max));
 
 	for (float *at = state; at < old_max; at += 8)
@@ -134,90 +167,102 @@ static void raise_max(float *state, size_t value_pitch, __m256 max)
 	*old_max = _mm256_cvtss_f32(max);
 }
 
-/* Turns one row's logits, whole tiles of them, into weights. */
-static inline void weigh(float *weights, size_t nr_slots, float *state, size_t value_pitch)
+/* Turns logits, whole tiles of them, into weights. Rows go side by side, to hide latency. */
+KVP_TEMPLATE void weigh(const struct kvp_block *block, size_t first, size_t end, size_t nr_rows)
 {
-	float *sums = state + value_pitch + KVP_STATE_SUMS;
-	__m256 max = _mm256_broadcast_ss(state + value_pitch + KVP_STATE_MAX);
-	__m256 top = max;
-	__m256 sum = _mm256_setzero_ps();
+	const size_t value_pitch = block->layout->value_pitch;
+	const size_t state_pitch = value_pitch + KVP_STATE_EXTRA;
+	float *const weights = block->weights, *const extra = block->state + value_pitch;
+	__m256 tops[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS];
+	int risen[KVP_BLOCK_ROWS], any_risen = 0;
 
-	for (size_t slot = 0; slot < nr_slots; slot += 16)
-		top = _mm256_max_ps(_mm256_max_ps(_mm256_loadu_ps(weights + slot),
-						  _mm256_loadu_ps(weights + slot + 8)),
-				    top);
+	UNROLLED(r, nr_rows)
+		tops[r] = _mm256_broadcast_ss(extra + r * state_pitch + KVP_STATE_MAX);
+	for (size_t slot = first; slot < end; slot += 8)
+		UNROLLED(r, nr_rows)
+			tops[r] = _mm256_max_ps(
+				_mm256_loadu_ps(weights + r * KVP_BLOCK_PITCH + slot), tops[r]);
+	UNROLLED(r, nr_rows) {
+		__m256 max = _mm256_broadcast_ss(extra + r * state_pitch + KVP_STATE_MAX);
+
+		any_risen |= risen[r] = _mm256_movemask_ps(_mm256_cmp_ps(tops[r], max, _CMP_GT_OQ));
+		sums[r] = _mm256_setzero_ps();
+	}
 	/* Rare after the first pages, so the horizontal maximum is off the usual path. */
-	if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(top, max, _CMP_GT_OQ)), 0)) {
-		max = kvp_vec_max(top);
-		raise_max(state, value_pitch, max);
-	}
-	for (size_t slot = 0; slot < nr_slots; slot += 16) {
-		__m256 low = kvp_vec_exp2(_mm256_sub_ps(_mm256_loadu_ps(weights + slot), max));
-		__m256 high = kvp_vec_exp2(_mm256_sub_ps(_mm256_loadu_ps(weights + slot + 8), max));
+	if (__builtin_expect(any_risen, 0))
+		UNROLLED(r, nr_rows)
+			if (risen[r])
+				raise_max(block->state + r * state_pitch, value_pitch, tops[r]);
 
-		_mm256_storeu_ps(weights + slot, low);
-		_mm256_storeu_ps(weights + slot + 8, high);
-		sum = _mm256_add_ps(sum, _mm256_add_ps(low, high));
+	for (size_t slot = first; slot < end; slot += 8) {
+		UNROLLED(r, nr_rows) {
+			float *at = weights + r * KVP_BLOCK_PITCH + slot;
+			__m256 max = _mm256_broadcast_ss(extra + r * state_pitch + KVP_STATE_MAX);
+			__m256 weight = kvp_vec_exp2(_mm256_sub_ps(_mm256_loadu_ps(at), max));
+
+			_mm256_storeu_ps(at, weight);
+			sums[r] = _mm256_add_ps(sums[r], weight);
+		}
 	}
-	_mm256_store_ps(sums, _mm256_add_ps(_mm256_load_ps(sums), sum));
+	UNROLLED(r, nr_rows) {
+		float *total = extra + r * state_pitch + KVP_STATE_SUMS;
+
+		_mm256_store_ps(total, _mm256_add_ps(_mm256_load_ps(total), sums[r]));
+	}
 }
 
-KVP_TEMPLATE void update_rows(const struct kvp_block *block, int nr_rows, enum kvp_format format)
+KVP_TEMPLATE void update_rows(const struct kvp_block *block, enum kvp_format format, size_t nr_rows)
 {
 	const struct kvp_layout layout = *block->layout;
 	const size_t element_bytes = kvp_format_bytes(format);
-	const size_t value_offset = kvp_value_offset(&layout, format);
-	const size_t state_pitch = layout.value_pitch + KVP_STATE_EXTRA;
-	const char *page = block->page->data;
-	const char *next = block->next_page ? block->next_page : page;
+	const char *keys = block->page->data, *values = keys + kvp_value_offset(&layout, format);
 	const uint32_t first = block->first_slot & -KVP_TILE_TOKENS;
 	const uint32_t end = (block->end_slot + KVP_TILE_TOKENS - 1) & -KVP_TILE_TOKENS;
+	struct prefetch prefetch = { .wanted = block->prefetch };
 	const struct product logits = {
 		.left = block->queries,
-		.left_pitch = layout.key_dim,
-		.right = page + first * layout.key_dim * element_bytes,
+		.right = keys + first * layout.key_dim * element_bytes,
 		.right_step_bytes = KVP_TILE_TOKENS * element_bytes,
 		.right_group_bytes = KVP_TILE_TOKENS * element_bytes * layout.key_dim,
 		.depth = layout.key_dim,
+		.nr_groups = (end - first) / GROUP_COLUMNS,
 		.out = block->weights + first,
-		.out_pitch = layout.page_tokens,
-		.nr_groups = (end - first) / KVP_TILE_TOKENS,
-		.prefetch = next,
+		.out_pitch = KVP_BLOCK_PITCH,
 	};
-	const struct product values = {
+	const struct product outputs = {
 		.left = block->weights + block->first_slot,
-		.left_pitch = layout.page_tokens,
-		.right = page + value_offset +
-			 block->first_slot * layout.value_pitch * element_bytes,
+		.right = values + block->first_slot * layout.value_pitch * element_bytes,
 		.right_step_bytes = layout.value_pitch * element_bytes,
-		.right_group_bytes = KVP_VALUE_ALIGN * element_bytes,
+		.right_group_bytes = GROUP_COLUMNS * element_bytes,
 		.depth = block->end_slot - block->first_slot,
+		.nr_groups = layout.value_pitch / GROUP_COLUMNS,
 		.out = block->state,
-		.out_pitch = state_pitch,
-		.nr_groups = layout.value_pitch / KVP_VALUE_ALIGN,
-		.prefetch = next + value_offset,
+		.out_pitch = layout.value_pitch + KVP_STATE_EXTRA,
+		.accumulate = true,
 	};
 
-	multiply(&logits, nr_rows, format, false);
+	UNROLLED(stream, KVP_PREFETCH_STREAMS)
+		prefetch.streams[stream] = block->prefetch ? block->prefetch[stream] : keys;
+	multiply(&logits, &prefetch, format, nr_rows);
 	if (block->softcap)
 		cap_logits(block, first, end);
-	if (end - first != values.depth)
+	if (end - first != outputs.depth)
 		mask_logits(block, first, end);
-	for (int r = 0; r < nr_rows; r++)
-		weigh(logits.out + r * logits.out_pitch, end - first, values.out + r * state_pitch,
-		      layout.value_pitch);
-	multiply(&values, nr_rows, format, true);
+	weigh(block, first, end, nr_rows);
+	multiply(&outputs, &prefetch, format, nr_rows);
 }
 
-#define DEFINE_UPDATE(format, rows) \
-	static void update_##format##_##rows(const struct kvp_block *block) \
-	{ \
-		update_rows(block, rows, KVP_FORMAT_##format); \
-	}
-#define LIST_UPDATE(format, rows) [KVP_FORMAT_##format][rows] = update_##format##_##rows,
+/* clang-format off */
 #define EACH_ROW_COUNT(X, format) \
 	X(format, 1) X(format, 2) X(format, 3) X(format, 4) X(format, 5) X(format, 6)
 #define EACH_UPDATE(X) EACH_ROW_COUNT(X, F32) EACH_ROW_COUNT(X, F16) EACH_ROW_COUNT(X, BF16)
+/* clang-format on */
+#define LIST_UPDATE(format, rows) [KVP_FORMAT_##format][rows] = update_##format##_##rows,
+#define DEFINE_UPDATE(format, rows) \
+	static void update_##format##_##rows(const struct kvp_block *block) \
+	{ \
+		update_rows(block, KVP_FORMAT_##format, rows); \
+	}
 
 EACH_UPDATE(DEFINE_UPDATE)
 

@@ -9,20 +9,45 @@
 /* For functions whose constant arguments choose the code. */
 #define KVP_TEMPLATE static inline __attribute__((always_inline))
 
-KVP_TEMPLATE __m256 kvp_vec_load(const char *from, enum kvp_format format)
+/*
+ * Half @half of the 16 elements at @from. Interleaving bf16 with zeros widens
+ * it in one instruction, but swaps the two middle quarters of the 16.
+ */
+KVP_TEMPLATE __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format format)
 {
-	/* Broadcasting is free in the load unit, which leaves bf16 one shuffle from f32. */
-	const __m256i widen =
-		_mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8,
-				 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-	__m128i halves;
+	const __m256i zero = _mm256_setzero_si256();
+	__m256i all;
 
 	if (format == KVP_FORMAT_F32)
-		return _mm256_loadu_ps((const float *)from);
-	halves = _mm_loadu_si128((const __m128i *)from);
+		return _mm256_loadu_ps((const float *)from + half * 8);
 	if (format == KVP_FORMAT_F16)
-		return _mm256_cvtph_ps(halves);
-	return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), widen));
+		return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + half));
+	all = _mm256_loadu_si256((const __m256i *)from);
+	return _mm256_castsi256_ps(half ? _mm256_unpackhi_epi16(zero, all) :
+					  _mm256_unpacklo_epi16(zero, all));
+}
+
+/* Changes 16 floats to or from the order in which @format loads. */
+KVP_TEMPLATE void kvp_vec_reorder(__m256 *pair, enum kvp_format format)
+{
+	__m256 low = pair[0];
+
+	if (format == KVP_FORMAT_BF16) {
+		pair[0] = _mm256_permute2f128_ps(low, pair[1], 0x20);
+		pair[1] = _mm256_permute2f128_ps(low, pair[1], 0x31);
+	}
+}
+
+/*
+ * *@sum += @a * @b, in place and in order. Given the intrinsic, GCC reorders an
+ * unrolled loop and copies its sums between registers, which costs 6%.
+ */
+KVP_TEMPLATE void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
+{
+	__m256 result = *sum;
+
+	__asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(result) : "x"(a), "x"(b));
+	*sum = result;
 }
 
 /* The largest element, in every element. */

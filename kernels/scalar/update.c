@@ -18,14 +18,14 @@ static void score(const struct kvp_block *block)
 	for (io.first_slot = block->first_slot; io.first_slot < block->end_slot; io.first_slot++) {
 		kvp_page_load(layout, &io);
 		for (uint32_t r = 0; r < block->nr_rows; r++) {
-			const float *query = block->queries + r * layout->key_dim;
+			const float *query = block->queries + r * KVP_BLOCK_PITCH;
 			float logit = 0;
 
 			for (uint32_t d = 0; d < layout->key_dim; d++)
 				logit += query[d] * key[d];
 			if (block->softcap)
 				logit = block->softcap * tanhf(logit / block->softcap);
-			block->weights[r * layout->page_tokens + io.first_slot] = logit;
+			block->weights[r * KVP_BLOCK_PITCH + io.first_slot] = logit;
 		}
 	}
 }
@@ -64,12 +64,11 @@ static void update(const struct kvp_block *block)
 
 	score(block);
 	for (uint32_t r = 0; r < block->nr_rows; r++)
-		weigh(block, block->weights + r * layout->page_tokens,
-		      block->state + r * state_floats);
+		weigh(block, block->weights + r * KVP_BLOCK_PITCH, block->state + r * state_floats);
 	for (io.first_slot = block->first_slot; io.first_slot < block->end_slot; io.first_slot++) {
 		kvp_page_load(layout, &io);
 		for (uint32_t r = 0; r < block->nr_rows; r++) {
-			float weight = block->weights[r * layout->page_tokens + io.first_slot];
+			float weight = block->weights[r * KVP_BLOCK_PITCH + io.first_slot];
 			float *state = block->state + r * state_floats;
 
 			for (uint32_t d = 0; d < layout->value_dim; d++)

@@ -11,7 +11,12 @@
 
 #define PIECE_BYTES (2 * MIB)
 #define LINE_BYTES 64
-#define NR_STREAMS 1
+/*
+ * One core reads half as fast again from four places at once as from one.
+ * An odd distance keeps them out of each other's cache sets.
+ */
+#define NR_STREAMS 4
+#define STREAM_BYTES (PIECE_BYTES / NR_STREAMS - 9 * LINE_BYTES)
 
 void *kvp_huge_alloc(uint64_t len_bytes)
 {
@@ -44,11 +49,10 @@ static uint64_t read_piece(const char *piece)
 {
 	uint64_t sum = 0, word;
 
-	for (size_t at = 0; at < PIECE_BYTES / NR_STREAMS; at += LINE_BYTES) {
+	for (size_t at = 0; at < STREAM_BYTES; at += LINE_BYTES) {
 #pragma GCC unroll 8
 		for (size_t stream = 0; stream < NR_STREAMS; stream++) {
-			memcpy(&word, piece + stream * (PIECE_BYTES / NR_STREAMS) + at,
-			       sizeof(word));
+			memcpy(&word, piece + stream * STREAM_BYTES + at, sizeof(word));
 			sum += word;
 		}
 	}
@@ -75,6 +79,6 @@ int kvp_memory_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 	reader->end_piece += KVP_BURST_BYTES / PIECE_BYTES;
 	kvp_execute(&executor, read_pieces, reader, reader->nr_threads);
 	*elapsed_ns = kvp_now_ns() - start_ns;
-	*bytes = KVP_BURST_BYTES;
+	*bytes = KVP_BURST_BYTES / PIECE_BYTES * NR_STREAMS * STREAM_BYTES;
 	return 0;
 }
