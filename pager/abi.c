@@ -6,10 +6,6 @@
 
 #include "base/util.h"
 
-/* Anything outside these is an unset field, not another version. */
-#define MIN_STRUCT_BYTES 8
-#define MAX_STRUCT_BYTES 4096
-
 static_assert((int)KVP_F32 == KVP_FORMAT_F32 && (int)KVP_F16 == KVP_FORMAT_F16 &&
 		      (int)KVP_BF16 == KVP_FORMAT_BF16,
 	      "a dtype is also the number of its lossless format");
@@ -23,7 +19,7 @@ static int size_of(const void *theirs, const char *name, uint32_t *size)
 	if (err)
 		return err;
 	memcpy(size, theirs, sizeof(*size));
-	if (*size < MIN_STRUCT_BYTES || *size > MAX_STRUCT_BYTES || *size % sizeof(uint32_t))
+	if (*size < KVP_ABI_MIN_BYTES || *size > KVP_ABI_MAX_BYTES || *size % sizeof(uint32_t))
 		return kvp_fail(-EINVAL, "%s.size is %u; set it to the size of the struct", name,
 				*size);
 	return 0;

@@ -8,6 +8,10 @@
 #include "kernels/page.h"
 #include "pager/kvpager.h"
 
+/* A size outside these is an unset field, not another version of a struct. */
+#define KVP_ABI_MIN_BYTES 8
+#define KVP_ABI_MAX_BYTES 4096
+
 /* None of these needs a lock. @name is what an error message calls the argument. */
 
 static inline int kvp_abi_require(const void *pointer, const char *name)

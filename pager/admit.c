@@ -51,22 +51,37 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 	}
 }
 
+static void install_budget(struct kvp_pager *pager, uint64_t ram_bytes, uint64_t arena_bytes)
+{
+	pager->budget_bytes = ram_bytes;
+	pager->pool.arena_bytes = arena_bytes;
+	kvp_budget_plan(pager);
+}
+
+static int try_budget(struct kvp_pager *pager, uint64_t ram_bytes, uint64_t arena_bytes)
+{
+	int err;
+
+	install_budget(pager, ram_bytes, arena_bytes);
+	err = kvp_budget_admit(pager, &(struct kvp_demand){ 0 });
+	return err ? err : kvp_room_wait(pager, &(struct kvp_need){ .resized_arenas = true });
+}
+
 static int change_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 {
+	uint64_t arena_bytes = kvp_budget_arena_bytes(ram_bytes), former_arena_bytes;
 	int err;
 
 	while (pager->former_budget_bytes)
 		kvp_pager_sleep(pager);
 	pager->former_budget_bytes = pager->budget_bytes;
-	pager->budget_bytes = ram_bytes;
-	kvp_budget_plan(pager);
-	err = kvp_budget_admit(pager, &(struct kvp_demand){ 0 });
-	if (!err)
-		err = kvp_room_wait(pager, &(struct kvp_need){ .resized_arenas = true });
-	if (err) {
-		pager->budget_bytes = pager->former_budget_bytes;
-		kvp_budget_plan(pager);
-	}
+	former_arena_bytes = pager->pool.arena_bytes;
+	err = try_budget(pager, ram_bytes, arena_bytes);
+	/* Larger arenas can take more slack than a slightly larger budget brings. */
+	if (err && arena_bytes > former_arena_bytes)
+		err = try_budget(pager, ram_bytes, former_arena_bytes);
+	if (err)
+		install_budget(pager, pager->former_budget_bytes, former_arena_bytes);
 	pager->former_budget_bytes = 0;
 	return err;
 }

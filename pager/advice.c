@@ -28,11 +28,12 @@ static int page_out(struct kvp_seq *seq)
 		const struct kvp_table *table = &seq->tables[stream];
 
 		for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
-			while (is_outgoing(table->pages[i])) {
+			while (!err && is_outgoing(table->pages[i])) {
 				kvp_transfers_start(pager);
 				if (kvp_writeback_stuck(pager))
-					return kvp_writeback_error(pager);
-				kvp_pager_sleep(pager);
+					err = kvp_swap_space_unstick(pager);
+				else
+					kvp_pager_sleep(pager);
 			}
 		}
 	}

@@ -171,19 +171,18 @@ static int set_statuses(const struct kvp_batch *batch, int err)
 int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items, uint32_t nr_items)
 {
 	struct kvp_batch batch = { .items = (char *)items, .nr_items = nr_items };
-	struct kvp_attend_item first;
 	int err;
 
 	if (!nr_items)
 		return 0;
-	err = kvp_abi_import(&first, sizeof(first), items, "kvp_attend_item");
-	if (err)
-		return err;
-	if (first.size < sizeof(first) || first.size % _Alignof(struct kvp_attend_item))
+	if (kvp_abi_require(items, "items"))
+		return -EINVAL;
+	if (items->size < sizeof(*items) || items->size > KVP_ABI_MAX_BYTES ||
+	    items->size % _Alignof(struct kvp_attend_item))
 		return kvp_fail(-EINVAL,
 				"kvp_attend_item.size is %u; set it to the size of the struct",
-				first.size);
-	batch.item_bytes = first.size;
+				items->size);
+	batch.item_bytes = items->size;
 	err = import_items(&batch);
 	if (!err)
 		err = import_call(&batch, call);

@@ -33,6 +33,13 @@ static uint32_t nr_tokens_of(const struct kvp_batch *batch, const struct kvp_att
 	return item->seq->tables[batch->layer->first_stream].nr_tokens;
 }
 
+/* Lanes are laid over the whole unit's pages, so its parts keep them all. */
+static void fit_pages(const struct kvp_attn *attn, struct kvp_attn_unit *unit)
+{
+	if (unit->nr_lanes == 1)
+		kvp_unit_set_pages(attn, unit);
+}
+
 /* Narrows an item's unit to the head and first query that come next. */
 static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 {
@@ -55,22 +62,22 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 	if (unit->token_mass)
 		unit->token_mass += round->head * nr_tokens;
 	if (round->query)
-		kvp_unit_set_pages(attn, unit);
+		fit_pages(attn, unit);
 }
 
-/* Cuts the unit's queries down to @limit_bytes of state, as far as that changes no result. */
+/* Cuts the unit's queries down to @limit_bytes of state, or to one. */
 static void cut(const struct kvp_attn *attn, struct kvp_attn_unit *unit, uint64_t limit_bytes)
 {
 	uint64_t nr_parts = kvp_div_up(kvp_attn_state_bytes(attn, unit), limit_bytes);
 
-	if (unit->nr_lanes > 1 || nr_parts == 1)
+	if (nr_parts == 1)
 		return;
 	/* Even parts: every part costs a scan, however few queries it has. */
 	unit->nr_queries = kvp_div_up(unit->nr_queries, nr_parts);
-	kvp_unit_set_pages(attn, unit);
+	fit_pages(attn, unit);
 	if (unit->nr_queries > 1 && kvp_attn_state_bytes(attn, unit) > limit_bytes) {
 		unit->nr_queries--;
-		kvp_unit_set_pages(attn, unit);
+		fit_pages(attn, unit);
 	}
 }
 

@@ -16,6 +16,7 @@
 /* Copy-on-write of a swapped page needs two; more keeps a read in flight. */
 #define MIN_WINDOW_FRAMES 4
 #define MAX_SCRATCH_BYTES (32 * MIB)
+#define MAX_HEADROOM_BYTES (64 * MIB)
 #define MAX_CLUSTER_BYTES (512 * KIB)
 #define MAX_WATERMARK_GAP_BYTES (32 * MIB)
 
@@ -29,18 +30,17 @@ int kvp_budget_check(uint64_t budget_bytes)
 	return 0;
 }
 
-static uint64_t power_of_two_below(uint64_t value)
+/* Powers of two, so that most changes of the budget leave the arenas as they are. */
+uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes)
 {
-	return UINT64_C(1) << (63 - __builtin_clzll(value));
+	uint64_t bytes =
+		kvp_min(budget_bytes / 16, kvp_max(ARENA_BYTES, budget_bytes / MAX_ARENAS));
+
+	return UINT64_C(1) << (63 - __builtin_clzll(bytes));
 }
 
 static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
 {
-	uint64_t budget = pager->budget_bytes;
-
-	/* Powers of two, so that most changes of the budget leave the arenas as they are. */
-	pager->pool.arena_bytes =
-		power_of_two_below(kvp_min(budget / 16, kvp_max(ARENA_BYTES, budget / MAX_ARENAS)));
 	plan->smallest_frame_bytes = MAX_CLUSTER_BYTES;
 	kvp_list_for_each(at, &pager->pool.classes) {
 		struct kvp_class *class = container_of(at, struct kvp_class, link);
@@ -72,6 +72,7 @@ void kvp_budget_plan(struct kvp_pager *pager)
 {
 	struct kvp_plan plan = {
 		.scratch_bytes = kvp_min(pager->budget_bytes / 32, MAX_SCRATCH_BYTES),
+		.headroom_bytes = kvp_min(pager->budget_bytes / 64, MAX_HEADROOM_BYTES),
 	};
 
 	kvp_list_for_each(at, &pager->models)
@@ -95,9 +96,9 @@ uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager)
 int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes)
 {
 	const struct kvp_plan *plan = &pager->plan;
-	int64_t for_arenas =
-		(int64_t)(pager->budget_bytes - pager->metadata_bytes - metadata_bytes -
-			  plan->scratch_bytes - plan->transfer_bytes - plan->slack_bytes);
+	int64_t for_arenas = (int64_t)(pager->budget_bytes - pager->metadata_bytes -
+				       metadata_bytes - plan->scratch_bytes - plan->transfer_bytes -
+				       plan->slack_bytes - plan->headroom_bytes);
 	int64_t frame_cost = (int64_t)(plan->smallest_frame_bytes + KVP_FRAME_OVERHEAD_BYTES);
 
 	if (for_arenas > 0)

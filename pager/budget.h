@@ -7,7 +7,8 @@
  *  B1. Arenas, metadata and the allowances fit the budget, except while it is
  *      being lowered.
  *  B2. Committed pages fit the capacity plus the swap file, so every step that
- *      has begun can be completed.
+ *      has begun can be completed, unless pages of different sizes have
+ *      fragmented a file that cannot grow.
  *  B3. Pinned pages fit the capacity.
  *  B4. Dirty pages fit the capacity, give or take one for each appending
  *      thread. The window can thus be had without a write, and sequences can
@@ -24,10 +25,11 @@ struct kvp_demand {
 	uint64_t pinned_bytes;
 };
 
-/* Needs no lock. */
+/* These two need no lock. */
 int kvp_budget_check(uint64_t budget_bytes);
+uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes);
 
-/* Redoes the plan, after the budget or the models changed. */
+/* Redoes the plan, after the budget, the arena size or the models changed. */
 void kvp_budget_plan(struct kvp_pager *pager);
 
 /* The capacity once @metadata_bytes more are in use. Negative if they do not fit. */

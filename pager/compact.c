@@ -10,10 +10,6 @@
 #include "pager/budget.h"
 #include "pager/table.h"
 
-#define for_each_arena(at, class) \
-	for (int list_ = 0; list_ < KVP_NR_ARENA_LISTS; list_++) \
-		kvp_list_for_each(at, &(class)->arenas[list_])
-
 static bool is_oversized(const struct kvp_pager *pager, const struct kvp_arena *arena)
 {
 	return arena->nr_frames > kvp_arena_frames(&pager->pool, arena->class);
@@ -22,7 +18,7 @@ static bool is_oversized(const struct kvp_pager *pager, const struct kvp_arena *
 bool kvp_compact_has_oversized(struct kvp_pager *pager)
 {
 	kvp_list_for_each(class_at, &pager->pool.classes)
-		for_each_arena(at, container_of(class_at, struct kvp_class, link))
+		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link))
 			if (is_oversized(pager, container_of(at, struct kvp_arena, link)))
 				return true;
 	return false;
@@ -76,7 +72,7 @@ static struct kvp_arena *choose_victim(struct kvp_pager *pager, struct kvp_class
 	struct kvp_arena *victim = NULL;
 	bool marked = false;
 
-	for_each_arena(at, class) {
+	kvp_for_each_arena(at, class) {
 		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
 
 		if (!can_be_emptied(pager, arena) ||

@@ -66,6 +66,9 @@ int kvp_fault_wait(struct kvp_table *table, uint32_t index, bool to_write)
 	struct kvp_pager *pager = table->seq->pager;
 	const struct kvp_page *page = table->pages[index];
 
+	/* It failed for a readahead or a sharer, perhaps long ago. This use gets its own try. */
+	if (page->frame->state == KVP_FRAME_FAILED)
+		kvp_frame_set_state(pager, page->frame, KVP_FRAME_READING);
 	kvp_transfers_start(pager);
 	if (page->frame->state == KVP_FRAME_READING ||
 	    (to_write && page->frame->state == KVP_FRAME_WRITING)) {

@@ -261,7 +261,8 @@ KVP_API KVP_MUST_CHECK int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice a
 
 /*
  * Reads the sequence in and keeps it in RAM, with whatever it gains later.
- * -ENOMEM if all pins together would exceed the budget. Pins do not nest.
+ * -ENOMEM if all pins together would exceed the budget; a shared page counts
+ * once for each pinned sequence. Pins do not nest.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_pin(struct kvp_seq *seq);
 KVP_API void kvp_seq_unpin(struct kvp_seq *seq);
@@ -377,6 +378,7 @@ struct kvp_attend_item {
  *
  * Returns the first error. A damaged page fails only the items that read it:
  * each item whose status is 0 has its outputs, and no other's may be used.
+ * Every status is set, unless the first item's size is wrong.
  */
 KVP_API KVP_MUST_CHECK int kvp_attend(const struct kvp_attend_call *call,
 				      struct kvp_attend_item *items, uint32_t nr_items);

@@ -137,6 +137,7 @@ static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 		err = kvp_workers_create(pager->nr_threads, &pager->workers);
 	if (err)
 		return err;
+	pager->pool.arena_bytes = kvp_budget_arena_bytes(pager->budget_bytes);
 	kvp_budget_plan(pager);
 	return pager->swap ? kvp_background_start(pager) : 0;
 }

@@ -22,12 +22,14 @@
 #include "pager/kvpager.h"
 #include "pager/pool.h"
 
-/* How the budget is divided. It follows from the budget and the models alone. */
+/* How the budget is divided.  */
 struct kvp_plan {
 	uint64_t window_bytes; /* frames that only streaming may use; 0 without a disk */
 	uint64_t scratch_bytes; /* for attention in progress */
 	uint64_t transfer_bytes; /* for swap requests in progress */
 	uint64_t slack_bytes; /* an arena for each class, which may be nearly empty */
+	uint64_t headroom_bytes; /* no arena takes it: metadata grows here while mappings hold them
+				    all */
 	uint32_t smallest_frame_bytes;
 	uint32_t largest_frame_bytes;
 	uint32_t cluster_bytes; /* the most that one request moves */

@@ -11,6 +11,7 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/reclaim.h"
+#include "pager/room.h"
 #include "pager/scan.h"
 
 #define SAME_FIELD(field) \
@@ -114,6 +115,15 @@ static uint64_t bytes_to_pin(const struct kvp_table *tables, uint32_t nr_tables,
 	return nr_pages * tables->class->frame_bytes;
 }
 
+/* A layer may have a page in every arena, so the headroom is cleared while they can still move. */
+static void clear_headroom(struct kvp_pager *pager)
+{
+	struct kvp_need need = { .with_headroom = true, .may_borrow = true };
+
+	/* Other mappings may prevent it, which is no reason to refuse this one. */
+	(void)kvp_room_wait(pager, &need);
+}
+
 /* Reads the pages in under a hold: a claim would stop compaction while we wait for frames. */
 static int fill_mapping(struct kvp_seq *seq, struct mapping *mapping, uint32_t first_page)
 {
@@ -121,6 +131,7 @@ static int fill_mapping(struct kvp_seq *seq, struct mapping *mapping, uint32_t f
 	uint32_t nr_tables = mapping->view.nr_tables;
 	int err;
 
+	clear_headroom(seq->pager);
 	for (uint32_t i = 0; i < nr_tables; i++)
 		mapping->tables[i].nr_holds++;
 	err = kvp_scan_tables(&scan, mapping->tables, nr_tables,

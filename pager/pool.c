@@ -68,6 +68,20 @@ uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *cla
 	return cost_of(class, kvp_arena_frames(pool, class));
 }
 
+uint64_t kvp_pool_unplaced_bytes(const struct kvp_pool *pool, const struct kvp_class *except)
+{
+	uint64_t bytes = 0;
+
+	kvp_list_for_each(at, &pool->classes) {
+		const struct kvp_class *class = container_of(at, struct kvp_class, link);
+
+		if (class != except && class->nr_users && !class->nr_free &&
+		    kvp_list_empty(&class->arenas[KVP_ARENAS_FULL]))
+			bytes += kvp_arena_cost(pool, class);
+	}
+	return bytes;
+}
+
 /* Changes the count of free frames, and moves the arena to the list that fits it. */
 static void add_free(struct kvp_pool *pool, struct kvp_arena *arena, int64_t nr_frames)
 {

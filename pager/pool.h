@@ -25,7 +25,7 @@ enum kvp_frame_state {
 	KVP_FRAME_WRITING,
 	KVP_FRAME_CLEAN, /* the page's slot has the same bytes */
 	KVP_FRAME_READING, /* queued or in flight */
-	KVP_FRAME_FAILED, /* holds garbage; the next fault tries again */
+	KVP_FRAME_FAILED, /* holds garbage; the next use reads it again */
 };
 
 struct kvp_frame {
@@ -35,7 +35,7 @@ struct kvp_frame {
 	uint32_t maps; /* table entries that point here */
 	uint32_t keeps; /* those of them that are not in a window */
 	enum kvp_frame_state state;
-	int error; /* FAILED: the read's errno, or 0 for a wrong checksum */
+	int error; /* of its last read; 0 if FAILED by a wrong checksum */
 };
 
 struct kvp_arena {
@@ -73,6 +73,10 @@ struct kvp_pool {
 	uint64_t free_bytes; /* in free frames */
 };
 
+#define kvp_for_each_arena(at, class) \
+	for (int list_ = 0; list_ < KVP_NR_ARENA_LISTS; list_++) \
+		kvp_list_for_each(at, &(class)->arenas[list_])
+
 #define KVP_ARENA_MIN_FRAMES 4
 /* The most bookkeeping that one frame can account for. */
 #define KVP_FRAME_OVERHEAD_BYTES \
@@ -99,6 +103,9 @@ struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes);
 /* The frames in a new arena of @class, and what it adds to pool->bytes. */
 uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class);
 uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *class);
+
+/* What first arenas would cost for the classes in use, but for @except, that have none. */
+uint64_t kvp_pool_unplaced_bytes(const struct kvp_pool *pool, const struct kvp_class *except);
 
 int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class);
 

@@ -4,6 +4,7 @@
 #include "pager/budget.h"
 #include "pager/compact.h"
 #include "pager/reclaim.h"
+#include "pager/swap_space.h"
 #include "pager/transfer.h"
 
 /* By how much B4 would be broken. Without a disk, admission has seen to it. */
@@ -11,25 +12,39 @@ static uint64_t dirty_excess(const struct kvp_pager *pager, const struct kvp_nee
 {
 	int64_t excess;
 
-	if (!pager->swap || need->for_swap_map || (need->class && !need->dirty_bytes))
+	if (!pager->swap || need->may_borrow || (need->class && !need->dirty_bytes))
 		return 0;
 	excess = (int64_t)(pager->dirty_bytes + need->dirty_bytes) -
 		 kvp_budget_capacity(pager, need->metadata_bytes);
 	return excess > 0 ? excess : 0;
 }
 
-/* By how much B1 would be broken. */
-static uint64_t memory_excess(const struct kvp_pager *pager, const struct kvp_need *need)
+/*
+ * Scratch from before the budget was lowered. Whoever holds it needs frames to
+ * finish, so only the others wait for it to go.
+ */
+static bool waits_for_scratch(const struct kvp_pager *pager, const struct kvp_need *need)
 {
-	uint64_t added = need->metadata_bytes;
-	uint64_t budget =
-		kvp_max(pager->budget_bytes, need->for_swap_map ? pager->former_budget_bytes : 0);
+	return !need->class && !need->may_borrow &&
+	       pager->scratch_bytes > pager->plan.scratch_bytes;
+}
+
+/* Whether B1 would be broken. */
+static bool lacks_memory(const struct kvp_pager *pager, const struct kvp_need *need)
+{
+	uint64_t total = kvp_budget_spoken_for(pager) + need->metadata_bytes;
 
 	if (need->class && need->class->nr_free >= need->nr_frames)
-		return 0;
+		return false;
 	if (need->class)
-		added += kvp_arena_cost(&pager->pool, need->class);
-	return kvp_excess(kvp_budget_spoken_for(pager) + added, budget);
+		total += kvp_arena_cost(&pager->pool, need->class);
+	if (need->class || need->with_headroom)
+		total += pager->plan.headroom_bytes +
+			 kvp_pool_unplaced_bytes(&pager->pool, need->class);
+	if (!waits_for_scratch(pager, need))
+		total -= kvp_excess(pager->scratch_bytes, pager->plan.scratch_bytes);
+	return total >
+	       kvp_max(pager->budget_bytes, need->may_borrow ? pager->former_budget_bytes : 0);
 }
 
 /* 0 if the memory is there, -EAGAIN if it is in use, or the system's refusal. */
@@ -37,7 +52,7 @@ static int provide_memory(struct kvp_pager *pager, const struct kvp_need *need)
 {
 	int err = 0;
 
-	while (memory_excess(pager, need))
+	while (lacks_memory(pager, need))
 		if (!kvp_pool_release_one(&pager->pool, need->class))
 			return -EAGAIN;
 	if (need->class && need->class->nr_free < need->nr_frames) {
@@ -58,22 +73,37 @@ bool kvp_room_to_spare(struct kvp_pager *pager, struct kvp_class *class)
 	       kvp_room_ready(pager, &(struct kvp_need){ .class = class, .nr_frames = 1 });
 }
 
+struct waiter {
+	struct kvp_pager *pager;
+	const struct kvp_need *need;
+	bool starved; /* of memory, and not only of the right to dirty it */
+	bool compacting;
+};
+
 static int no_room(const struct kvp_pager *pager)
 {
-	if (kvp_writeback_stuck(pager))
-		return kvp_writeback_error(pager);
 	return kvp_fail(-ENOMEM, "the RAM budget of %s is taken up by pages that cannot move%s",
 			kvp_size_format(pager->budget_bytes).text,
 			pager->pinned_bytes ? "; unmap or unpin a sequence" : "");
 }
 
-static void sleep_as(struct kvp_pager *pager, bool starved, bool compacting)
+static void set_compacting(struct waiter *waiter, bool compacting)
 {
-	pager->nr_starved += starved;
-	pager->nr_compacting += compacting;
-	kvp_pager_sleep(pager);
-	pager->nr_starved -= starved;
-	pager->nr_compacting -= compacting;
+	struct kvp_pager *pager = waiter->pager;
+
+	pager->nr_compacting += compacting - waiter->compacting;
+	if (waiter->compacting && !pager->nr_compacting)
+		pthread_cond_broadcast(&pager->progress);
+	waiter->compacting = compacting;
+}
+
+static int sleep_as(struct waiter *waiter, bool compacting)
+{
+	set_compacting(waiter, compacting);
+	waiter->pager->nr_starved += waiter->starved;
+	kvp_pager_sleep(waiter->pager);
+	waiter->pager->nr_starved -= waiter->starved;
+	return 0;
 }
 
 /* Whether something was set on its way out. */
@@ -91,35 +121,55 @@ static bool reclaim_directly(struct kvp_pager *pager, uint64_t short_bytes)
 			   kvp_transfers_pending(pager) ? KVP_RECLAIM_TAILS : KVP_RECLAIM_WINDOWS);
 }
 
-/* One attempt to get closer. 0: look again. */
-static int make_progress(struct kvp_pager *pager, const struct kvp_need *need, bool starved)
+/* Only a write would help, and none can be made. */
+static int unstick(struct waiter *waiter)
 {
-	bool worth_waiting = kvp_transfers_pending(pager) || pager->nr_holders ||
-			     pager->scratch_bytes > pager->plan.scratch_bytes;
+	set_compacting(waiter, false);
+	if (waiter->need->may_borrow)
+		return kvp_writeback_error(waiter->pager);
+	return kvp_swap_space_unstick(waiter->pager);
+}
+
+/* One attempt to get closer. 0: look again. */
+static int make_progress(struct waiter *waiter)
+{
+	struct kvp_pager *pager = waiter->pager;
+	const struct kvp_need *need = waiter->need;
+	bool frames_busy = kvp_transfers_pending(pager) || pager->nr_holders;
 	uint64_t dirty_bytes = dirty_excess(pager, need);
 
-	if (dirty_bytes && kvp_writeback_stuck(pager))
-		return kvp_writeback_error(pager);
-	if (starved) {
+	if (dirty_bytes && kvp_writeback_stuck(pager)) {
+		int err = unstick(waiter);
+
+		/* The holes that are left may fit smaller pages than those in the laundry. */
+		if (err && kvp_swap_space_has_holes(pager) && reclaim_directly(pager, dirty_bytes))
+			return 0;
+		return err;
+	}
+	if (waiter->starved) {
 		int err = kvp_compact(pager, need->class);
 
-		if (err == -EBUSY && (kvp_transfers_pending(pager) || pager->nr_holders)) {
-			sleep_as(pager, true, true);
-			return 0;
-		}
+		if (err == -EBUSY && frames_busy)
+			return sleep_as(waiter, true);
+		/* Mappings hold every arena, and evicting the rest would free none. */
+		if (err == -EBUSY && !need->class)
+			return no_room(pager);
 		if (err != -EBUSY && err != -ENOENT)
 			return err;
 	}
-	if (reclaim_directly(pager, kvp_max(dirty_bytes, starved ? need->metadata_bytes : 0)))
+	if (reclaim_directly(pager,
+			     kvp_max(dirty_bytes, waiter->starved ? need->metadata_bytes : 0)))
 		return 0;
-	if (!worth_waiting)
+	if (frames_busy || waits_for_scratch(pager, need))
+		return sleep_as(waiter, false);
+	if (!kvp_writeback_stuck(pager))
 		return no_room(pager);
-	sleep_as(pager, starved, false);
-	return 0;
+	return kvp_swap_space_take_back(pager) ? 0 : unstick(waiter);
 }
 
 int kvp_room_wait(struct kvp_pager *pager, const struct kvp_need *need)
 {
+	struct waiter waiter = { pager, need, false, false };
 	int err = 0;
 
 	if (kvp_room_ready(pager, need))
@@ -127,16 +177,13 @@ int kvp_room_wait(struct kvp_pager *pager, const struct kvp_need *need)
 	pager->stats.direct_reclaims++;
 	kvp_writeback_retry(pager);
 	while (!err) {
-		int memory = provide_memory(pager, need);
-
-		if (memory != -EAGAIN && (memory || !dirty_excess(pager, need))) {
-			err = memory;
+		err = provide_memory(pager, need);
+		waiter.starved = err == -EAGAIN;
+		if (!waiter.starved && (err || !dirty_excess(pager, need)))
 			break;
-		}
 		kvp_transfers_start(pager);
-		err = make_progress(pager, need, memory == -EAGAIN);
+		err = make_progress(&waiter);
 	}
-	/* For those who yielded to us. */
-	pthread_cond_broadcast(&pager->progress);
+	set_compacting(&waiter, false);
 	return err;
 }

@@ -14,7 +14,8 @@ struct kvp_need {
 	uint32_t nr_frames; /* free ones of that class */
 	uint64_t dirty_bytes; /* about to be added, within B4 */
 	uint64_t metadata_bytes;
-	bool for_swap_map; /* it enables writes, so it may use the window and a former budget */
+	bool may_borrow; /* from the window and a former budget, so that it needs no write */
+	bool with_headroom; /* it is free, as is a first arena for each class; implied by frames */
 	bool resized_arenas; /* no arena is larger than the plan assumes */
 };
 

@@ -217,6 +217,9 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	if (nr_ids)
 		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
 	set_logical_length(child, parent->nr_tokens);
+	/* Beams are forked anew at every step, and still run at their parent's pace. */
+	child->has_run = parent->has_run;
+	child->last_used = parent->last_used;
 	*out = child;
 	return 0;
 }

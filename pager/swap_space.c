@@ -4,6 +4,7 @@
 #include "pager/budget.h"
 #include "pager/page.h"
 #include "pager/room.h"
+#include "pager/transfer.h"
 
 /* Slots beyond the pages' own: a page may have to go out before another can come in. */
 #define SPARE_FRAMES 4
@@ -13,6 +14,13 @@
 static uint64_t file_bytes(const struct kvp_pager *pager)
 {
 	return pager->slots.nr_units * pager->swap->unit_bytes;
+}
+
+static uint64_t limit_bytes(const struct kvp_pager *pager)
+{
+	uint64_t unit = pager->swap->unit_bytes;
+
+	return kvp_min(pager->swap->limit_bytes / unit, KVP_MAX_SWAP_UNITS) * unit;
 }
 
 static uint64_t map_growth(const struct kvp_pager *pager, uint64_t to_bytes)
@@ -37,7 +45,7 @@ static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 	uint64_t to_bytes = kvp_min(wanted_bytes, from_bytes + pager->plan.window_bytes / 2 * 8 *
 								       pager->swap->unit_bytes);
 	struct kvp_need need = { .metadata_bytes = map_growth(pager, to_bytes),
-				 .for_swap_map = true };
+				 .may_borrow = true };
 	int err;
 
 	pager->swap_growing = true;
@@ -60,7 +68,7 @@ static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t wanted_bytes)
 {
 	uint64_t unit = pager->swap->unit_bytes;
-	uint64_t limit = kvp_min(pager->swap->limit_bytes / unit, KVP_MAX_SWAP_UNITS) * unit;
+	uint64_t limit = limit_bytes(pager);
 	uint64_t spare = (uint64_t)SPARE_FRAMES * pager->plan.largest_frame_bytes;
 	uint64_t least = needed_bytes ? kvp_round_up(needed_bytes + spare, unit) : 0;
 	uint64_t ample =
@@ -96,6 +104,53 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 			kvp_size_format(pager->budget_bytes).text, kvp_size_format(least).text);
 	err = extend(pager, least);
 	return err ? err : 1;
+}
+
+int kvp_swap_space_unstick(struct kvp_pager *pager)
+{
+	uint64_t to_bytes = kvp_min(file_bytes(pager) + pager->outgoing_bytes, limit_bytes(pager));
+
+	if (pager->swap_growing) {
+		kvp_pager_sleep(pager);
+		return 0;
+	}
+	if (pager->write_error || to_bytes == file_bytes(pager) || !map_fits(pager, to_bytes))
+		return kvp_writeback_error(pager);
+	return extend(pager, to_bytes);
+}
+
+static uint64_t take_back_from(struct kvp_pager *pager, struct kvp_arena *arena)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < arena->nr_frames; i++) {
+		if (arena->frames[i].state == KVP_FRAME_CLEAN) {
+			kvp_frame_dirty(pager, &arena->frames[i]);
+			bytes += arena->class->frame_bytes;
+		}
+	}
+	return bytes;
+}
+
+bool kvp_swap_space_take_back(struct kvp_pager *pager)
+{
+	uint64_t bytes = 0;
+
+	if (pager->write_error || !pager->pinned_bytes)
+		return false;
+	kvp_list_for_each(class_at, &pager->pool.classes)
+		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link))
+			if (bytes < pager->plan.window_bytes)
+				bytes += take_back_from(pager,
+							container_of(at, struct kvp_arena, link));
+	return bytes;
+}
+
+bool kvp_swap_space_has_holes(const struct kvp_pager *pager)
+{
+	return !pager->write_error &&
+	       (pager->slots.nr_units - pager->slots.nr_used) * pager->swap->unit_bytes >=
+		       pager->plan.smallest_frame_bytes;
 }
 
 bool kvp_swap_space_scarce(const struct kvp_pager *pager)

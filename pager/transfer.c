@@ -73,6 +73,13 @@ static int prepare(struct kvp_cluster *cluster)
 	return cluster->write ? stage(transfer) : 0;
 }
 
+/* One bad sector fails a whole request, so its pages are then read one by one. */
+static void read_alone(struct kvp_pager *pager, struct kvp_frame *frame, int err)
+{
+	frame->error = err;
+	kvp_frame_set_state(pager, frame, KVP_FRAME_READING);
+}
+
 static void end_read(struct kvp_pager *pager, struct kvp_frame *frame, int err, bool damaged)
 {
 	frame->error = err;
@@ -139,6 +146,8 @@ static void complete(struct kvp_cluster *cluster, int err, uint64_t damaged)
 	for (uint32_t i = 0; i < cluster->nr_pages; i++)
 		if (cluster->write)
 			end_write(pager, transfer->frames[i], err, cluster->checksums[i]);
+		else if (err && cluster->nr_pages > 1)
+			read_alone(pager, transfer->frames[i], err);
 		else
 			end_read(pager, transfer->frames[i], err, damaged >> i & 1);
 	if (cluster->write && err)
@@ -164,7 +173,8 @@ static uint32_t cluster_length(const struct kvp_pager *pager, const struct kvp_l
 	kvp_list_for_each(at, queue) {
 		const struct kvp_frame *frame = container_of(at, struct kvp_frame, link);
 
-		if (nr_frames == limit || frame->arena->class != first->arena->class ||
+		if (nr_frames == limit || (nr_frames && (first->error || frame->error)) ||
+		    frame->arena->class != first->arena->class ||
 		    (frame->page->has_slot &&
 		     frame->page->slot != (uint64_t)first->page->slot + nr_frames * slot_units))
 			break;
@@ -244,6 +254,23 @@ static void start_reads(struct kvp_pager *pager)
 	}
 }
 
+/* No hole fits @first, but a smaller page behind it may find one. */
+static bool promote_smaller(struct kvp_pager *pager, const struct kvp_frame *first)
+{
+	if (kvp_frame_bytes(first) == pager->plan.smallest_frame_bytes)
+		return false;
+	kvp_list_for_each(at, &pager->laundry) {
+		if (kvp_frame_bytes(container_of(at, struct kvp_frame, link)) <
+		    kvp_frame_bytes(first)) {
+			/* Rotates the list, which keeps runs together. */
+			kvp_list_remove(&pager->laundry);
+			kvp_list_add_tail(at, &pager->laundry);
+			return true;
+		}
+	}
+	return false;
+}
+
 static void start_writes(struct kvp_pager *pager)
 {
 	while (!kvp_list_empty(&pager->laundry) && !pager->write_error &&
@@ -255,6 +282,8 @@ static void start_writes(struct kvp_pager *pager)
 			kvp_slots_alloc(&pager->slots, slot_units,
 					cluster_length(pager, &pager->laundry), &first_unit);
 
+		if (!nr_frames && promote_smaller(pager, first))
+			continue;
 		if (!nr_frames)
 			return;
 		pager->write_error = submit(pager, true, nr_frames, first_unit);

@@ -139,6 +139,28 @@ START_TEST(test_the_engine_can_lend_its_threads)
 }
 END_TEST
 
+START_TEST(test_token_mass_for_a_few_queries_is_cut_to_fit_the_scratch)
+{
+	struct rig *rig = rig_open(_i, 512 * KIB, 0);
+	struct rig_model model = rig_default_model();
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call);
+	struct kvp_attend_item item;
+	struct shadow *shadow;
+
+	model.nr_layers = 1;
+	rig_add_model(rig, &model);
+	/* All ten queries' weights together would take more than the budget. */
+	shadow = shadow_of_length(&model, 7013);
+	item = probe_item(shadow, 0, 10, true);
+	require_ok(kvp_attend(&call, &item, 1));
+	probe_check(shadow, &call, &item);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 512 * KIB);
+	probe_free(&item);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_attend_suite(void)
 {
 	Suite *suite = suite_create("attend");
@@ -149,5 +171,6 @@ Suite *kvp_attend_suite(void)
 	rig_add_test(tcase, test_a_batch_of_more_heads_than_one_round_takes);
 	rig_add_test(tcase, test_no_bit_depends_on_where_pages_are_or_on_the_budget);
 	tcase_add_test(tcase, test_the_engine_can_lend_its_threads);
+	rig_add_test(tcase, test_token_mass_for_a_few_queries_is_cut_to_fit_the_scratch);
 	return suite;
 }

@@ -296,6 +296,71 @@ START_TEST(test_a_forked_process_is_refused_and_harms_nothing)
 }
 END_TEST
 
+START_TEST(test_an_unreadable_page_does_not_fail_its_neighbours_on_disk)
+{
+	struct rig *rig = rig_open(_i, 16 * MIB, 0);
+	struct rig_model model = rig_default_model();
+	struct shadow *shadows[2];
+
+	model.nr_layers = 1;
+	rig_add_model(rig, &model);
+	for (int i = 0; i < 2; i++) {
+		shadows[i] = shadow_of_length(&model, 128);
+		require_ok(kvp_seq_advise(shadows[i]->seq, KVP_ADVICE_PAGEOUT));
+	}
+	require(!ftruncate(rig_swap_fd(rig), 15 * RIG_PAGE_BYTES));
+	require_error(probe_layer(shadows, 2, 0, 1), -EIO, "96 to 127 of layer 0, head 1");
+	ck_assert_uint_eq(shadow_stats(shadows[0]).resident_bytes, 8 * RIG_PAGE_BYTES);
+	shadow_free(shadows[0]);
+	shadow_free(shadows[1]);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_failed_prefetch_is_not_held_against_later_uses)
+{
+	struct rig *rig = rig_open(_i, 2 * MIB, 0);
+	struct shadow *parent = shadow_of_length(&rig->model, 70), *child;
+
+	require_ok(kvp_seq_advise(parent->seq, KVP_ADVICE_PAGEOUT));
+	flip_byte_of_page(rig, parent, 0, 1);
+	require_ok(kvp_seq_advise(parent->seq, KVP_ADVICE_WILLNEED));
+	settle_pager(rig->pager);
+	ck_assert_uint_eq(rig_stats(rig).checksum_errors, 1);
+	flip_byte_of_page(rig, parent, 0, 1);
+	require_ok(shadow_fork(parent, &child));
+	probe_all(child);
+	shadow_free(parent);
+	shadow_free(child);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_swap_that_is_full_of_small_holes_grows_for_large_pages)
+{
+	struct rig *rig = rig_open(_i, MIB, 0);
+	struct shadow *shadows[2] = { shadow_create(&rig->model, 0),
+				      shadow_create(&rig->model, 0) };
+	struct rig_model large = rig_default_model();
+
+	for (int step = 0; step < 2 * 60; step++) {
+		require_ok(shadow_grow(shadows[step % 2], 32));
+		require_ok(kvp_seq_advise(shadows[step % 2]->seq, KVP_ADVICE_PAGEOUT));
+	}
+	shadow_free(shadows[1]);
+	large.dtype = KVP_F32;
+	large.page_tokens = 160;
+	large.nr_layers = 1;
+	rig_add_model(rig, &large);
+	shadows[1] = shadow_of_length(&large, 4000);
+	for (int i = 0; i < 2; i++) {
+		probe_all(shadows[i]);
+		shadow_free(shadows[i]);
+	}
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_failure_suite(void)
 {
 	Suite *suite = suite_create("failure");
@@ -315,5 +380,8 @@ Suite *kvp_failure_suite(void)
 	rig_add_test(tcase, test_fork_and_truncation_go_on_with_every_frame_taken);
 	rig_add_test(tcase, test_truncation_works_when_nothing_else_fits);
 	rig_add_test(tcase, test_a_forked_process_is_refused_and_harms_nothing);
+	rig_add_test(tcase, test_an_unreadable_page_does_not_fail_its_neighbours_on_disk);
+	rig_add_test(tcase, test_a_failed_prefetch_is_not_held_against_later_uses);
+	rig_add_test(tcase, test_swap_that_is_full_of_small_holes_grows_for_large_pages);
 	return suite;
 }

@@ -168,6 +168,63 @@ START_TEST(test_the_host_cannot_read_the_deferred_backends_frames)
 }
 END_TEST
 
+START_TEST(test_slots_of_pinned_pages_do_not_count_against_a_full_disk)
+{
+	struct rig *rig = rig_open(_i, MIB, 2 * MIB);
+	struct shadow *swapped = shadow_of_length(&rig->model, 64);
+	struct shadow *pinned = shadow_of_length(&rig->model, 480);
+	struct shadow *growing = shadow_create(&rig->model, 0);
+	int err;
+
+	require_ok(kvp_seq_advise(swapped->seq, KVP_ADVICE_PAGEOUT));
+	require_ok(kvp_seq_advise(pinned->seq, KVP_ADVICE_PAGEOUT));
+	require_ok(kvp_seq_pin(pinned->seq));
+	while (!(err = shadow_grow(growing, 32)))
+		;
+	/* The refusal comes from the step's beginning, and not from an append. */
+	require_error(err, -ENOSPC, "limited to");
+	probe_all(swapped);
+	probe_all(growing);
+	shadow_free(swapped);
+	shadow_free(pinned);
+	shadow_free(growing);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_layer_mapped_across_all_arenas_leaves_room_for_others)
+{
+	struct rig *rig = rig_open(_i, 4 * MIB, 0);
+	struct rig_model wide = rig_default_model();
+	struct shadow *mapped = shadow_create(&rig->model, 0),
+		      *other = shadow_create(&rig->model, 0), *newcomer;
+	const struct kvp_mapping *mapping;
+	struct kvp_seq *child;
+	int err, nr_forks = 0;
+
+	wide.dtype = KVP_F32;
+	rig_add_model(rig, &wide);
+	newcomer = shadow_create(&wide, 0);
+	for (int step = 0; step < 2 * 50; step++)
+		require_ok(shadow_grow(step % 2 ? mapped : other, 32));
+	require_ok(kvp_seq_map(mapped->seq, 0, &mapping));
+	require_ok(probe_step(&newcomer, 1, 40));
+	while (!(err = kvp_seq_fork(other->seq, &child)))
+		nr_forks++;
+	require_error(err, -ENOMEM, "unmap");
+	ck_assert_int_ge(nr_forks, 3);
+	/* Reclaim stopped once it could free no arena, and did not take all that it could reach. */
+	ck_assert_uint_gt(shadow_stats(mapped).resident_bytes, 2 * rig_stats(rig).pinned_bytes);
+	check_mapping(rig, mapped, 0, mapping, 0);
+	kvp_seq_unmap(mapped->seq, mapping);
+	require_ok(kvp_seq_fork(other->seq, &child));
+	shadow_free(mapped);
+	shadow_free(other);
+	shadow_free(newcomer);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_pin_suite(void)
 {
 	Suite *suite = suite_create("pin");
@@ -178,5 +235,7 @@ Suite *kvp_pin_suite(void)
 	rig_add_test(tcase, test_a_mapped_layer_holds_still_under_pressure);
 	rig_add_test(tcase, test_an_engine_maps_layer_after_layer_of_a_cache_larger_than_ram);
 	rig_add_test(tcase, test_the_host_cannot_read_the_deferred_backends_frames);
+	rig_add_test(tcase, test_slots_of_pinned_pages_do_not_count_against_a_full_disk);
+	rig_add_test(tcase, test_a_layer_mapped_across_all_arenas_leaves_room_for_others);
 	return suite;
 }

@@ -233,6 +233,39 @@ START_TEST(test_memory_moves_between_models_of_different_page_sizes)
 }
 END_TEST
 
+START_TEST(test_a_sequence_that_is_forked_at_every_step_still_counts_as_running)
+{
+	struct rig *rig = rig_open(_i, 2 * MIB, 0);
+	struct shadow *beam = shadow_of_length(&rig->model, 1000);
+	struct shadow *idle = shadow_of_length(&rig->model, 1500);
+
+	for (int step = 0; step < 4; step++) {
+		struct shadow *parent = beam;
+
+		require_ok(shadow_fork(parent, &beam));
+		shadow_free(parent);
+		decode(rig, beam, 1);
+	}
+	ck_assert_uint_eq(resident_bytes(beam), shadow_stats(beam).page_bytes);
+	shadow_free(beam);
+	shadow_free(idle);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_full_pager_accepts_any_larger_budget)
+{
+	struct rig *rig = rig_open(_i, 2 * MIB - 16 * KIB, RIG_NO_DISK);
+	struct shadow *shadow = shadow_create(&rig->model, 0);
+
+	while (!shadow_grow(shadow, 32))
+		;
+	require_ok(kvp_pager_set_budget(rig->pager, 2 * MIB));
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_reclaim_suite(void)
 {
 	Suite *suite = suite_create("reclaim");
@@ -249,5 +282,7 @@ Suite *kvp_reclaim_suite(void)
 	rig_add_test(tcase, test_the_budget_shrinks_and_grows_under_a_running_sequence);
 	rig_add_test(tcase, test_without_a_disk_shrinking_compacts_or_is_refused);
 	rig_add_test(tcase, test_memory_moves_between_models_of_different_page_sizes);
+	rig_add_test(tcase, test_a_sequence_that_is_forked_at_every_step_still_counts_as_running);
+	rig_add_test(tcase, test_a_full_pager_accepts_any_larger_budget);
 	return suite;
 }

@@ -11,6 +11,7 @@ struct actor {
 	uint64_t state;
 	int nr_operations;
 	bool alone;
+	bool may_fragment; /* two page sizes share a swap file that cannot grow */
 	unsigned int nr_steps;
 };
 
@@ -27,10 +28,21 @@ static uint32_t below(struct actor *actor, uint32_t bound)
 	return kvp_random_below(&actor->state, bound);
 }
 
-/* Room may be refused when it is asked for, and never later. */
+/* Room may be refused when it is asked for. */
 static bool granted(int err)
 {
 	require_msg(!err || err == -ENOMEM || err == -ENOSPC, "%d: %s", err, kvp_error_message());
+	return !err;
+}
+
+/* Later it may not, with the one exception that B2 makes. */
+static bool append(const struct actor *actor, struct shadow *shadow, uint32_t layer,
+		   uint32_t nr_tokens)
+{
+	int err = shadow_append(shadow, layer, nr_tokens);
+
+	require_msg(!err || (err == -ENOSPC && actor->may_fragment), "%d: %s", err,
+		    kvp_error_message());
 	return !err;
 }
 
@@ -45,9 +57,11 @@ static void take_step(struct actor *actor, struct shadow *shadow)
 	for (uint32_t layer = 0; layer < nr_layers; layer++) {
 		uint32_t first_part = below(actor, nr_tokens);
 
-		if (!model->layers[layer].shares_back) {
-			require_ok(shadow_append(shadow, layer, first_part));
-			require_ok(shadow_append(shadow, layer, nr_tokens - first_part));
+		if (!model->layers[layer].shares_back &&
+		    (!append(actor, shadow, layer, first_part) ||
+		     !append(actor, shadow, layer, nr_tokens - first_part))) {
+			shadow_abort(shadow);
+			return;
 		}
 		require_ok(probe_layer(&shadow, 1, layer, kvp_min(nr_tokens, 2)));
 		if (actor->alone)
@@ -115,14 +129,16 @@ static void *act(void *arg)
 	return NULL;
 }
 
-/* Two page sizes, a window and a shared stream. */
-static struct rig_model second_model(struct rig *rig)
+/* A window and a shared stream, and perhaps two more page sizes. */
+static struct rig_model second_model(struct rig *rig, bool other_sizes)
 {
 	struct rig_model model = rig_default_model();
 
-	model.page_tokens = 16;
+	if (other_sizes) {
+		model.page_tokens = 16;
+		model.layers[0].key_dim = model.layers[2].key_dim = 8;
+	}
 	model.nr_layers = 3;
-	model.layers[0].key_dim = model.layers[2].key_dim = 8;
 	model.layers[1].window = 70;
 	model.layers[2].shares_back = 2;
 	rig_add_model(rig, &model);
@@ -145,15 +161,21 @@ static void require_nothing_left(struct rig *rig)
 	rig_close(rig);
 }
 
+static const struct setup {
+	uint64_t disk_bytes;
+	bool mixed_sizes;
+} setups[] = { { 0, true }, { RIG_NO_DISK, true }, { 512 * KIB, false }, { 512 * KIB, true } };
+
 START_TEST(test_random_operations_keep_every_invariant)
 {
-	static const uint64_t disk_bytes[] = { 0, 512 * KIB, RIG_NO_DISK };
-	struct rig *rig = rig_open(_i % NR_RIG_KINDS, 512 * KIB, disk_bytes[_i / NR_RIG_KINDS]);
-	struct rig_model second = second_model(rig);
+	const struct setup *setup = &setups[_i / NR_RIG_KINDS];
+	struct rig *rig = rig_open(_i % NR_RIG_KINDS, 512 * KIB, setup->disk_bytes);
+	struct rig_model second = second_model(rig, setup->mixed_sizes);
 	struct actor actor;
 
 	actor_init(&actor, rig, &second, seed_for(_i), 400);
 	actor.alone = true;
+	actor.may_fragment = setup->mixed_sizes && setup->disk_bytes == 512 * KIB;
 	act(&actor);
 	ck_assert_uint_gt(actor.nr_steps, 30);
 	require_nothing_left(rig);
@@ -163,7 +185,7 @@ END_TEST
 START_TEST(test_random_operations_from_threads_that_share_pages)
 {
 	struct rig *rig = rig_open(_i, 512 * KIB, 0);
-	struct rig_model second = second_model(rig);
+	struct rig_model second = second_model(rig, true);
 	struct shadow *prompt = shadow_of_length(&rig->model, 333);
 	struct actor actors[NR_THREADS];
 	pthread_t threads[NR_THREADS];
@@ -238,15 +260,66 @@ START_TEST(test_batches_that_overlap_in_opposite_orders_take_turns)
 }
 END_TEST
 
+struct shrinker {
+	struct kvp_pager *pager;
+	pthread_t thread;
+	bool started;
+};
+
+static void *shrink(void *pager)
+{
+	require_ok(kvp_pager_set_budget(pager, 512 * KIB));
+	return NULL;
+}
+
+/* An executor that lets the budget drop in the middle of the first wave. */
+static void run_while_shrinking(void *context, void (*work)(void *), void *arg, uint32_t nr_threads)
+{
+	struct shrinker *shrinker = context;
+	struct kvp_stats stats = KVP_INIT(kvp_stats);
+
+	(void)nr_threads;
+	if (!shrinker->started)
+		require(!pthread_create(&shrinker->thread, NULL, shrink, shrinker->pager));
+	shrinker->started = true;
+	do {
+		require_ok(kvp_pager_stats(shrinker->pager, &stats));
+	} while (stats.budget_bytes != 512 * KIB);
+	work(arg);
+}
+
+START_TEST(test_the_budget_drops_below_the_scratch_of_a_running_prefill)
+{
+	struct rig *rig = rig_open(_i, 256 * MIB, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, 10000);
+	struct shrinker shrinker = { .pager = rig->pager };
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .executor = run_while_shrinking,
+					       .executor_context = &shrinker);
+	struct kvp_attend_item item = probe_item(shadow, 0, 8, true);
+
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_PAGEOUT));
+	require_ok(kvp_attend(&call, &item, 1));
+	require(shrinker.started && !pthread_join(shrinker.thread, NULL));
+	ck_assert_uint_le(rig_stats(rig).resident_bytes, 512 * KIB);
+	probe_check(shadow, &call, &item);
+	probe_free(&item);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_stress_suite(void)
 {
 	Suite *suite = suite_create("stress");
 	TCase *tcase = test_case(suite, "stress");
 
 	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
-			    3 * NR_RIG_KINDS);
+			    ARRAY_SIZE(setups) * NR_RIG_KINDS);
 	rig_add_test(tcase, test_random_operations_from_threads_that_share_pages);
 	rig_add_test(tcase, test_concurrent_batches_that_need_more_than_all_frames_finish);
 	rig_add_test(tcase, test_batches_that_overlap_in_opposite_orders_take_turns);
+	/* The deferred backend has no use for an executor. */
+	tcase_add_loop_test(tcase, test_the_budget_drops_below_the_scratch_of_a_running_prefill, 0,
+			    RIG_DEFERRED);
 	return suite;
 }

@@ -101,14 +101,9 @@ static void validate_pool(struct kvp_pager *pager, struct totals *totals)
 	struct frame_totals frames = { 0 };
 	const uint64_t *bytes_in = frames.bytes_in;
 
-	kvp_list_for_each(class_at, &pager->pool.classes) {
-		struct kvp_class *class = container_of(class_at, struct kvp_class, link);
-
-		for (int list = 0; list < KVP_NR_ARENA_LISTS; list++)
-			kvp_list_for_each(at, &class->arenas[list])
-				validate_arena(container_of(at, struct kvp_arena, link), totals,
-					       &frames);
-	}
+	kvp_list_for_each(class_at, &pager->pool.classes)
+		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link))
+			validate_arena(container_of(at, struct kvp_arena, link), totals, &frames);
 	require(!totals->nr_maps && !totals->nr_keeps);
 	require(frames.kept_bytes == pager->kept_bytes);
 	require(bytes_in[KVP_FRAME_FREE] == pager->pool.free_bytes);

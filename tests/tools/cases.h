@@ -10,5 +10,6 @@ TCase *kvp_scheduler_case(void);
 TCase *kvp_verify_case(void);
 TCase *kvp_load_case(void);
 TCase *kvp_load_failures_case(void);
+TCase *kvp_bench_case(void);
 
 #endif

@@ -104,6 +104,8 @@ int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_d
 	uint64_t start_ns = kvp_now_ns();
 	int err = 0;
 
+	least_bytes = kvp_min(least_bytes,
+			      decoder->nr_seqs * (decoder->nr_tokens * KVP_DECODER_TOKEN_BYTES));
 	for (*bytes = 0; !err && *bytes < least_bytes;
 	     *bytes += decoder->nr_tokens * KVP_DECODER_TOKEN_BYTES) {
 		item.seq = decoder->seqs[decoder->next_seq++ % decoder->nr_seqs];

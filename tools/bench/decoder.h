@@ -31,7 +31,7 @@ enum kvp_decoder_mass {
 	KVP_MASS_TOKENS,
 };
 
-/* Decodes one token on each of the next sequences, until @least_bytes of KV have been read. */
+/* Decodes one token on each of the next sequences, until @least_bytes of KV, or all, are read. */
 int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_decoder_mass mass,
 		    uint64_t least_bytes, uint64_t *bytes, uint64_t *elapsed_ns);
 

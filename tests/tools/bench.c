@@ -1,0 +1,55 @@
+/* bench.c - kvpager bench, end to end. Its figures are not judged here, only its report. */
+#include "tests/tools/cases.h"
+#include "tests/tools/child.h"
+
+START_TEST(test_rows_name_their_baseline_ratio_and_target)
+{
+	struct kvp_child child = { 0 };
+	json_t *report, *rows, *row;
+
+	kvp_child_run(&child, 0, "bench --json --rounds 1 --working-set 1M --only 4k,");
+	report = kvp_child_json(&child);
+	rows = json_object_get(report, "rows");
+	ck_assert_uint_eq(json_array_size(rows), 6);
+	row = json_array_get(rows, 0);
+	ck_assert_str_eq(kvp_json_text(row, "name"), "decode f16 4k, 1 thread");
+	ck_assert_str_eq(kvp_json_text(row, "baseline"), "memory read bandwidth");
+	ck_assert_double_eq_tol(kvp_json_number(row, "target"), 2.0 / 3, 1e-3);
+	ck_assert_double_eq_tol(kvp_json_number(row, "ratio") *
+					kvp_json_number(row, "baseline_gb_per_s") /
+					kvp_json_number(row, "gb_per_s"),
+				1, 1e-2);
+	ck_assert(json_is_null(json_object_get(json_array_get(rows, 2), "target")));
+	json_decref(report);
+}
+END_TEST
+
+START_TEST(test_streaming_is_measured_on_the_given_disk)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only streaming --disk DIR");
+	assert_contains(child.out, "raw sequential read");
+}
+END_TEST
+
+START_TEST(test_bad_usage_names_the_choices)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 2, "bench --only streaming");
+	assert_contains(child.err, "needs --disk");
+	kvp_child_run(&child, 2, "bench --working-set 1M --kernel neon");
+	assert_contains(child.err, "auto, scalar or avx2");
+}
+END_TEST
+
+TCase *kvp_bench_case(void)
+{
+	TCase *tcase = tcase_create("bench");
+
+	tcase_add_test(tcase, test_rows_name_their_baseline_ratio_and_target);
+	tcase_add_test(tcase, test_streaming_is_measured_on_the_given_disk);
+	tcase_add_test(tcase, test_bad_usage_names_the_choices);
+	return tcase;
+}
