@@ -10,7 +10,7 @@ START_TEST(test_rows_name_their_baseline_ratio_and_target)
 	kvp_child_run(&child, 0, "bench --json --rounds 1 --working-set 1M --only 4k,");
 	report = kvp_child_json(&child);
 	rows = json_object_get(report, "rows");
-	ck_assert_uint_eq(json_array_size(rows), 6);
+	ck_assert_uint_eq(json_array_size(rows), 7);
 	row = json_array_get(rows, 0);
 	ck_assert_str_eq(kvp_json_text(row, "name"), "decode f16 4k, 1 thread");
 	ck_assert_str_eq(kvp_json_text(row, "baseline"), "memory read bandwidth");

@@ -8,17 +8,20 @@
 
 #define MAX_THREADS 2
 
-struct variant {
+/* A row without a target only adds context, and is run in f16 alone. */
+static const struct variant {
+	const char *label;
 	uint32_t nr_threads;
 	enum kvp_decoder_mass mass;
-	const char *label;
-};
-
-static const struct variant variants[] = {
-	{ 1, KVP_MASS_NONE, "1 thread" },
-	{ 2, KVP_MASS_NONE, "2 threads" },
-	{ 1, KVP_MASS_PAGES, "page mass" },
-	{ 1, KVP_MASS_TOKENS, "token mass" },
+	const char *baseline;
+	double target;
+	bool one_stream;
+} variants[] = {
+	{ "1 thread", 1, KVP_MASS_NONE, "memory read bandwidth", 2.0 / 3, false },
+	{ "2 threads", 2, KVP_MASS_NONE, "memory read bandwidth", 2.0 / 3, false },
+	{ "page mass", 1, KVP_MASS_PAGES, "the same without mass", 0, false },
+	{ "token mass", 1, KVP_MASS_TOKENS, "the same without mass", 0, false },
+	{ "1 stream", 1, KVP_MASS_NONE, "one sequential read", 0, true },
 };
 
 struct decode_run {
@@ -40,12 +43,10 @@ static int run_variant(struct kvp_bench *bench, struct kvp_bench_row row, struct
 	struct decode_run plain = { run.decoder, &variants[0] };
 	struct kvp_contender baseline = { decode_burst, &plain };
 
-	row.baseline = "the same without mass";
 	if (run.variant->mass == KVP_MASS_NONE) {
 		memory->nr_threads = run.variant->nr_threads;
+		memory->one_stream = run.variant->one_stream;
 		baseline = (struct kvp_contender){ kvp_memory_burst, memory };
-		row.baseline = "memory read bandwidth";
-		row.target = 2.0 / 3;
 	}
 	return kvp_bench_compare(bench, row, (struct kvp_contender){ decode_burst, &run },
 				 baseline);
@@ -62,12 +63,12 @@ static int run_shape(struct kvp_bench *bench, struct kvp_memory_reader *memory,
 	int err = 0;
 
 	for (size_t i = 0; !err && i < ARRAY_SIZE(variants); i++) {
-		struct kvp_bench_row row = { 0 };
+		struct kvp_bench_row row = { .baseline = variants[i].baseline,
+					     .target = variants[i].target };
 
 		snprintf(row.name, sizeof(row.name), "decode %s %uk, %s",
 			 dtype == KVP_F16 ? "f16" : "bf16", nr_tokens / 1024, variants[i].label);
-		/* Mass costs the same in both types. */
-		if (!kvp_bench_wants(bench, &row) || (variants[i].mass && dtype != KVP_F16))
+		if (!kvp_bench_wants(bench, &row) || (!row.target && dtype != KVP_F16))
 			continue;
 		if (!memory->buffer)
 			err = kvp_memory_open(memory, total_bytes, MAX_THREADS);

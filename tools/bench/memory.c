@@ -45,14 +45,15 @@ void kvp_memory_close(struct kvp_memory_reader *reader)
 }
 
 /* One word of each cache line: the whole line is fetched, and no arithmetic is in the way. */
-static uint64_t read_piece(const char *piece)
+static inline uint64_t read_piece(const char *piece, size_t nr_streams)
 {
+	const size_t stream_bytes = STREAM_BYTES * NR_STREAMS / nr_streams;
 	uint64_t sum = 0, word;
 
-	for (size_t at = 0; at < STREAM_BYTES; at += LINE_BYTES) {
+	for (size_t at = 0; at < stream_bytes; at += LINE_BYTES) {
 #pragma GCC unroll 8
-		for (size_t stream = 0; stream < NR_STREAMS; stream++) {
-			memcpy(&word, piece + stream * STREAM_BYTES + at, sizeof(word));
+		for (size_t stream = 0; stream < nr_streams; stream++) {
+			memcpy(&word, piece + stream * stream_bytes + at, sizeof(word));
 			sum += word;
 		}
 	}
@@ -64,9 +65,12 @@ static void read_pieces(void *arg)
 	struct kvp_memory_reader *reader = arg;
 	uint64_t piece;
 
-	while ((piece = reader->next_piece++) < reader->end_piece)
+	while ((piece = reader->next_piece++) < reader->end_piece) {
+		const char *start = reader->buffer + piece % reader->nr_pieces * PIECE_BYTES;
+
 		reader->sink +=
-			read_piece(reader->buffer + piece % reader->nr_pieces * PIECE_BYTES);
+			reader->one_stream ? read_piece(start, 1) : read_piece(start, NR_STREAMS);
+	}
 }
 
 int kvp_memory_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)

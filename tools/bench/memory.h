@@ -3,6 +3,7 @@
 #define KVP_TOOLS_BENCH_MEMORY_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "kernels/workers.h"
@@ -13,7 +14,9 @@ struct kvp_memory_reader {
 	struct kvp_workers *workers;
 	char *buffer;
 	uint64_t nr_pieces;
-	uint32_t nr_threads; /* for the next burst */
+	/* For the next burst. */
+	uint32_t nr_threads;
+	bool one_stream; /* each thread reads straight through, which is slower */
 	atomic_uint_fast64_t next_piece;
 	uint64_t end_piece;
 	atomic_uint_fast64_t sink; /* keeps the reads from being optimized away */
