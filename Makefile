@@ -22,7 +22,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wfo
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
 LIBS := -luring -lm
 
-AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),$(wildcard kernels/avx2/*.c))
+AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard kernels/avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(wildcard base/*.c kernels/*.c kernels/scalar/*.c blockstore/*.c pager/*.c \
 	pager/*/*.c) $(AVX2_SOURCES)

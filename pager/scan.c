@@ -135,6 +135,43 @@ static uint32_t gather_wave(struct walk *walk, struct kvp_run *runs)
 	return nr_runs;
 }
 
+/* Makes as much of @run readable for @range as they share. Returns how many pages. */
+static uint32_t follow(const struct kvp_table *leader, const struct kvp_run *run,
+		       const struct kvp_range *range)
+{
+	uint32_t end = kvp_min(run->first_page + run->nr_pages, range->end_page);
+	uint32_t page = run->first_page;
+
+	if (range->first_page != page)
+		return 0;
+	for (; page < end && range->table->pages[page] == leader->pages[page]; page++)
+		if (kvp_entry_state(range->table, page) == KVP_ENTRY_UNMAPPED)
+			kvp_entry_set(range->table, page, KVP_ENTRY_WINDOW);
+	return page - run->first_page;
+}
+
+/*
+ * Later ranges that share the wave's pages, as beams do, visit them now, while
+ * they are in the window. Otherwise each would read them from disk again.
+ */
+static uint32_t add_followers(const struct walk *walk, struct kvp_run *runs, uint32_t nr_leaders)
+{
+	struct kvp_scan *scan = walk->scan;
+	uint32_t nr_runs = nr_leaders;
+
+	for (uint32_t later = walk->next.range + 1; later < scan->nr_ranges; later++) {
+		struct kvp_range *range = &scan->ranges[later];
+		uint32_t nr_pages = 0;
+
+		for (const struct kvp_run *run = runs; !nr_pages && run < runs + nr_leaders; run++)
+			nr_pages = follow(scan->ranges[run->range].table, run, range);
+		if (nr_pages)
+			runs[nr_runs++] = (struct kvp_run){ later, range->first_page, nr_pages };
+		range->first_page += nr_pages;
+	}
+	return nr_runs;
+}
+
 /* An entry has been used: keep it, or let its frame go to the next read. */
 static void retire(const struct walk *walk, struct kvp_table *table, uint32_t index)
 {
@@ -235,7 +272,7 @@ int kvp_scan_run(struct kvp_scan *scan)
 		nr_runs = gather_wave(&walk, runs);
 		faulted = !nr_runs && walk.next.range < scan->nr_ranges;
 		if (nr_runs)
-			visit_wave(&walk, runs, nr_runs);
+			visit_wave(&walk, runs, add_followers(&walk, runs, nr_runs));
 		else if (faulted)
 			fault_at_cursor(&walk);
 	}

@@ -27,7 +27,8 @@ struct kvp_run {
 
 struct kvp_scan {
 	struct kvp_pager *pager;
-	struct kvp_range ranges[KVP_SCAN_MAX_RANGES]; /* of distinct tables */
+	struct kvp_range
+		ranges[KVP_SCAN_MAX_RANGES]; /* of distinct tables; the scan uses them up */
 	int errors[KVP_SCAN_MAX_RANGES]; /* output: why a range was not visited to its end */
 	uint32_t nr_ranges;
 	bool keep; /* the pages are pinned: all stay mapped */

@@ -253,6 +253,24 @@ START_TEST(test_a_sequence_that_is_forked_at_every_step_still_counts_as_running)
 }
 END_TEST
 
+START_TEST(test_beams_read_their_shared_prompt_once)
+{
+	struct rig *rig = rig_open(_i, MIB, 0);
+	struct shadow *beams[4] = { shadow_of_length(&rig->model, 3001) };
+	uint64_t read_before;
+
+	for (int i = 1; i < 4; i++)
+		require_ok(shadow_fork(beams[0], &beams[i]));
+	require_ok(shadow_truncate(beams[2], 2500));
+	read_before = rig_stats(rig).disk_read_bytes;
+	require_ok(probe_step(beams, 4, 1));
+	ck_assert_uint_lt(rig_stats(rig).disk_read_bytes - read_before, 3300 * RIG_TOKEN_BYTES);
+	for (int i = 0; i < 4; i++)
+		shadow_free(beams[i]);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_a_full_pager_accepts_any_larger_budget)
 {
 	struct rig *rig = rig_open(_i, 2 * MIB - 16 * KIB, RIG_NO_DISK);
@@ -284,5 +302,6 @@ Suite *kvp_reclaim_suite(void)
 	rig_add_test(tcase, test_memory_moves_between_models_of_different_page_sizes);
 	rig_add_test(tcase, test_a_sequence_that_is_forked_at_every_step_still_counts_as_running);
 	rig_add_test(tcase, test_a_full_pager_accepts_any_larger_budget);
+	rig_add_test(tcase, test_beams_read_their_shared_prompt_once);
 	return suite;
 }
