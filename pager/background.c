@@ -38,8 +38,7 @@ static bool reclaim_batch(struct kvp_pager *pager)
 
 	if (!should_reclaim(pager))
 		return false;
-	progressed = kvp_reclaim(pager, kvp_min(pager->kept_bytes - stop, BATCH_BYTES),
-				 KVP_RECLAIM_TAILS);
+	progressed = kvp_reclaim_patiently(pager, kvp_min(pager->kept_bytes - stop, BATCH_BYTES));
 	pager->stats.background_reclaims += progressed && !pager->reclaiming;
 	pager->reclaiming = progressed && pager->kept_bytes > stop;
 	return progressed;

@@ -8,7 +8,8 @@ struct sweep {
 	enum kvp_reclaim_level level;
 	uint64_t wanted_bytes;
 	bool unmapped_any;
-	bool skipped_any;
+	bool skipped_any; /* in this sequence */
+	bool passed_victims; /* a table that is in use has pages to give */
 };
 
 void kvp_reclaim_note_use(struct kvp_seq *seq)
@@ -76,6 +77,7 @@ static void sweep_table(struct kvp_table *table, uint32_t end, struct sweep *swe
 
 	if (table->nr_claims || table->nr_holds) {
 		sweep->skipped_any = true;
+		sweep->passed_victims |= table->nr_kept && i < end;
 		return;
 	}
 	for (; i < end && sweep->wanted_bytes && (table->nr_kept || windows); i++) {
@@ -132,14 +134,25 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 	}
 }
 
-bool kvp_reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest)
+static bool reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest,
+		    bool patient)
 {
-	struct sweep sweep = { .wanted_bytes = target_bytes };
+	struct sweep sweep = { .level = KVP_RECLAIM_IDLE, .wanted_bytes = target_bytes };
 
-	for (sweep.level = KVP_RECLAIM_IDLE; sweep.level <= deepest; sweep.level++)
+	for (; sweep.level <= deepest && !(patient && sweep.passed_victims); sweep.level++)
 		sweep_level(pager, &sweep);
 	kvp_transfers_start(pager);
 	return sweep.unmapped_any;
+}
+
+bool kvp_reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest)
+{
+	return reclaim(pager, target_bytes, deepest, false);
+}
+
+bool kvp_reclaim_patiently(struct kvp_pager *pager, uint64_t target_bytes)
+{
+	return reclaim(pager, target_bytes, KVP_RECLAIM_TAILS, true);
 }
 
 void kvp_reclaim_seq(struct kvp_seq *seq)

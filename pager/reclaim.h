@@ -27,6 +27,9 @@ enum kvp_reclaim_level {
  */
 bool kvp_reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest);
 
+/* The same for the background, which takes no worse page because a better one is in use now. */
+bool kvp_reclaim_patiently(struct kvp_pager *pager, uint64_t target_bytes);
+
 /* Unmaps all of one sequence that is not claimed. */
 void kvp_reclaim_seq(struct kvp_seq *seq);
 

@@ -205,8 +205,10 @@ START_TEST(test_a_layer_mapped_across_all_arenas_leaves_room_for_others)
 	wide.dtype = KVP_F32;
 	rig_add_model(rig, &wide);
 	newcomer = shadow_create(&wide, 0);
-	for (int step = 0; step < 2 * 50; step++)
+	/* Short of the watermark, so that every arena gets pages of the mapped layer. */
+	for (int step = 0; step < 2 * 35; step++)
 		require_ok(shadow_grow(step % 2 ? mapped : other, 32));
+	ck_assert_uint_eq(rig_stats(rig).swap_bytes, 0);
 	require_ok(kvp_seq_map(mapped->seq, 0, &mapping));
 	require_ok(probe_step(&newcomer, 1, 40));
 	while (!(err = kvp_seq_fork(other->seq, &child)))
@@ -214,7 +216,7 @@ START_TEST(test_a_layer_mapped_across_all_arenas_leaves_room_for_others)
 	require_error(err, -ENOMEM, "unmap");
 	ck_assert_int_ge(nr_forks, 3);
 	/* Reclaim stopped once it could free no arena, and did not take all that it could reach. */
-	ck_assert_uint_gt(shadow_stats(mapped).resident_bytes, 2 * rig_stats(rig).pinned_bytes);
+	ck_assert_uint_lt(rig_stats(rig).swap_bytes, 3 * MIB / 2);
 	check_mapping(rig, mapped, 0, mapping, 0);
 	kvp_seq_unmap(mapped->seq, mapping);
 	require_ok(kvp_seq_fork(other->seq, &child));
