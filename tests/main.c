@@ -1,12 +1,22 @@
 /* main.c - run the suites, each test in a process of its own. CK_RUN_SUITE picks one. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "tests/suites.h"
 
+static int nr_skipped;
+
+void kvp_skip_tests(int nr_tests, const char *reason)
+{
+	printf("SKIPPED %d: %s\n", nr_tests, reason);
+	fflush(stdout);
+	nr_skipped += nr_tests;
+}
+
 int main(void)
 {
 	SRunner *runner;
-	int status;
+	int nr_run, nr_failed;
 
 	/* Only a hang should time out, however slow the machine or the sanitizer. */
 	setenv("CK_DEFAULT_TIMEOUT", "240", 0);
@@ -23,7 +33,9 @@ int main(void)
 	srunner_add_suite(runner, kvp_stress_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	srunner_run_all(runner, CK_ENV);
-	status = srunner_ntests_failed(runner) || !srunner_ntests_run(runner);
+	nr_run = srunner_ntests_run(runner);
+	nr_failed = srunner_ntests_failed(runner);
 	srunner_free(runner);
-	return status;
+	printf("%d passed, %d failed, %d skipped\n", nr_run - nr_failed, nr_failed, nr_skipped);
+	return nr_failed || !nr_run;
 }

@@ -4,6 +4,9 @@
 
 #include <check.h>
 
+/* Check has no skipping. A suite that leaves tests out says how many, and why. */
+void kvp_skip_tests(int nr_tests, const char *reason);
+
 Suite *kvp_page_suite(void);
 Suite *kvp_attention_suite(void);
 Suite *kvp_slots_suite(void);

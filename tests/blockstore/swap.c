@@ -295,7 +295,7 @@ Suite *kvp_swap_suite(void)
 	tcase_add_loop_test(tcase, test_the_folder_is_made_and_stays_empty, 0, 2);
 	add_engine(suite, "threads", use_threads);
 	if (!sandbox_allows_uring()) {
-		printf("SKIPPED: the tests of the io_uring engine, which this system refuses\n");
+		kvp_skip_tests(5, "this system refuses io_uring");
 		return suite;
 	}
 	tcase = add_engine(suite, "io_uring", use_uring);

@@ -2,7 +2,6 @@
 #include "kernels/attention.h"
 
 #include <math.h>
-#include <stdio.h>
 
 #include "tests/support/reference.h"
 #include "tests/support/test.h"
@@ -302,7 +301,7 @@ static void add_kernel(Suite *suite, const char *name, void (*setup)(void))
 	TCase *tcase;
 
 	if (kvp_kernel_find(name, &kernel)) {
-		printf("SKIPPED: the tests of one kernel: %s\n", kvp_error_message());
+		kvp_skip_tests(NR_SEEDS + 2, kvp_error_message());
 		return;
 	}
 	tcase = test_case(suite, name);

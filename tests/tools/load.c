@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/util.h"
+#include "tests/suites.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/child.h"
 #include "tools/load/geometry.h"
@@ -302,10 +303,15 @@ TCase *kvp_load_case(void)
 	tcase_add_test(tcase, test_seed_decides_the_load);
 	tcase_add_test(tcase, test_path_stays_text_in_both_reports);
 	tcase_add_test(tcase, test_report_goes_to_stdout_and_progress_to_stderr);
-	tcase_add_test(tcase, test_progress_on_a_terminal_is_one_line_and_is_erased);
+	if (access("/dev/pts/ptmx", F_OK))
+		kvp_skip_tests(1, "there are no pseudo-terminals to show progress on");
+	else
+		tcase_add_test(tcase, test_progress_on_a_terminal_is_one_line_and_is_erased);
 	tcase_add_loop_test(tcase, test_signal_ends_the_run_with_a_report, 0, 2);
 #ifndef SANITIZED
 	tcase_add_test(tcase, test_process_stays_near_its_budget_with_twenty_times_as_much_cache);
+#else
+	kvp_skip_tests(1, "a sanitizer's own memory would count in peak RSS");
 #endif
 	return tcase;
 }
