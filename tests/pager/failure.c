@@ -233,7 +233,7 @@ START_TEST(test_each_backend_failure_in_turn_is_an_error_that_loses_nothing)
 		shadow_free(child);
 		rig_close(rig);
 	}
-	/* The step itself queues at least 20 pieces of work. How many swap adds depends on timing. */
+	/* The step queues at least 20 pieces of work. How many swap adds depends on timing. */
 	ck_assert_uint_gt(nr_failed, 2);
 }
 END_TEST
