@@ -32,6 +32,19 @@ const char *kvp_error_message(void)
 	return message;
 }
 
+void kvp_first_error_note(struct kvp_first_error *first, int err)
+{
+	if (err && !first->err) {
+		first->err = err;
+		memcpy(first->message, message, sizeof(message));
+	}
+}
+
+int kvp_first_error_raise(const struct kvp_first_error *first)
+{
+	return first->err ? kvp_fail(first->err, "%s", first->message) : 0;
+}
+
 const char *kvp_strerror(int err)
 {
 	return strerror_r(-err, description, sizeof(description));

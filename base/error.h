@@ -11,6 +11,18 @@ __attribute__((format(printf, 1, 2), cold)) void kvp_error_set(const char *forma
 
 const char *kvp_error_message(void);
 
+/* For work that goes on after a failure, and must report the first. It starts with err 0. */
+struct kvp_first_error {
+	int err;
+	char message[KVP_MESSAGE_BYTES];
+};
+
+/* Keeps @err, with this thread's message, if it is the first that is not 0. */
+void kvp_first_error_note(struct kvp_first_error *first, int err);
+
+/* Returns the kept error, or 0, and makes its message this thread's again. */
+int kvp_first_error_raise(const struct kvp_first_error *first);
+
 /* Describes a negative errno, from any thread. */
 const char *kvp_strerror(int err);
 

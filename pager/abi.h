@@ -19,6 +19,14 @@ static inline int kvp_abi_require(const void *pointer, const char *name)
 	return pointer ? 0 : kvp_fail(-EINVAL, "%s is NULL", name);
 }
 
+static inline int kvp_abi_check_threads(uint32_t nr_threads)
+{
+	if (nr_threads > KVP_MAX_THREADS)
+		return kvp_fail(-EINVAL, "%u threads are more than the limit of %d", nr_threads,
+				KVP_MAX_THREADS);
+	return 0;
+}
+
 /* Zero-extends a shorter struct. Accepts a longer one if what we do not know of it is zero. */
 int kvp_abi_import(void *ours, size_t our_bytes, const void *theirs, const char *name);
 

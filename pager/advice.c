@@ -16,8 +16,7 @@ static int page_out(struct kvp_seq *seq)
 	int err;
 
 	do {
-		uint64_t in_use =
-			pager->slots.nr_used * pager->swap->unit_bytes + pager->outgoing_bytes;
+		uint64_t in_use = kvp_swap_used_bytes(pager) + pager->outgoing_bytes;
 
 		err = kvp_swap_space_grow(pager, 0,
 					  kvp_min(in_use + own_bytes, pager->committed_bytes));

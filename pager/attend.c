@@ -99,9 +99,8 @@ static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *gi
 			-EINVAL,
 			"the scale (%g) and soft cap (%g) must be finite, the cap not negative",
 			call.scale, call.softcap);
-	if (call.nr_threads > KVP_MAX_THREADS)
-		return kvp_fail(-EINVAL, "%u threads are more than the limit of %d",
-				call.nr_threads, KVP_MAX_THREADS);
+	if (kvp_abi_check_threads(call.nr_threads))
+		return -EINVAL;
 	if (call.reserved)
 		return kvp_fail(-EINVAL, "kvp_attend_call.reserved is not zero");
 	batch->attn = (struct kvp_attn){

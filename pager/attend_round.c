@@ -5,7 +5,6 @@
  * scratch holds, scans their pages once, and writes their outputs. A unit that
  * is too large by itself is cut by queries, and its pages are scanned again.
  */
-#include <stdio.h>
 #include <string.h>
 
 #include "pager/attend.h"
@@ -261,9 +260,8 @@ static void close_windows(const struct kvp_batch *batch)
 
 int kvp_batch_run(const struct kvp_batch *batch)
 {
-	char message[KVP_MESSAGE_BYTES];
+	struct kvp_first_error failure = { 0 };
 	struct round round;
-	int first_err = 0;
 
 	pthread_mutex_unlock(&batch->pager->lock);
 	clear_masses(batch);
@@ -273,14 +271,8 @@ int kvp_batch_run(const struct kvp_batch *batch)
 		(struct kvp_scan){ .pager = batch->pager, .visit = accumulate, .predict = predict };
 	round.batch = batch;
 	round.item = round.head = round.query = 0;
-	for (plan_round(&round); round.scan.nr_ranges; plan_round(&round)) {
-		int err = run_round(&round);
-
-		if (err && !first_err) {
-			first_err = err;
-			snprintf(message, sizeof(message), "%s", kvp_error_message());
-		}
-	}
+	for (plan_round(&round); round.scan.nr_ranges; plan_round(&round))
+		kvp_first_error_note(&failure, run_round(&round));
 	close_windows(batch);
-	return first_err ? kvp_fail(first_err, "%s", message) : 0;
+	return kvp_first_error_raise(&failure);
 }

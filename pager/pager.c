@@ -125,12 +125,10 @@ static int open_disk_tier(struct kvp_pager *pager, const struct kvp_config *conf
 
 static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 {
-	int err;
+	int err = kvp_abi_check_threads(pager->nr_threads);
 
-	if (pager->nr_threads > KVP_MAX_THREADS)
-		return kvp_fail(-EINVAL, "%u threads are more than the limit of %d",
-				pager->nr_threads, KVP_MAX_THREADS);
-	err = kvp_budget_check(pager->budget_bytes);
+	if (!err)
+		err = kvp_budget_check(pager->budget_bytes);
 	if (!err)
 		err = open_disk_tier(pager, config);
 	if (!err)
@@ -205,8 +203,8 @@ int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
 	if (pager->swap) {
 		stats.io_engine = kvp_io_name(pager->swap->io);
 		stats.direct_io = pager->swap->direct;
-		stats.swap_bytes = pager->slots.nr_used * pager->swap->unit_bytes;
-		stats.swap_file_bytes = pager->slots.nr_units * pager->swap->unit_bytes;
+		stats.swap_bytes = kvp_swap_used_bytes(pager);
+		stats.swap_file_bytes = kvp_swap_file_bytes(pager);
 	}
 	stats.budget_bytes = pager->budget_bytes;
 	stats.resident_bytes = kvp_budget_resident(pager);

@@ -99,6 +99,17 @@ struct kvp_pager {
 	uint64_t ample_retry_ns; /* until then, the file grows only by what is needed */
 };
 
+/* These two need a disk tier. */
+static inline uint64_t kvp_swap_file_bytes(const struct kvp_pager *pager)
+{
+	return pager->slots.nr_units * pager->swap->unit_bytes;
+}
+
+static inline uint64_t kvp_swap_used_bytes(const struct kvp_pager *pager)
+{
+	return pager->slots.nr_used * pager->swap->unit_bytes;
+}
+
 /* Called without the lock. Takes it, unless this is a child of the pager's process. */
 int kvp_pager_enter(struct kvp_pager *pager);
 

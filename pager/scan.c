@@ -1,7 +1,6 @@
 /* scan.c - read ranges of tables in order, wherever their pages are. */
 #include "pager/scan.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "pager/budget.h"
@@ -21,8 +20,7 @@ struct walk {
 	struct kvp_pager *pager;
 	struct cursor next; /* to be visited */
 	struct cursor fetch; /* to be read ahead */
-	int err;
-	char message[KVP_MESSAGE_BYTES];
+	struct kvp_first_error failure;
 };
 
 static uint64_t own_window_bytes(const struct walk *walk)
@@ -193,10 +191,7 @@ static void retire(const struct walk *walk, struct kvp_table *table, uint32_t in
 static void fail_range(struct walk *walk, uint32_t range, int err)
 {
 	walk->scan->errors[range] = err;
-	if (!walk->err) {
-		walk->err = err;
-		snprintf(walk->message, sizeof(walk->message), "%s", kvp_error_message());
-	}
+	kvp_first_error_note(&walk->failure, err);
 	if (walk->next.range == range)
 		walk->next = (struct cursor){ range + 1, 0 };
 	kvp_table_close_window(walk->scan->ranges[range].table);
@@ -279,7 +274,7 @@ int kvp_scan_run(struct kvp_scan *scan)
 	/* The window is free now, and the engine is about to do something else. */
 	read_ahead(&walk);
 	pager->nr_scans--;
-	return walk.err ? kvp_fail(walk.err, "%s", walk.message) : 0;
+	return kvp_first_error_raise(&walk.failure);
 }
 
 int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr_tables,

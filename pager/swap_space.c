@@ -11,11 +11,6 @@
 /* A nearly full disk is not asked for more than is needed at every step. */
 #define RETRY_DELAY_NS 1000000000
 
-static uint64_t file_bytes(const struct kvp_pager *pager)
-{
-	return pager->slots.nr_units * pager->swap->unit_bytes;
-}
-
 static uint64_t limit_bytes(const struct kvp_pager *pager)
 {
 	uint64_t unit = pager->swap->unit_bytes;
@@ -41,7 +36,7 @@ static bool map_fits(const struct kvp_pager *pager, uint64_t to_bytes)
  */
 static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 {
-	uint64_t from_bytes = file_bytes(pager);
+	uint64_t from_bytes = kvp_swap_file_bytes(pager);
 	uint64_t to_bytes = kvp_min(wanted_bytes, from_bytes + pager->plan.window_bytes / 2 * 8 *
 								       pager->swap->unit_bytes);
 	struct kvp_need need = { .metadata_bytes = map_growth(pager, to_bytes),
@@ -73,7 +68,7 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 	uint64_t least = needed_bytes ? kvp_round_up(needed_bytes + spare, unit) : 0;
 	uint64_t ample =
 		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);
-	bool try_ample = file_bytes(pager) < kvp_min(wanted_bytes + spare, limit) &&
+	bool try_ample = kvp_swap_file_bytes(pager) < kvp_min(wanted_bytes + spare, limit) &&
 			 kvp_now_ns() >= pager->ample_retry_ns && map_fits(pager, ample);
 	int err;
 
@@ -84,11 +79,11 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 				kvp_size_format(least).text,
 				kvp_size_format(pager->budget_bytes).text,
 				kvp_size_format(limit).text);
-	if (!try_ample && file_bytes(pager) >= least)
+	if (!try_ample && kvp_swap_file_bytes(pager) >= least)
 		return 0;
 	if (pager->swap_growing) {
 		/* Only those who cannot do without wait for another thread's system call. */
-		if (file_bytes(pager) >= least)
+		if (kvp_swap_file_bytes(pager) >= least)
 			return 0;
 		kvp_pager_sleep(pager);
 		return 1;
@@ -108,13 +103,15 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 
 int kvp_swap_space_unstick(struct kvp_pager *pager)
 {
-	uint64_t to_bytes = kvp_min(file_bytes(pager) + pager->outgoing_bytes, limit_bytes(pager));
+	uint64_t to_bytes =
+		kvp_min(kvp_swap_file_bytes(pager) + pager->outgoing_bytes, limit_bytes(pager));
 
 	if (pager->swap_growing) {
 		kvp_pager_sleep(pager);
 		return 0;
 	}
-	if (pager->write_error || to_bytes == file_bytes(pager) || !map_fits(pager, to_bytes))
+	if (pager->write_error || to_bytes == kvp_swap_file_bytes(pager) ||
+	    !map_fits(pager, to_bytes))
 		return kvp_writeback_error(pager);
 	return extend(pager, to_bytes);
 }
@@ -148,13 +145,12 @@ bool kvp_swap_space_take_back(struct kvp_pager *pager)
 
 bool kvp_swap_space_has_holes(const struct kvp_pager *pager)
 {
-	return !pager->write_error &&
-	       (pager->slots.nr_units - pager->slots.nr_used) * pager->swap->unit_bytes >=
-		       pager->plan.smallest_frame_bytes;
+	return !pager->write_error && kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >=
+					      pager->plan.smallest_frame_bytes;
 }
 
 bool kvp_swap_space_scarce(const struct kvp_pager *pager)
 {
-	return file_bytes(pager) < pager->committed_bytes &&
+	return kvp_swap_file_bytes(pager) < pager->committed_bytes &&
 	       pager->slots.nr_units - pager->slots.nr_used < pager->slots.nr_units / 8;
 }

@@ -38,7 +38,7 @@ int kvp_writeback_error(const struct kvp_pager *pager)
 				"pages cannot leave RAM: the disk tier takes no writes: %s",
 				kvp_strerror(pager->write_error));
 	return kvp_fail(-ENOSPC, "pages cannot leave RAM: the disk tier is full at %s",
-			kvp_size_format(pager->slots.nr_units * pager->swap->unit_bytes).text);
+			kvp_size_format(kvp_swap_file_bytes(pager)).text);
 }
 
 /* Copies between the frames and staging. Runs on an I/O thread, without the lock. */
@@ -290,8 +290,7 @@ static void start_writes(struct kvp_pager *pager)
 		if (pager->write_error)
 			kvp_slots_free(&pager->slots, first_unit, (uint64_t)nr_frames * slot_units);
 		pager->stats.swap_peak_bytes =
-			kvp_max(pager->stats.swap_peak_bytes,
-				pager->slots.nr_used * pager->swap->unit_bytes);
+			kvp_max(pager->stats.swap_peak_bytes, kvp_swap_used_bytes(pager));
 	}
 }
 

@@ -55,6 +55,13 @@ void kvp_text_print(FILE *out, const char *text)
 	escape(out, text, true);
 }
 
+void kvp_complain(const char *command, const char *message)
+{
+	fprintf(stderr, "kvpager %s: ", command);
+	kvp_text_print(stderr, message);
+	fputc('\n', stderr);
+}
+
 json_t *kvp_text_json(const char *text)
 {
 	char *escaped = NULL;

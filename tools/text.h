@@ -8,6 +8,9 @@
 /* Writes @text with control characters and bytes that are not UTF-8 spelled \xNN. */
 void kvp_text_print(FILE *out, const char *text);
 
+/* Prints "kvpager COMMAND: MESSAGE" on stderr, escaped likewise. */
+void kvp_complain(const char *command, const char *message);
+
 /* A JSON string, with bytes that are not UTF-8 spelled \xNN. NULL gives JSON's null. */
 json_t *kvp_text_json(const char *text);
 

@@ -74,9 +74,7 @@ int kvp_bench_main(int argc, char **argv)
 	if (err == -EINVAL)
 		return kvp_usage_error("bench", "%s", kvp_last_error());
 	if (err) {
-		fputs("kvpager bench: ", stderr);
-		kvp_text_print(stderr, kvp_last_error());
-		fputc('\n', stderr);
+		kvp_complain("bench", kvp_last_error());
 		return KVP_EXIT_FAILURE;
 	}
 	if (!bench.nr_rows)

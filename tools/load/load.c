@@ -41,13 +41,6 @@ static void print_hint(const struct kvp_load_config *config, int err)
 		kvp_size_format((uint64_t)fmin(prompt_bytes, 0x1p63)).text, remedy);
 }
 
-static void complain(const char *message)
-{
-	fputs("kvpager load: ", stderr);
-	kvp_text_print(stderr, message);
-	fputc('\n', stderr);
-}
-
 static int conclude(const struct kvp_load_run *run)
 {
 	const char *failure = kvp_report_failure(run);
@@ -63,8 +56,8 @@ static int conclude(const struct kvp_load_run *run)
 	if (!failure)
 		return KVP_EXIT_OK;
 	if (run->failure.err && failure != run->failure.message)
-		complain(run->failure.message);
-	complain(failure);
+		kvp_complain("load", run->failure.message);
+	kvp_complain("load", failure);
 	print_hint(run->config, run->failure.err);
 	return KVP_EXIT_FAILURE;
 }
