@@ -1,11 +1,10 @@
 /* config.c - the command line of kvpager load. */
 #include "tools/load/config.h"
 
-#include <sched.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/util.h"
+#include "pager/host.h"
 #include "tools/load/distribution.h"
 #include "tools/load/synth.h"
 #include "tools/options.h"
@@ -168,16 +167,6 @@ static int refuse_model(const char *name)
 	return kvp_usage_error("load", "--model '%.200s': choose from %s", name, choices);
 }
 
-static uint32_t usable_cpus(void)
-{
-	long online = sysconf(_SC_NPROCESSORS_ONLN);
-	cpu_set_t set;
-
-	if (!sched_getaffinity(0, sizeof(set), &set))
-		online = CPU_COUNT(&set);
-	return online < 1 ? 1 : kvp_min(online, KVP_MAX_THREADS);
-}
-
 static void resolve_defaults(struct kvp_load_config *config, const struct names *names)
 {
 	uint32_t nr_batches = kvp_div_up(config->nr_sequences, config->batch);
@@ -188,7 +177,8 @@ static void resolve_defaults(struct kvp_load_config *config, const struct names 
 	if (!config->geometry.value_dim)
 		config->geometry.value_dim = config->geometry.key_dim;
 	if (!config->nr_threads)
-		config->nr_threads = kvp_max(usable_cpus(), config->nr_workers);
+		config->nr_threads =
+			kvp_clamp(kvp_host_cpus(), config->nr_workers, KVP_MAX_THREADS);
 	if (!config->nr_workers)
 		config->nr_workers =
 			kvp_clamp(kvp_min(config->nr_threads, nr_batches), 1, DEFAULT_MAX_WORKERS);
