@@ -42,9 +42,8 @@ int kvp_usage_error(const char *command, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
-	fprintf(stderr, "kvpager %s: ", command);
-	kvp_text_print(stderr, message);
-	fprintf(stderr, "\nTry 'kvpager %s --help'.\n", command);
+	kvp_complain(command, message);
+	fprintf(stderr, "Try 'kvpager %s --help'.\n", command);
 	return KVP_EXIT_USAGE;
 }
 
