@@ -241,7 +241,11 @@ END_TEST
 START_TEST(test_fork_and_truncation_go_on_with_every_frame_taken)
 {
 	struct rig *rig = rig_open(_i, RAM_BYTES, 0);
-	struct shadow *shadows[12] = { shadow_of_length(&rig->model, 1001) };
+	struct shadow *shadows[12];
+
+	/* Or it might keep frames free throughout. */
+	rig_stop_background(rig);
+	shadows[0] = shadow_of_length(&rig->model, 1001);
 
 	/* Each fork's tables must come out of frames, and each then copies shared, swapped pages.
 	 */

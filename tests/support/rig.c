@@ -61,6 +61,13 @@ void rig_close(struct rig *rig)
 	free(rig);
 }
 
+void rig_stop_background(struct rig *rig)
+{
+	pthread_mutex_lock(&rig->pager->lock);
+	rig->pager->closing = true;
+	pthread_mutex_unlock(&rig->pager->lock);
+}
+
 struct kvp_stats rig_stats(const struct rig *rig)
 {
 	struct kvp_stats stats = KVP_INIT(kvp_stats);

@@ -44,6 +44,9 @@ struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes
 /* Validates first. Whatever is left is freed with the pager. */
 void rig_close(struct rig *rig);
 
+/* From now on only direct reclaim frees a frame. Do not settle the pager afterwards. */
+void rig_stop_background(struct rig *rig);
+
 struct rig_model rig_default_model(void);
 void rig_add_model(struct rig *rig, struct rig_model *model);
 
