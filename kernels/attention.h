@@ -11,6 +11,8 @@
 #define KVP_KERNELS_ATTENTION_H
 
 #include "kernels/kernel.h"
+#include "kernels/quant.h"
+#include "kernels/rope.h"
 #include "kernels/workers.h"
 
 /* A unit that has lanes keeps no more rows of state than this. */
@@ -23,6 +25,7 @@ struct kvp_attn {
 	uint32_t window; /* 0: none */
 	float scale;
 	float softcap; /* 0: none */
+	const struct kvp_rope *rope; /* for pieces that have shifts */
 };
 
 struct kvp_attn_unit {
@@ -43,6 +46,17 @@ struct kvp_attn_unit {
 	/* Optional, and added to. Units that are finished together must not share them. */
 	float *page_mass; /* [end_page] */
 	float *token_mass; /* [end_page][page_tokens], up to the last query's slot */
+	bool keeps_weights; /* for kvp_attn_weights(); excludes the two masses */
+};
+
+/* Set in the position of a slot whose token was evicted. Its bytes may be anything. */
+#define KVP_HOLE (1u << 31)
+
+/* What a table that a lossy policy edits knows of a page, beside its reference. */
+struct kvp_page_extra {
+	struct kvp_scales *scales; /* NULL unless the page is quantized */
+	uint16_t nr_holes; /* among its first nr_tokens slots */
+	uint16_t owner_bits; /* kernels ignore them */
 };
 
 struct kvp_attn_piece {
@@ -50,6 +64,16 @@ struct kvp_attn_piece {
 	const struct kvp_page_ref *pages; /* [nr_pages]: the table from first_page on */
 	uint32_t first_page;
 	uint32_t nr_pages;
+
+	/*
+	 * Both or neither, from first_page on. With them, any page may be partly
+	 * filled, and a reference's position means nothing. Positions rise within a
+	 * page, those of holes included, but not from page to page.
+	 */
+	const struct kvp_page_extra *extras; /* [nr_pages] */
+	const uint32_t *positions; /* [nr_pages][page_tokens] */
+	/* Optional [nr_pages][page_tokens], never rising within a page: see kvp_rope_shift(). */
+	const uint32_t *shifts;
 };
 
 /* The lowest position that query @query of the unit sees. */
@@ -79,5 +103,12 @@ void kvp_attn_accumulate(const struct kvp_attn *attn, const struct kvp_kernel *k
 /* Writes the outputs of units that have had all their pages. */
 void kvp_attn_finish(const struct kvp_attn *attn, const struct kvp_executor *executor,
 		     const struct kvp_attn_unit *units, uint32_t nr_units);
+
+/*
+ * In the scratch of a finished unit that keeps weights: one query's softmax,
+ * [group][end_page - first_page][page_tokens], with 0 for the slots it does not see.
+ */
+float *kvp_attn_weights(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
+			uint32_t query);
 
 #endif

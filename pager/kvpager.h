@@ -73,8 +73,27 @@ KVP_API const char *kvp_last_error(void);
  */
 KVP_API KVP_MUST_CHECK int kvp_size_parse(const char *text, uint64_t *bytes);
 
+/* ---- Policies ---- */
+
+/*
+ * A policy is a string, NAME or NAME:key=value,key=value; docs/policies.md
+ * lists them. All but "exact" are lossy: they quantize or evict tokens.
+ */
+
 /* Checks a policy string without using it. The error lists the valid choices. */
 KVP_API KVP_MUST_CHECK int kvp_policy_check(const char *policy);
+
+/* The name of built-in policy number @index, or NULL past the last. */
+KVP_API const char *kvp_policy_name(uint32_t index);
+
+#define KVP_POLICY_LOSSY (1u << 0)
+#define KVP_POLICY_EVICTS (1u << 1)
+#define KVP_POLICY_TAKES_BUDGET (1u << 2) /* budget= */
+#define KVP_POLICY_TAKES_RATIO (1u << 3) /* ratio= */
+#define KVP_POLICY_NEEDS_CLASSES (1u << 4) /* kvp_model_desc.token_classes */
+#define KVP_POLICY_USES_ROPE (1u << 5) /* positions by cache rank, where layers describe RoPE */
+
+KVP_API KVP_MUST_CHECK int kvp_policy_traits(const char *policy, uint32_t *traits);
 
 /* ---- Pagers ---- */
 
@@ -155,10 +174,64 @@ struct kvp_stats {
 	uint64_t checksum_errors;
 	uint64_t io_errors;
 	uint64_t io_fallbacks;
+	uint64_t pages_repacked; /* rewritten in the same format, to close the gaps of eviction */
+	uint64_t pages_promoted; /* left more precise than asked: their error was too large */
+	uint64_t compressions_failed; /* for want of room or by a damaged page; tried again later */
+	uint64_t compress_ns; /* spent choosing, quantizing and repacking */
 };
 
 /* Set @stats->size first. */
 KVP_API KVP_MUST_CHECK int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *stats);
+
+/* ---- Scorers ---- */
+
+/* Set in a slot's position if it holds no token. */
+#define KVP_SLOT_EMPTY (1u << 31)
+
+/* What one query paid to the slots of one KV head. Slots are in no particular order. */
+struct kvp_observation {
+	uint32_t size;
+	uint32_t layer;
+	uint32_t head;
+	uint32_t position; /* of the query */
+	uint32_t nr_rows; /* the query heads that share this KV head */
+	uint32_t nr_slots;
+	const uint32_t *positions; /* [nr_slots] */
+	const float *weights; /* [nr_rows][nr_slots]; 0 for slots that are empty or unseen */
+	float *scores; /* [nr_slots], to be updated */
+};
+
+/* A token as it is appended to one KV head. */
+struct kvp_arrival {
+	uint32_t size;
+	uint32_t layer;
+	uint32_t head;
+	uint32_t position;
+	int32_t token_id;
+	uint32_t key_dim;
+	uint32_t value_dim;
+	uint32_t reserved;
+	const float *key;
+	const float *value;
+};
+
+/*
+ * Keeps one score for each token and KV head; the lowest are evicted first, and
+ * NaN counts as lowest. The hooks run on any thread, several at once for
+ * different heads, and must not call the pager. At least one must be set.
+ */
+struct kvp_scorer {
+	uint32_t size;
+	uint32_t window; /* observe() hears of each step's last so many queries. 0: all */
+	const char *name; /* up to 31 lower-case letters, digits, '-' and '_' */
+	float (*first_score)(void *context, const struct kvp_arrival *arrival); /* NULL: 0 */
+	void (*observe)(void *context, const struct kvp_observation *observation);
+	void *context; /* kept, like the hooks, until the pager is closed */
+};
+
+/* Policies can then name it, as in "custom:scorer=NAME,budget=512". -EEXIST if taken. */
+KVP_API KVP_MUST_CHECK int kvp_pager_add_scorer(struct kvp_pager *pager,
+						const struct kvp_scorer *scorer);
 
 /* ---- Models ---- */
 
@@ -183,6 +256,20 @@ struct kvp_layer_desc {
 	 */
 	uint32_t shares_back;
 	uint32_t reserved;
+	/*
+	 * Optional, for positions by cache rank: the radians per position by which
+	 * RoPE turns each of a key's first @nr_rope_pairs pairs of channels. Pair i
+	 * is channels i and i + nr_rope_pairs or, if interleaved, 2i and 2i + 1.
+	 */
+	const float *rope_frequencies;
+	uint32_t nr_rope_pairs;
+	uint32_t rope_interleaved;
+};
+
+enum kvp_token_class {
+	KVP_TOKEN_ORDINARY = 0,
+	KVP_TOKEN_SPECIAL = 1,
+	KVP_TOKEN_PUNCTUATION = 2,
 };
 
 struct kvp_model_desc {
@@ -194,6 +281,9 @@ struct kvp_model_desc {
 	const struct kvp_layer_desc *layers;
 	uint32_t nr_layer_descs; /* 0: nr_layers */
 	uint32_t reserved;
+	/* Optional [nr_token_classes]: the enum kvp_token_class of each token id. */
+	const uint8_t *token_classes;
+	uint64_t nr_token_classes;
 };
 
 /* Models of any shapes may share a pager. */
@@ -234,7 +324,8 @@ KVP_API KVP_MUST_CHECK int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **ou
 
 /*
  * Keeps the first @nr_tokens. Takes no memory and does no I/O. Not during a
- * step. -ERANGE if the next query would need tokens that are gone.
+ * step. -ERANGE if the next query would need tokens that are gone: trimmed, or
+ * evicted since the sequence was that long. Scores are not taken back.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens);
 
@@ -244,7 +335,12 @@ struct kvp_seq_stats {
 	uint64_t logical_bytes; /* dense KV of those tokens */
 	uint64_t page_bytes; /* its pages in any tier, shared ones included */
 	uint64_t resident_bytes; /* the part of them that it keeps in RAM */
-	uint64_t metadata_bytes; /* its tables, descriptors and token ids */
+	uint64_t metadata_bytes; /* its tables, descriptors, token ids, scores and scales */
+	/* What ratio= bounds: the RAM of its pages, their frames' bookkeeping and its metadata. */
+	uint64_t footprint_bytes;
+	uint64_t dense_16bit_bytes; /* what ratio= divides */
+	uint64_t kept_tokens; /* summed over its streams */
+	uint64_t nr_streams;
 };
 
 /* Set @stats->size first. */
@@ -287,7 +383,8 @@ struct kvp_tensor {
 
 /*
  * Reserves room, in any tier, for @nr_tokens more in every layer. On failure
- * the sequence is unchanged: free or truncate another, and retry.
+ * the sequence is as long as it was: free or truncate another, and retry. When
+ * RAM is short, it first compresses sequences whose policies allow that.
  * @token_ids is [nr_tokens], or NULL if the engine has none.
  */
 KVP_API KVP_MUST_CHECK int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_tokens,
@@ -302,8 +399,33 @@ KVP_API KVP_MUST_CHECK int kvp_seq_append(struct kvp_seq *seq, uint32_t layer, u
 					  const struct kvp_tensor *keys,
 					  const struct kvp_tensor *values);
 
-/* -EINVAL, with the step still open, unless every layer has all its tokens. */
+/*
+ * -EINVAL, with the step still open, unless every layer has all its tokens.
+ * Then lets the policy compress. If that fails, the step stands all the same.
+ */
 KVP_API KVP_MUST_CHECK int kvp_step_commit(struct kvp_seq *seq);
+
+/*
+ * The same in two parts. In between, the step can still be truncated away, as
+ * speculative decoding needs. A failed compression loses no more than the
+ * policy had chosen to, and can be repeated.
+ */
+KVP_API KVP_MUST_CHECK int kvp_step_commit_deferred(struct kvp_seq *seq);
+KVP_API KVP_MUST_CHECK int kvp_seq_compress(struct kvp_seq *seq);
+
+/*
+ * Says that the coming steps are chunks of one prompt, which ends when the
+ * sequence has @end_tokens. The policy then treats them as one step and waits
+ * for the last, unless RAM runs short or it counts positions by cache rank.
+ * 0 or a truncation withdraws it. Not during a step.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_expect_prompt(struct kvp_seq *seq, uint32_t end_tokens);
+
+/*
+ * How many of the open step's last queries the policy learns from. An engine
+ * with a prefill kernel of its own need pass only those to kvp_attend().
+ */
+KVP_API KVP_MUST_CHECK int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries);
 
 /* Takes the open step back, if there is one. Fails only while a layer is mapped. */
 KVP_API int kvp_step_abort(struct kvp_seq *seq);
@@ -315,6 +437,32 @@ KVP_API int kvp_step_abort(struct kvp_seq *seq);
 KVP_API KVP_MUST_CHECK int kvp_seq_read(struct kvp_seq *seq, uint32_t layer, uint32_t first,
 					uint32_t nr_tokens, const struct kvp_tensor *keys,
 					const struct kvp_tensor *values);
+
+enum kvp_tier {
+	KVP_TIER_RAM = 1,
+	KVP_TIER_DISK = 2,
+};
+
+/* This struct never grows. */
+struct kvp_kept_token {
+	uint32_t position;
+	uint32_t shift; /* under positions by cache rank, its key counts as this much later */
+	float score; /* the policy's, before any pooling; 0 if it has none */
+	uint8_t key_bits; /* 32, 16, 8, 4 or 2 */
+	uint8_t value_bits;
+	uint8_t tier; /* enum kvp_tier */
+	uint8_t reserved;
+};
+
+/*
+ * Lists what one KV head holds, by rising position, with its keys and values as
+ * attention sees them: decoded, and shifted. @tokens is [capacity], @keys and
+ * @values are [capacity][dim], and each may be NULL. Sets *@nr_tokens even with
+ * -ERANGE, which says that @capacity is too small for the arrays given.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_read_head(struct kvp_seq *seq, uint32_t layer, uint32_t head,
+					     uint32_t capacity, struct kvp_kept_token *tokens,
+					     float *keys, float *values, uint32_t *nr_tokens);
 
 /* Copies committed token ids out; KVP_TOKEN_UNKNOWN where a step gave none. */
 KVP_API KVP_MUST_CHECK int kvp_seq_read_tokens(struct kvp_seq *seq, uint32_t first,
@@ -419,7 +567,7 @@ struct kvp_mapping {
  * kvp_seq_unmap(). A windowed layer starts at the first page that the open
  * step, or else the last token, can see. Counts as a pin. Until it is unmapped,
  * the sequence can be read, forked, and appended to in other layers; any other
- * change gives -EBUSY. The pager owns *@out.
+ * change gives -EBUSY. The pager owns *@out. -ENOTSUP under a lossy policy.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_map(struct kvp_seq *seq, uint32_t layer,
 				       const struct kvp_mapping **out);
