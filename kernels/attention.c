@@ -1,13 +1,11 @@
-/* attention.c - cut pieces into tasks and feed their pages to a kernel. */
+/* attention.c - cut pieces into tasks and walk their pages. */
 #include <float.h>
 #include <stdatomic.h>
 #include <string.h>
 
 #include "base/util.h"
-#include "kernels/attention_state.h"
+#include "kernels/attention_task.h"
 
-/* Rows that read a page while it is in the first-level cache. */
-#define TILE_ROWS (8 * KVP_BLOCK_ROWS)
 /* Consecutive pages that one lane takes. */
 #define SPAN_PAGES 8
 
@@ -19,26 +17,10 @@ struct job {
 	atomic_size_t next_task;
 };
 
-/* One tile of rows against one lane of a piece. */
-struct task {
-	const struct job *job;
-	const struct kvp_attn_unit *unit;
-	size_t first_row;
-	uint32_t nr_rows;
-	float *state;
-	uint32_t first_visible[TILE_ROWS];
-	uint32_t end_visible[TILE_ROWS];
-	/* Every row sees these positions. */
-	uint32_t common_first;
-	uint32_t common_end;
-	_Alignas(64) float queries[TILE_ROWS * KVP_BLOCK_PITCH];
-	_Alignas(64) float weights[KVP_BLOCK_ROWS * KVP_BLOCK_PITCH];
-};
-
 uint32_t kvp_attn_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 			uint32_t nr_threads)
 {
-	uint32_t nr_spans = (unit->end_page - unit->first_page) / SPAN_PAGES;
+	uint32_t nr_spans = kvp_unit_pages(unit) / SPAN_PAGES;
 
 	return kvp_clamp(KVP_ATTN_LANE_ROWS / kvp_unit_rows(attn, unit), 1,
 			 kvp_min(nr_threads, nr_spans));
@@ -46,15 +28,16 @@ uint32_t kvp_attn_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit 
 
 size_t kvp_attn_state_bytes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
 {
-	size_t row_floats = unit->nr_lanes * kvp_state_pitch(attn) +
-			    (unit->end_page - unit->first_page) * kvp_record_floats(attn, unit);
+	size_t row_floats =
+		unit->nr_lanes * kvp_state_pitch(attn) +
+		kvp_unit_pages(unit) * (kvp_weight_floats(attn, unit) + kvp_record_floats(unit));
 
 	return kvp_round_up(kvp_unit_rows(attn, unit) * row_floats * sizeof(float), 64);
 }
 
-static void load_rows(struct task *task)
+static void load_rows(struct kvp_task *task)
 {
-	const struct kvp_attn *attn = task->job->attn;
+	const struct kvp_attn *attn = task->attn;
 	const struct kvp_attn_unit *unit = task->unit;
 	uint32_t key_dim = attn->layout.key_dim;
 	float scale = attn->scale * KVP_LOG2_E;
@@ -66,8 +49,9 @@ static void load_rows(struct task *task)
 		uint32_t head = (task->first_row + r) % attn->group;
 		float *row = task->queries + r * KVP_BLOCK_PITCH;
 
-		kvp_convert(row, KVP_FORMAT_F32, kvp_rows_at(unit->queries, query, head).data,
-			    unit->queries.format, key_dim);
+		task->kernel->convert(row, KVP_FORMAT_F32,
+				      kvp_rows_at(unit->queries, query, head).data,
+				      unit->queries.format, key_dim);
 		for (uint32_t d = 0; d < key_dim; d++)
 			row[d] *= scale;
 		task->first_visible[r] = kvp_attn_first_visible(attn, unit, query);
@@ -77,103 +61,15 @@ static void load_rows(struct task *task)
 	}
 }
 
-static void reset_state(const struct task *task)
+static void reset_state(const struct kvp_task *task)
 {
-	const struct kvp_attn *attn = task->job->attn;
+	const struct kvp_attn *attn = task->attn;
 	size_t pitch = kvp_state_pitch(attn);
 
 	memset(task->state, 0, task->nr_rows * pitch * sizeof(float));
 	/* Finite, so that a logit of minus infinity gives a weight of zero and not NaN. */
 	for (uint32_t r = 0; r < task->nr_rows; r++)
 		task->state[r * pitch + attn->layout.value_pitch + KVP_STATE_MAX] = -FLT_MAX;
-}
-
-/* Eight chains, which the compiler may put side by side. */
-static float sum_floats(const float *values, size_t nr_values)
-{
-	float sums[8] = { 0 };
-
-	for (; nr_values >= 8; values += 8, nr_values -= 8)
-		for (size_t i = 0; i < 8; i++)
-			sums[i] += values[i];
-	for (size_t i = 0; i < nr_values; i++)
-		sums[i] += values[i];
-	return ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
-	       ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-}
-
-static void record_mass(const struct task *task, const struct kvp_block *block, uint32_t first_row,
-			uint32_t page)
-{
-	const struct kvp_attn *attn = task->job->attn;
-	uint32_t page_tokens = attn->layout.page_tokens;
-	uint32_t nr_slots = kvp_excess(block->end_slot, block->first_slot);
-
-	for (uint32_t r = 0; r < block->nr_rows; r++) {
-		float *record =
-			kvp_row_record(attn, task->unit, task->first_row + first_row + r, page);
-		const float *weights = block->weights + r * KVP_BLOCK_PITCH + block->first_slot;
-
-		record[KVP_RECORD_MAX] = block->state[r * kvp_state_pitch(attn) +
-						      attn->layout.value_pitch + KVP_STATE_MAX];
-		record[KVP_RECORD_SUM] = sum_floats(weights, nr_slots);
-		if (!task->unit->token_mass || !nr_slots)
-			continue;
-		if (nr_slots < page_tokens)
-			memset(record + KVP_RECORD_WEIGHTS, 0, page_tokens * sizeof(float));
-		memcpy(record + KVP_RECORD_WEIGHTS + block->first_slot, weights,
-		       nr_slots * sizeof(float));
-	}
-}
-
-static uint32_t slot_of(const struct kvp_page_ref *ref, uint32_t position)
-{
-	return kvp_min(kvp_excess(position, ref->position), ref->nr_tokens);
-}
-
-/* How many rows from @row on see the same slots as it does. */
-static uint32_t rows_alike(const struct task *task, const struct kvp_block *block, uint32_t row)
-{
-	const struct kvp_page_ref *ref = block->page;
-	uint32_t end = row + 1;
-
-	if (ref->position >= task->common_first &&
-	    ref->position + ref->nr_tokens <= task->common_end)
-		return task->nr_rows - row;
-	while (end < task->nr_rows && slot_of(ref, task->first_visible[end]) == block->first_slot &&
-	       slot_of(ref, task->end_visible[end]) == block->end_slot)
-		end++;
-	return end - row;
-}
-
-/*
- * A block's rows all see the same slots. The kernel then needs no mask on
- * values, and an infinity in a token that a row cannot see never reaches it.
- */
-static void attend_page(struct task *task, struct kvp_block *block, uint32_t page)
-{
-	const struct kvp_attn *attn = task->job->attn;
-
-	for (uint32_t row = 0; row < task->nr_rows;) {
-		uint32_t nr_left;
-
-		block->first_slot = slot_of(block->page, task->first_visible[row]);
-		block->end_slot = slot_of(block->page, task->end_visible[row]);
-		for (nr_left = rows_alike(task, block, row); nr_left; nr_left -= block->nr_rows) {
-			/* Eight rows run faster as 4 + 4 than as 6 + 2. */
-			block->nr_rows = nr_left <= KVP_BLOCK_ROWS ?
-						 nr_left :
-						 kvp_min(KVP_BLOCK_ROWS, (nr_left + 1) / 2);
-			block->queries = task->queries + row * KVP_BLOCK_PITCH;
-			block->state = task->state + row * kvp_state_pitch(attn);
-			if (block->first_slot < block->end_slot)
-				task->job->kernel->update(block);
-			if (kvp_record_floats(attn, task->unit))
-				record_mass(task, block, row, page);
-			block->prefetch = NULL;
-			row += block->nr_rows;
-		}
-	}
 }
 
 /* The first page from @page on that belongs to @lane. */
@@ -197,17 +93,12 @@ static uint32_t next_in_lane(const struct kvp_attn_unit *unit, uint32_t page)
  * While a page is read, each of the next few gives a part, the nearest its
  * last. Every page is thus one long stream, however the pages are scattered.
  */
-static void attend_lane(struct task *task, const struct kvp_attn_piece *piece, uint32_t page)
+static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page)
 {
-	const struct kvp_attn *attn = task->job->attn;
+	const struct kvp_attn *attn = task->attn;
 	const uint32_t end = piece->first_page + piece->nr_pages;
 	uint32_t coming[KVP_PREFETCH_STREAMS + 1] = { page };
 	const char *parts[KVP_PREFETCH_STREAMS];
-	struct kvp_block block = {
-		.layout = &attn->layout,
-		.softcap = attn->softcap * KVP_LOG2_E,
-		.weights = task->weights,
-	};
 
 	for (int i = 1; i < KVP_PREFETCH_STREAMS; i++)
 		coming[i] = next_in_lane(task->unit, coming[i - 1]);
@@ -220,21 +111,19 @@ static void attend_lane(struct task *task, const struct kvp_attn_piece *piece, u
 			coming[i] = coming[i + 1];
 			ref = &piece->pages[(coming[i] < end ? coming[i] : page) -
 					    piece->first_page];
-			parts[i] = (char *)ref->data + kvp_page_bytes(&attn->layout, ref->format) /
-							       KVP_PREFETCH_STREAMS *
-							       (KVP_PREFETCH_STREAMS - 1 - i);
+			parts[i] = (char *)ref->data +
+				   kvp_coded_page_bytes(&attn->layout, ref->format) /
+					   KVP_PREFETCH_STREAMS * (KVP_PREFETCH_STREAMS - 1 - i);
 		}
-		block.page = &piece->pages[page - piece->first_page];
-		block.prefetch = parts;
 		__builtin_prefetch(
 			&piece->pages[kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page]);
-		attend_page(task, &block, page);
+		kvp_task_attend(task, piece, page, parts);
 	}
 }
 
 static size_t tasks_in(const struct kvp_attn *attn, const struct kvp_attn_piece *piece)
 {
-	return kvp_div_up(kvp_unit_rows(attn, piece->unit), TILE_ROWS) * piece->unit->nr_lanes;
+	return kvp_div_up(kvp_unit_rows(attn, piece->unit), KVP_TASK_ROWS) * piece->unit->nr_lanes;
 }
 
 static void run_task(const struct job *job, const struct kvp_attn_piece *piece, size_t index)
@@ -242,14 +131,16 @@ static void run_task(const struct job *job, const struct kvp_attn_piece *piece, 
 	const struct kvp_attn_unit *unit = piece->unit;
 	uint32_t lane = index % unit->nr_lanes;
 	uint32_t page = lane_page(unit, lane, piece->first_page);
-	struct task task;
+	struct kvp_task task;
 
 	if (page >= piece->first_page + piece->nr_pages)
 		return;
-	task.job = job;
+	task.attn = job->attn;
+	task.kernel = job->kernel;
+	task.has_channels = false;
 	task.unit = unit;
-	task.first_row = index / unit->nr_lanes * TILE_ROWS;
-	task.nr_rows = kvp_min(TILE_ROWS, kvp_unit_rows(job->attn, unit) - task.first_row);
+	task.first_row = index / unit->nr_lanes * KVP_TASK_ROWS;
+	task.nr_rows = kvp_min(KVP_TASK_ROWS, kvp_unit_rows(job->attn, unit) - task.first_row);
 	task.state = kvp_row_state(job->attn, unit, lane, task.first_row);
 	load_rows(&task);
 	if (page == lane_page(unit, lane, unit->first_page))

@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "kernels/attention_state.h"
+#include "kernels/floats.h"
 
 struct job {
 	const struct kvp_attn *attn;
@@ -51,29 +52,50 @@ static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_at
 	return total;
 }
 
-static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row,
-		     struct total total)
+/* Even in a row of NaN, the slots that it does not see stay 0. */
+static void normalize_weights(float *weights, float factor, size_t count)
+{
+	if (isfinite(factor))
+		kvp_floats_scale(weights, weights, factor, count);
+	else
+		for (size_t i = 0; i < count; i++)
+			weights[i] = weights[i] != 0 ? NAN : 0;
+}
+
+static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, uint32_t page,
+		     float sum, const float *weights, float factor)
 {
 	uint32_t page_tokens = attn->layout.page_tokens;
-	size_t nr_slots = unit->position + unit->nr_queries;
+	size_t slot = (size_t)page * page_tokens;
+
+	if (unit->page_mass)
+		unit->page_mass[page] += factor * sum;
+	if (unit->token_mass)
+		add_scaled(
+			unit->token_mass + slot, weights, factor,
+			kvp_min(page_tokens, kvp_excess(unit->position + unit->nr_queries, slot)));
+}
+
+static void settle_records(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
+			   size_t row, struct total total)
+{
+	const float *record = kvp_row_records(attn, unit, row);
+	float *weights = kvp_row_weights(attn, unit, row);
+	size_t nr_weights = kvp_weight_floats(attn, unit);
 	float max = total.max, factor = 1 / total.sum;
 
 	for (uint32_t page = unit->first_page; page < unit->end_page; page++) {
-		const float *record = kvp_row_record(attn, unit, row, page);
-		size_t slot = (size_t)page * page_tokens;
-
-		if (record[KVP_RECORD_SUM] == 0)
-			continue;
 		/* The maximum seldom moves from one page to the next. */
 		if (record[KVP_RECORD_MAX] != max) {
 			max = record[KVP_RECORD_MAX];
 			factor = exp2f(max - total.max) / total.sum;
 		}
-		if (unit->page_mass)
-			unit->page_mass[page] += factor * record[KVP_RECORD_SUM];
-		if (unit->token_mass)
-			add_scaled(unit->token_mass + slot, record + KVP_RECORD_WEIGHTS, factor,
-				   kvp_min(page_tokens, nr_slots - slot));
+		if (unit->keeps_weights)
+			normalize_weights(weights, factor, nr_weights);
+		else if (record[KVP_RECORD_SUM] != 0)
+			add_mass(attn, unit, page, record[KVP_RECORD_SUM], weights, factor);
+		record += KVP_RECORD_FLOATS;
+		weights += nr_weights;
 	}
 }
 
@@ -90,8 +112,8 @@ static void finish_row(const struct kvp_attn *attn, const struct kvp_attn_unit *
 	if (unit->log_sum_exp)
 		unit->log_sum_exp[(size_t)query * unit->log_sum_exp_pitch + head] =
 			(total.max + log2f(total.sum)) / KVP_LOG2_E;
-	if (kvp_record_floats(attn, unit))
-		add_mass(attn, unit, row, total);
+	if (kvp_record_floats(unit))
+		settle_records(attn, unit, row, total);
 }
 
 static void finish_units(void *arg)
@@ -114,4 +136,10 @@ void kvp_attn_finish(const struct kvp_attn *attn, const struct kvp_executor *exe
 	for (uint32_t i = 0; i < nr_units; i++)
 		work += kvp_attn_state_bytes(attn, &units[i]);
 	kvp_execute(executor, finish_units, &job, kvp_min(nr_units, work / KVP_THREAD_WORK));
+}
+
+float *kvp_attn_weights(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
+			uint32_t query)
+{
+	return kvp_row_weights(attn, unit, (size_t)query * attn->group);
 }

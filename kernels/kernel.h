@@ -1,5 +1,5 @@
 /*
- * kernel.h - the one step of attention that differs between instruction sets.
+ * kernel.h - the steps of attention that differ between instruction sets.
  *
  * A row is one head of one query. Its running softmax is an array of floats:
  *
@@ -13,7 +13,8 @@
 #ifndef KVP_KERNELS_KERNEL_H
 #define KVP_KERNELS_KERNEL_H
 
-#include "kernels/page.h"
+#include "kernels/codec.h"
+#include "kernels/rope.h"
 
 #define KVP_BLOCK_ROWS 6
 /*
@@ -31,10 +32,22 @@ _Static_assert(KVP_LAYOUT_MAX_TOKENS <= KVP_BLOCK_PITCH, "a row holds a page's w
 #define KVP_STATE_MAX 8
 #define KVP_STATE_EXTRA 16
 
+/*
+ * A row's query with a block of scales folded in. With sum the dot product of its
+ * elements and a key's codes, the logit is base + step * unit * (sum - mid * total).
+ */
+struct kvp_coded_query {
+	_Alignas(32) int16_t elements[KVP_LAYOUT_MAX_DIM];
+	float unit;
+	float total; /* of the elements */
+	float base;
+};
+
 /* Up to KVP_BLOCK_ROWS rows that see the same slots of one page. */
 struct kvp_block {
-	const struct kvp_layout *layout;
-	const struct kvp_page_ref *page;
+	struct kvp_codec page;
+	/* Optional [page_tokens]: negative for the slots to skip, which may hold anything. */
+	const int32_t *holes;
 	/* Parts of later pages, each 1/KVP_PREFETCH_STREAMS of one, to fetch meanwhile; or NULL. */
 	const char *const *prefetch;
 	uint32_t first_slot;
@@ -42,13 +55,24 @@ struct kvp_block {
 	uint32_t nr_rows;
 	float softcap; /* in base 2; 0: none */
 	const float *queries; /* [nr_rows][KVP_BLOCK_PITCH], scaled */
+	const struct kvp_coded_query *coded_queries; /* [nr_rows], if the keys are quantized */
 	float *state; /* [nr_rows][value_pitch + KVP_STATE_EXTRA], 32-byte aligned */
 	/* Output [nr_rows][KVP_BLOCK_PITCH]: 2^(logit - max) for the visible slots. */
 	float *weights;
+	bool scored; /* the weights hold the logits already */
 };
 
 struct kvp_kernel {
 	const char *name;
+	kvp_convert_fn *convert;
+	/* Optional. Without it, the kernel does not read coded queries. */
+	void (*prepare)(const struct kvp_codec *page, const float *query,
+			struct kvp_coded_query *out);
+	/* The tile of keys from @first_slot on, as f32, each turned by its slot's shift. */
+	void (*turn)(const struct kvp_codec *page, uint32_t first_slot, const struct kvp_rope *rope,
+		     const uint32_t *shifts, float *tile);
+	/* Only puts the logits, not yet capped, in the block's weights. */
+	void (*score)(const struct kvp_block *block);
 	/* Folds the block's slots into its rows' running softmax. */
 	void (*update)(const struct kvp_block *block);
 };

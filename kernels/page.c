@@ -54,35 +54,15 @@ void kvp_convert(void *to, enum kvp_format to_format, const void *from, enum kvp
 	}
 }
 
-/* Steps count elements. Each branch has a constant size, so the copies are single moves. */
-static inline void copy_strided(char *to, size_t to_step, const char *from, size_t from_step,
-				size_t nr_elements, enum kvp_format format)
+static void *key_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
 {
-	if (kvp_format_bytes(format) == 4) {
-#pragma GCC unroll 8
-		for (size_t i = 0; i < nr_elements; i++)
-			memcpy(to + i * to_step * 4, from + i * from_step * 4, 4);
-	} else {
-#pragma GCC unroll 8
-		for (size_t i = 0; i < nr_elements; i++)
-			memcpy(to + i * to_step * 2, from + i * from_step * 2, 2);
-	}
+	return kvp_key_at(layout, io->page, io->format, io->first_slot + token);
 }
 
-static char *key_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
+static void *value_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
 {
-	size_t slot = io->first_slot + token;
-	size_t in_tile = slot % KVP_TILE_TOKENS;
-
-	return (char *)io->page +
-	       ((slot - in_tile) * layout->key_dim + in_tile) * kvp_format_bytes(io->format);
-}
-
-static char *value_at(const struct kvp_layout *layout, const struct kvp_page_io *io, uint32_t token)
-{
-	return (char *)io->page + kvp_value_offset(layout, io->format) +
-	       (size_t)(io->first_slot + token) * layout->value_pitch *
-		       kvp_format_bytes(io->format);
+	return kvp_value_at(layout, (char *)io->page + kvp_value_offset(layout, io->format),
+			    io->format, io->first_slot + token);
 }
 
 void kvp_page_store(const struct kvp_layout *layout, const struct kvp_page_io *io)
@@ -96,8 +76,8 @@ void kvp_page_store(const struct kvp_layout *layout, const struct kvp_page_io *i
 	for (uint32_t t = 0; t < io->nr_slots; t++) {
 		kvp_convert(key, io->format, kvp_rows_at(io->keys, t, 0).data, io->keys.format,
 			    layout->key_dim);
-		copy_strided(key_at(layout, io, t), KVP_TILE_TOKENS, (char *)key, 1,
-			     layout->key_dim, io->format);
+		kvp_copy_strided(key_at(layout, io, t), KVP_TILE_TOKENS, key, 1, layout->key_dim,
+				 kvp_format_bytes(io->format));
 		kvp_convert(value_at(layout, io, t), io->format, kvp_rows_at(io->values, t, 0).data,
 			    io->values.format, layout->value_dim);
 	}
@@ -108,8 +88,8 @@ void kvp_page_load(const struct kvp_layout *layout, const struct kvp_page_io *io
 	float key[KVP_LAYOUT_MAX_DIM];
 
 	for (uint32_t t = 0; io->keys.data && t < io->nr_slots; t++) {
-		copy_strided((char *)key, 1, key_at(layout, io, t), KVP_TILE_TOKENS,
-			     layout->key_dim, io->format);
+		kvp_copy_strided(key, 1, key_at(layout, io, t), KVP_TILE_TOKENS, layout->key_dim,
+				 kvp_format_bytes(io->format));
 		kvp_convert(kvp_rows_at(io->keys, t, 0).data, io->keys.format, key, io->format,
 			    layout->key_dim);
 	}

@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define KVP_TILE_TOKENS 16
 #define KVP_VALUE_ALIGN 16
@@ -75,6 +76,39 @@ static inline size_t kvp_page_bytes(const struct kvp_layout *layout, enum kvp_fo
 	       kvp_format_bytes(format);
 }
 
+/* A key's first channel among a page's @keys. The next is KVP_TILE_TOKENS further on. */
+static inline void *kvp_key_at(const struct kvp_layout *layout, void *keys, enum kvp_format format,
+			       size_t slot)
+{
+	size_t in_tile = slot % KVP_TILE_TOKENS;
+
+	return (char *)keys +
+	       ((slot - in_tile) * layout->key_dim + in_tile) * kvp_format_bytes(format);
+}
+
+static inline void *kvp_value_at(const struct kvp_layout *layout, void *values,
+				 enum kvp_format format, size_t slot)
+{
+	return (char *)values + slot * layout->value_pitch * kvp_format_bytes(format);
+}
+
+/* Steps count elements. Each branch has a constant size, so the copies are single moves. */
+static inline void kvp_copy_strided(void *to, size_t to_step, const void *from, size_t from_step,
+				    size_t nr_elements, size_t element_bytes)
+{
+	if (element_bytes == 4) {
+#pragma GCC unroll 8
+		for (size_t i = 0; i < nr_elements; i++)
+			memmove((char *)to + i * to_step * 4,
+				(const char *)from + i * from_step * 4, 4);
+	} else {
+#pragma GCC unroll 8
+		for (size_t i = 0; i < nr_elements; i++)
+			memmove((char *)to + i * to_step * 2,
+				(const char *)from + i * from_step * 2, 2);
+	}
+}
+
 /* The part of @rows that starts at [@token][@head]. */
 static inline struct kvp_rows kvp_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
 {
@@ -86,8 +120,9 @@ static inline struct kvp_rows kvp_rows_at(struct kvp_rows rows, int64_t token, i
 struct kvp_layout kvp_layout_make(uint32_t page_tokens, uint32_t key_dim, uint32_t value_dim);
 
 /* Equal formats are copied bit for bit. */
-void kvp_convert(void *to, enum kvp_format to_format, const void *from, enum kvp_format from_format,
-		 size_t nr_elements);
+typedef void kvp_convert_fn(void *to, enum kvp_format to_format, const void *from,
+			    enum kvp_format from_format, size_t nr_elements);
+kvp_convert_fn kvp_convert;
 
 /* Writing slot 0 starts the page afresh: nothing of the frame's last owner remains. */
 void kvp_page_store(const struct kvp_layout *layout, const struct kvp_page_io *io);

@@ -69,7 +69,7 @@ static inline bool kvp_format_is_quantized(uint8_t format)
 
 static inline uint32_t kvp_code_bits(enum kvp_code code, enum kvp_format type)
 {
-	return code ? 16 >> code : 8 * kvp_format_bytes(type);
+	return code ? 16u >> code : 8 * kvp_format_bytes(type);
 }
 
 /* The size of a page of any format. */
@@ -108,6 +108,10 @@ struct kvp_channels {
 
 void kvp_scales_read(const struct kvp_scales *scales, const struct kvp_layout *layout,
 		     enum kvp_scheme scheme, struct kvp_channels *out);
+
+/* The same with a kernel's conversion. Values are filled up to their pitch. */
+void kvp_scales_widen(const struct kvp_scales *scales, const struct kvp_layout *layout,
+		      enum kvp_scheme scheme, kvp_convert_fn *convert, struct kvp_channels *out);
 
 struct kvp_coded_page {
 	void *data;

@@ -8,7 +8,7 @@
 #include <math.h>
 
 #include "kernels/avx2/vector.h"
-#include "kernels/kernel.h"
+#include "kernels/turn_tile.h"
 
 #define GROUP_COLUMNS 16
 #define MAX_VECTORS 4
@@ -170,7 +170,7 @@ static void raise_max(float *state, size_t value_pitch, __m256 top)
 /* Turns logits, whole tiles of them, into weights. Rows go side by side, to hide latency. */
 KVP_TEMPLATE void weigh(const struct kvp_block *block, size_t first, size_t end, size_t nr_rows)
 {
-	const size_t value_pitch = block->layout->value_pitch;
+	const size_t value_pitch = block->page.layout->value_pitch;
 	const size_t state_pitch = value_pitch + KVP_STATE_EXTRA;
 	float *const weights = block->weights, *const extra = block->state + value_pitch;
 	__m256 tops[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS];
@@ -213,9 +213,10 @@ KVP_TEMPLATE void weigh(const struct kvp_block *block, size_t first, size_t end,
 
 KVP_TEMPLATE void update_rows(const struct kvp_block *block, enum kvp_format format, size_t nr_rows)
 {
-	const struct kvp_layout layout = *block->layout;
+	const struct kvp_layout layout = *block->page.layout;
 	const size_t element_bytes = kvp_format_bytes(format);
-	const char *keys = block->page->data, *values = keys + kvp_value_offset(&layout, format);
+	const char *keys = block->page.sides->keys.data,
+		   *values = keys + kvp_value_offset(&layout, format);
 	const uint32_t first = block->first_slot & -KVP_TILE_TOKENS;
 	const uint32_t end = (block->end_slot + KVP_TILE_TOKENS - 1) & -KVP_TILE_TOKENS;
 	struct prefetch prefetch = { .wanted = block->prefetch };
@@ -271,7 +272,23 @@ static void update(const struct kvp_block *block)
 	static void (*const updates[][KVP_BLOCK_ROWS + 1])(
 		const struct kvp_block *) = { EACH_UPDATE(LIST_UPDATE) };
 
-	updates[block->page->format][block->nr_rows](block);
+	const struct kvp_sides *sides = block->page.sides;
+
+	if (sides->keys.code || sides->values.code || block->holes || block->scored)
+		kvp_kernel_scalar.update(block);
+	else
+		updates[sides->keys.type][block->nr_rows](block);
 }
 
-const struct kvp_kernel kvp_kernel_avx2 = { .name = "avx2", .update = update };
+static void score(const struct kvp_block *block)
+{
+	kvp_kernel_scalar.score(block);
+}
+
+const struct kvp_kernel kvp_kernel_avx2 = {
+	.name = "avx2",
+	.convert = kvp_convert,
+	.turn = kvp_turn_tile,
+	.score = score,
+	.update = update,
+};

@@ -4,10 +4,8 @@
 
 #include <immintrin.h>
 
+#include "kernels/floats.h"
 #include "kernels/page.h"
-
-/* For functions whose constant arguments choose the code. */
-#define KVP_TEMPLATE static inline __attribute__((always_inline))
 
 /*
  * Half @half of the 16 elements at @from. Interleaving bf16 with zeros widens

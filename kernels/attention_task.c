@@ -1,0 +1,202 @@
+/* attention_task.c - feed one page to a kernel, in blocks of rows that see the same slots. */
+#include "kernels/attention_task.h"
+
+#include "base/util.h"
+#include "kernels/floats.h"
+
+_Static_assert(KVP_HOLE == 1u << 31, "kernels take a position's sign for the mark of a hole");
+
+/* The positions of a page's slots. */
+struct slots {
+	const uint32_t *positions; /* NULL if they are consecutive */
+	uint32_t count;
+	uint32_t first; /* position */
+	uint32_t end;
+};
+
+static struct slots slots_of(const struct kvp_attn_piece *piece, size_t index, size_t page_tokens)
+{
+	const struct kvp_page_ref *ref = &piece->pages[index];
+	struct slots slots = { NULL, ref->nr_tokens, ref->position,
+			       ref->position + ref->nr_tokens };
+
+	if (piece->positions && slots.count) {
+		slots.positions = piece->positions + index * page_tokens;
+		slots.first = slots.positions[0] & ~KVP_HOLE;
+		slots.end = (slots.positions[slots.count - 1] & ~KVP_HOLE) + 1;
+	}
+	return slots;
+}
+
+static uint32_t slots_before(const struct slots *slots, uint32_t position)
+{
+	uint32_t count = 0;
+
+	if (position <= slots->first)
+		return 0;
+	if (position >= slots->end)
+		return slots->count;
+	if (!slots->positions)
+		return position - slots->first;
+	for (size_t slot = 0; slot < slots->count; slot++)
+		count += (slots->positions[slot] & ~KVP_HOLE) < position;
+	return count;
+}
+
+/* Sets the block's slots to those that @row sees. Returns how many rows from it on see the same. */
+static uint32_t rows_alike(const struct kvp_task *task, const struct slots *slots,
+			   struct kvp_block *block, uint32_t row)
+{
+	uint32_t end = row + 1;
+
+	block->first_slot = slots_before(slots, task->first_visible[row]);
+	block->end_slot = slots_before(slots, task->end_visible[row]);
+	if (slots->first >= task->common_first && slots->end <= task->common_end)
+		return task->nr_rows - row;
+	while (end < task->nr_rows &&
+	       slots_before(slots, task->first_visible[end]) == block->first_slot &&
+	       slots_before(slots, task->end_visible[end]) == block->end_slot)
+		end++;
+	return end - row;
+}
+
+/* Gives the block the first few of @nr_left rows from @row on. */
+static void take_rows(const struct kvp_task *task, struct kvp_block *block, uint32_t row,
+		      uint32_t nr_left)
+{
+	/* Eight rows run faster as 4 + 4 than as 6 + 2. */
+	block->nr_rows =
+		nr_left <= KVP_BLOCK_ROWS ? nr_left : kvp_min(KVP_BLOCK_ROWS, (nr_left + 1) / 2);
+	block->queries = task->queries + row * KVP_BLOCK_PITCH;
+	block->coded_queries = task->coded_queries + row;
+	block->state = task->state + row * kvp_state_pitch(task->attn);
+}
+
+static void keep_weights(float *to, const float *from, const struct kvp_block *block)
+{
+	size_t page_tokens = block->page.layout->page_tokens;
+	size_t nr_slots = kvp_excess(block->end_slot, block->first_slot);
+
+	if (nr_slots < page_tokens)
+		memset(to, 0, page_tokens * sizeof(float));
+	memcpy(to + block->first_slot, from + block->first_slot, nr_slots * sizeof(float));
+}
+
+static void record_block(const struct kvp_task *task, const struct kvp_block *block, uint32_t row,
+			 uint32_t page)
+{
+	const struct kvp_attn *attn = task->attn;
+	const struct kvp_attn_unit *unit = task->unit;
+	size_t index = page - unit->first_page, nr_weights = kvp_weight_floats(attn, unit);
+	float *record =
+		kvp_row_records(attn, unit, task->first_row + row) + index * KVP_RECORD_FLOATS;
+	float *kept = kvp_row_weights(attn, unit, task->first_row + row) + index * nr_weights;
+
+	for (uint32_t r = 0; r < block->nr_rows; r++) {
+		const float *weights = block->weights + r * KVP_BLOCK_PITCH;
+
+		record[KVP_RECORD_MAX] = block->state[r * kvp_state_pitch(attn) +
+						      attn->layout.value_pitch + KVP_STATE_MAX];
+		if (kvp_unit_wants_mass(unit))
+			record[KVP_RECORD_SUM] =
+				kvp_floats_sum(weights + block->first_slot,
+					       kvp_excess(block->end_slot, block->first_slot));
+		if (nr_weights)
+			keep_weights(kept, weights, block);
+		record += kvp_unit_pages(unit) * KVP_RECORD_FLOATS;
+		kept += kvp_unit_pages(unit) * nr_weights;
+	}
+}
+
+static void read_scales(struct kvp_task *task, const struct kvp_scales *scales, uint8_t format)
+{
+	if (task->has_channels && task->scales == scales)
+		return;
+	kvp_scales_widen(scales, &task->attn->layout, kvp_format_scheme(format),
+			 task->kernel->convert, &task->channels);
+	task->scales = scales;
+	task->has_channels = true;
+	task->has_coded_queries = false;
+}
+
+static void code_queries(struct kvp_task *task, const struct kvp_codec *page)
+{
+	if (task->has_coded_queries || !task->kernel->prepare)
+		return;
+	for (uint32_t r = 0; r < task->nr_rows; r++)
+		task->kernel->prepare(page, task->queries + r * KVP_BLOCK_PITCH,
+				      &task->coded_queries[r]);
+	task->has_coded_queries = true;
+}
+
+/* Leaves every row's logits in the task's weights, so that a key is turned once for all. */
+static void score_turned(struct kvp_task *task, const struct kvp_codec *page,
+			 const uint32_t *shifts, uint32_t nr_slots)
+{
+	_Alignas(64) float tile[KVP_LAYOUT_MAX_DIM * KVP_TILE_TOKENS];
+	struct kvp_sides turned = { .keys = { .data = tile, .type = KVP_FORMAT_F32 } };
+	struct kvp_block block = { .page = *page, .end_slot = KVP_TILE_TOKENS };
+
+	block.page.sides = &turned;
+	for (uint32_t slot = 0; slot < nr_slots; slot += KVP_TILE_TOKENS) {
+		task->kernel->turn(page, slot, task->attn->rope, shifts, tile);
+		for (uint32_t row = 0; row < task->nr_rows; row += block.nr_rows) {
+			take_rows(task, &block, row, task->nr_rows - row);
+			block.weights = task->weights + row * KVP_BLOCK_PITCH + slot;
+			task->kernel->score(&block);
+		}
+	}
+}
+
+/* Does what the page needs once for all rows. */
+static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece, size_t index,
+		      struct kvp_block *block)
+{
+	const struct kvp_page_ref *ref = &piece->pages[index];
+	size_t first_slot = index * task->attn->layout.page_tokens;
+
+	if (piece->extras && piece->extras[index].nr_holes)
+		block->holes = (const int32_t *)piece->positions + first_slot;
+	if (piece->extras && kvp_format_is_quantized(ref->format))
+		read_scales(task, piece->extras[index].scales, ref->format);
+	block->scored = piece->shifts && piece->shifts[first_slot];
+	if (block->scored)
+		score_turned(task, &block->page, piece->shifts + first_slot, ref->nr_tokens);
+	else if (block->page.sides->keys.code)
+		code_queries(task, &block->page);
+}
+
+/*
+ * A block's rows all see the same slots. The kernel then needs no mask on
+ * values, and an infinity in a token that a row cannot see never reaches it.
+ */
+void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page,
+		     const char *const *prefetch)
+{
+	const struct kvp_attn *attn = task->attn;
+	const size_t index = page - piece->first_page;
+	const struct slots slots = slots_of(piece, index, attn->layout.page_tokens);
+	struct kvp_sides sides;
+	struct kvp_block block = {
+		.page = { &attn->layout, &sides, &task->channels, task->kernel->convert },
+		.prefetch = prefetch,
+		.softcap = attn->softcap * KVP_LOG2_E,
+	};
+
+	kvp_sides_find(&attn->layout, piece->pages[index].data, piece->pages[index].format, &sides);
+	if (slots.count)
+		open_page(task, piece, index, &block);
+	for (uint32_t row = 0; row < task->nr_rows;) {
+		uint32_t end = row + rows_alike(task, &slots, &block, row);
+
+		for (; row < end; row += block.nr_rows) {
+			take_rows(task, &block, row, end - row);
+			block.weights = task->weights + (block.scored ? row * KVP_BLOCK_PITCH : 0);
+			if (block.first_slot < block.end_slot)
+				task->kernel->update(&block);
+			if (kvp_record_floats(task->unit))
+				record_block(task, &block, row, page);
+			block.prefetch = NULL;
+		}
+	}
+}

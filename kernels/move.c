@@ -1,0 +1,107 @@
+/* move.c - take tokens from one page to another, recoding only what must be. */
+#include "kernels/codec.h"
+#include "kernels/floats.h"
+#include "kernels/kernel.h"
+
+/* One of a move's two pages. */
+struct end {
+	struct kvp_codec codec;
+	struct kvp_sides sides;
+	struct kvp_channels channels;
+};
+
+/* How keys differ from values. */
+struct side_ops {
+	void (*copy)(const struct kvp_layout *layout, const struct kvp_side *to, uint32_t to_slot,
+		     const struct kvp_side *from, uint32_t from_slot);
+	void (*decode)(const struct kvp_codec *codec, uint32_t slot, float *token);
+	void (*encode)(const struct kvp_codec *codec, uint32_t slot, const float *token);
+};
+
+static const struct side_ops key_ops = { kvp_key_copy, kvp_key_decode, kvp_key_encode };
+static const struct side_ops value_ops = { kvp_value_copy, kvp_value_decode, kvp_value_encode };
+
+/* What a move does to one side. */
+struct route {
+	const struct side_ops *ops;
+	const struct kvp_side *from_side;
+	const struct kvp_side *to_side;
+	uint32_t dim;
+	bool copies;
+};
+
+struct loss {
+	float energy;
+	float error;
+};
+
+static bool coded_alike(const struct kvp_side *a, const struct kvp_side *b, bool same_scales)
+{
+	if (a->code != b->code)
+		return false;
+	return a->code ? a->scheme == b->scheme && same_scales : a->type == b->type;
+}
+
+static void end_init(struct end *end, const struct kvp_kernel *kernel,
+		     const struct kvp_layout *layout, const struct kvp_coded_page *page)
+{
+	kvp_sides_find(layout, page->data, page->format, &end->sides);
+	end->codec = (struct kvp_codec){ layout, &end->sides, &end->channels, kernel->convert };
+}
+
+static void read_scales(struct end *end, const struct kvp_coded_page *page)
+{
+	if (kvp_format_is_quantized(page->format))
+		kvp_scales_widen(page->scales, end->codec.layout, kvp_format_scheme(page->format),
+				 end->codec.convert, &end->channels);
+}
+
+static struct loss move_side(const struct kvp_move *move, uint32_t token, const struct route *route,
+			     const struct kvp_codec *from, const struct kvp_codec *to)
+{
+	uint32_t from_slot = move->from_slots[token], to_slot = move->to_slots[token];
+	float before[KVP_LAYOUT_MAX_DIM], change[KVP_LAYOUT_MAX_DIM];
+
+	if (route->copies) {
+		route->ops->copy(to->layout, route->to_side, to_slot, route->from_side, from_slot);
+		return (struct loss){ 0 };
+	}
+	route->ops->decode(from, from_slot, before);
+	route->ops->encode(to, to_slot, before);
+	if (!move->errors)
+		return (struct loss){ 0 };
+	route->ops->decode(to, to_slot, change);
+	for (size_t c = 0; c < route->dim; c++)
+		change[c] -= before[c];
+	return (struct loss){ kvp_floats_dot(before, before, route->dim),
+			      kvp_floats_dot(change, change, route->dim) };
+}
+
+void kvp_page_move(const struct kvp_kernel *kernel, const struct kvp_layout *layout,
+		   const struct kvp_move *move)
+{
+	bool same_scales = move->from.scales == move->to.scales;
+	struct end from, to;
+	struct route keys = { &key_ops, &from.sides.keys, &to.sides.keys, .dim = layout->key_dim };
+	struct route values = { &value_ops, &from.sides.values, &to.sides.values,
+				.dim = layout->value_dim };
+
+	end_init(&from, kernel, layout, &move->from);
+	end_init(&to, kernel, layout, &move->to);
+	keys.copies = coded_alike(keys.from_side, keys.to_side, same_scales);
+	values.copies = coded_alike(values.from_side, values.to_side,
+				    same_scales || values.to_side->scheme == KVP_SCHEME_RANGED_32);
+	if (!keys.copies || !values.copies) {
+		read_scales(&from, &move->from);
+		read_scales(&to, &move->to);
+	}
+	for (uint32_t t = 0; t < move->nr_tokens; t++) {
+		struct loss key = move_side(move, t, &keys, &from.codec, &to.codec);
+		struct loss value = move_side(move, t, &values, &from.codec, &to.codec);
+
+		if (move->errors)
+			move->errors[move->to_slots[t]] =
+				(struct kvp_coding_error){ key.energy, key.error, value.energy,
+							   value.error };
+	}
+}

@@ -1,0 +1,103 @@
+/*
+ * side.h - where a page of any format has its keys and its values.
+ *
+ *	keys		[page_tokens / 16][words of a key][16]
+ *	values		[words of a channel][value_pitch]
+ *	key steps	[page_tokens], under ROTATED
+ *	value steps	[spans][page_tokens]
+ *	value lows	[spans][page_tokens], except under ROTATED
+ *
+ * A side that is not quantized is as page.h has it, without steps or lows.
+ *
+ * A 32-bit word holds codes that attention adds up: consecutive channels of a
+ * key, or consecutive tokens of a value's channel. They alternate between its
+ * halves, so a shift and a mask leave a pair of 16-bit integers, which is what
+ * a multiply-add instruction takes. Both products are then the same loop.
+ */
+#ifndef KVP_KERNELS_SIDE_H
+#define KVP_KERNELS_SIDE_H
+
+#include "kernels/quant.h"
+
+/* Channels of a value that share a step under RANGED_32. Elsewhere, all do. */
+#define KVP_SPAN_CHANNELS 32
+
+struct kvp_side {
+	void *data;
+	uint16_t *steps; /* NULL if it has none */
+	uint16_t *lows; /* likewise */
+	uint32_t bits; /* of an element */
+	enum kvp_code code;
+	enum kvp_format type;
+	enum kvp_scheme scheme;
+};
+
+struct kvp_sides {
+	struct kvp_side keys;
+	struct kvp_side values;
+};
+
+static inline uint32_t kvp_code_top(uint32_t bits)
+{
+	return (1u << bits) - 1;
+}
+
+/* Of a word's codes, number @index has this many bits below it. */
+static inline uint32_t kvp_code_shift(uint32_t bits, uint32_t index)
+{
+	return index % 2 * 16 + index / 2 * bits % 16;
+}
+
+static inline uint32_t kvp_key_words(const struct kvp_layout *layout, uint32_t bits)
+{
+	return (layout->key_dim * bits + 31) / 32;
+}
+
+/* A quantized key's first word. The next is KVP_TILE_TOKENS further on. */
+static inline uint32_t *kvp_key_codes(const struct kvp_layout *layout, const struct kvp_side *keys,
+				      uint32_t slot)
+{
+	return (uint32_t *)keys->data +
+	       (slot & -KVP_TILE_TOKENS) * kvp_key_words(layout, keys->bits) +
+	       slot % KVP_TILE_TOKENS;
+}
+
+/* The [value_pitch] words that a quantized value shares with its neighbours. */
+static inline uint32_t *kvp_value_codes(const struct kvp_layout *layout,
+					const struct kvp_side *values, uint32_t slot)
+{
+	return (uint32_t *)values->data + slot * values->bits / 32 * layout->value_pitch;
+}
+
+static inline uint32_t kvp_span_channels(enum kvp_scheme scheme)
+{
+	return scheme == KVP_SCHEME_RANGED_32 ? KVP_SPAN_CHANNELS : KVP_LAYOUT_MAX_DIM;
+}
+
+static inline uint32_t kvp_value_spans(const struct kvp_layout *layout, enum kvp_scheme scheme)
+{
+	return scheme == KVP_SCHEME_RANGED_32 ? (layout->value_dim - 1) / KVP_SPAN_CHANNELS + 1 : 1;
+}
+
+void kvp_sides_find(const struct kvp_layout *layout, void *page, uint8_t format,
+		    struct kvp_sides *out);
+
+/* A token's codes, one for each channel. The arrays have room for KVP_LAYOUT_MAX_DIM. */
+void kvp_key_unpack(const struct kvp_layout *layout, const struct kvp_side *keys, uint32_t slot,
+		    uint16_t *codes);
+void kvp_value_unpack(const struct kvp_layout *layout, const struct kvp_side *values, uint32_t slot,
+		      uint16_t *codes);
+
+/* Overwrites what follows the last code in @codes. */
+void kvp_key_pack(const struct kvp_layout *layout, const struct kvp_side *keys, uint32_t slot,
+		  uint16_t *codes);
+void kvp_value_pack(const struct kvp_layout *layout, const struct kvp_side *values, uint32_t slot,
+		    const uint16_t *codes);
+
+/* Bit for bit, between sides that are coded alike. */
+void kvp_key_copy(const struct kvp_layout *layout, const struct kvp_side *to, uint32_t to_slot,
+		  const struct kvp_side *from, uint32_t from_slot);
+void kvp_value_copy(const struct kvp_layout *layout, const struct kvp_side *to, uint32_t to_slot,
+		    const struct kvp_side *from, uint32_t from_slot);
+
+#endif
