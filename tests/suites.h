@@ -9,6 +9,9 @@ void kvp_skip_tests(int nr_tests, const char *reason);
 
 Suite *kvp_page_suite(void);
 Suite *kvp_attention_suite(void);
+Suite *kvp_quant_suite(void);
+Suite *kvp_rope_suite(void);
+Suite *kvp_edited_suite(void);
 Suite *kvp_slots_suite(void);
 Suite *kvp_swap_suite(void);
 Suite *kvp_arguments_suite(void);

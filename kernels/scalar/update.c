@@ -40,9 +40,8 @@ static void weigh(const struct kvp_block *block, float *weights, float *state)
 		sum += weights[slot];
 	}
 	shrink = exp2f(extra[KVP_STATE_MAX] - max);
-	for (uint32_t d = 0; d < block->page.layout->value_dim; d++)
-		state[d] *= shrink;
-	extra[KVP_STATE_SUMS] = extra[KVP_STATE_SUMS] * shrink + sum;
+	kvp_floats_scale(state, state, shrink, extra + KVP_STATE_MAX - state);
+	extra[KVP_STATE_SUMS] += sum;
 	extra[KVP_STATE_MAX] = max;
 }
 

@@ -1,10 +1,8 @@
 /* attention.c - both kernels against the reference, on seeded random shapes. */
-#include "kernels/attention.h"
-
 #include <math.h>
 
+#include "tests/kernels/support.h"
 #include "tests/support/reference.h"
-#include "tests/support/test.h"
 
 #define NR_SEEDS 12
 #define SHAPES_PER_SEED 20
@@ -21,23 +19,6 @@ struct problem {
 	float sink_logits[80];
 	struct kvp_page_ref *refs;
 };
-
-static uint32_t pick(uint64_t *state, const uint32_t *choices, size_t nr_choices)
-{
-	return choices[kvp_random_below(state, nr_choices)];
-}
-
-#define PICK(state, ...) \
-	pick(state, (const uint32_t[]){ __VA_ARGS__ }, \
-	     ARRAY_SIZE(((const uint32_t[]){ __VA_ARGS__ })))
-
-static float *random_floats(uint64_t *state, size_t count, float amplitude, enum kvp_format format)
-{
-	float *values = test_alloc(count, sizeof(*values));
-
-	reference_fill(values, count, kvp_random(state), amplitude, format);
-	return values;
-}
 
 /* Slots past the last token hold NaN, as they may after a truncation. */
 static void build_pages(struct problem *p)
@@ -72,18 +53,16 @@ static void build_pages(struct problem *p)
 
 static void choose_shape(struct problem *p, uint64_t *state)
 {
-	uint32_t any_dim = 1 + kvp_random_below(state, 256);
-	uint32_t key_dim = PICK(state, 1, 64, 80, 128, 256, any_dim, any_dim);
+	struct kvp_layout layout = random_layout(state);
 	uint32_t nr_queries = PICK(state, 1, 1, 1, 2, 5, 33, 70);
 
 	p->format = 1 + kvp_random_below(state, 3);
 	p->attn = (struct kvp_attn){
-		.layout = kvp_layout_make(PICK(state, 16, 32, 32, 32, 48, 256), key_dim,
-					  PICK(state, key_dim, key_dim, 257 - any_dim)),
+		.layout = layout,
 		.group = nr_queries > 5 ? PICK(state, 1, 3, 4) :
 					  PICK(state, 1, 2, 3, 4, 5, 7, 8, 71),
 		.window = PICK(state, 0, 0, 0, 1, 32, 1 + kvp_random_below(state, 300)),
-		.scale = (float)PICK(state, 1, 1, 4) / sqrtf((float)key_dim),
+		.scale = (float)PICK(state, 1, 1, 4) / sqrtf((float)layout.key_dim),
 		.softcap = (float)PICK(state, 0, 0, 0, 2, 50),
 	};
 	p->nr_tokens =
@@ -159,29 +138,15 @@ static void problem_destroy(struct problem *p)
 		free(blocks[i]);
 }
 
-/* In pieces of 1 to @max_pages pages. */
-static void solve(struct problem *p, const struct kvp_kernel *kernel, uint32_t nr_threads,
-		  uint32_t max_pages, uint64_t *state)
+static void solve(struct problem *p, uint32_t nr_threads, uint32_t max_pages, uint64_t *state)
 {
-	struct kvp_executor executor = { kvp_workers_run, NULL, nr_threads };
-	struct kvp_attn_piece piece = { .unit = &p->unit };
-	struct kvp_workers *workers;
+	struct kvp_attn_piece table = { .unit = &p->unit, .pages = p->refs };
 
-	require_ok(kvp_workers_create(nr_threads, &workers));
-	executor.context = workers;
-	memset(p->unit.state, 0xff, kvp_attn_state_bytes(&p->attn, &p->unit));
 	if (p->unit.page_mass)
 		memset(p->unit.page_mass, 0, p->unit.end_page * sizeof(float));
 	if (p->unit.token_mass)
 		memset(p->unit.token_mass, 0, p->nr_tokens * sizeof(float));
-	for (; piece.first_page < p->unit.end_page; piece.first_page += piece.nr_pages) {
-		piece.pages = p->refs + piece.first_page;
-		piece.nr_pages = kvp_min(1 + kvp_random_below(state, max_pages),
-					 p->unit.end_page - piece.first_page);
-		kvp_attn_accumulate(&p->attn, kernel, &executor, &piece, 1);
-	}
-	kvp_attn_finish(&p->attn, &executor, &p->unit, 1);
-	kvp_workers_destroy(workers);
+	solve_in_pieces(&p->attn, &table, nr_threads, max_pages, state);
 }
 
 /* Checks the first @nr_queries; the masses too if that is all of them. */
@@ -215,18 +180,6 @@ static void check(const struct problem *p, uint32_t nr_queries)
 	free(mass);
 }
 
-static const struct kvp_kernel *kernel_under_test;
-
-static void use_scalar(void)
-{
-	require_ok(kvp_kernel_find("scalar", &kernel_under_test));
-}
-
-static void use_avx2(void)
-{
-	require_ok(kvp_kernel_find("avx2", &kernel_under_test));
-}
-
 START_TEST(test_output_and_mass_match_the_reference)
 {
 	uint64_t state = _i;
@@ -235,7 +188,7 @@ START_TEST(test_output_and_mass_match_the_reference)
 		struct problem p;
 
 		problem_init(&p, &state);
-		solve(&p, kernel_under_test, 3, 100, &state);
+		solve(&p, 3, 100, &state);
 		check(&p, p.unit.nr_queries);
 		problem_destroy(&p);
 	}
@@ -254,10 +207,10 @@ START_TEST(test_no_bit_depends_on_the_pieces_or_the_threads)
 		problem_init(&p, &state);
 		bytes = p.unit.nr_queries * p.unit.output.token_stride * sizeof(float);
 		whole = test_alloc(bytes, 1);
-		solve(&p, kernel_under_test, 1, UINT32_MAX, &state);
+		solve(&p, 1, UINT32_MAX, &state);
 		memcpy(whole, p.unit.output.data, bytes);
 		memset(p.unit.output.data, 0, bytes);
-		solve(&p, kernel_under_test, 4, 5, &state);
+		solve(&p, 4, 5, &state);
 		require(!memcmp(whole, p.unit.output.data, bytes));
 		free(whole);
 		problem_destroy(&p);
@@ -285,7 +238,7 @@ START_TEST(test_a_nan_reaches_the_queries_that_see_it_and_no_other)
 		else
 			p.values[(size_t)(p.nr_tokens - 1) * p.attn.layout.value_dim] = NAN;
 		build_pages(&p);
-		solve(&p, kernel_under_test, 2, 100, &state);
+		solve(&p, 2, 100, &state);
 		check(&p, last);
 		kvp_convert(&result, KVP_FORMAT_F32, kvp_rows_at(p.unit.output, last, 0).data,
 			    p.unit.output.format, 1);
@@ -295,17 +248,8 @@ START_TEST(test_a_nan_reaches_the_queries_that_see_it_and_no_other)
 }
 END_TEST
 
-static void add_kernel(Suite *suite, const char *name, void (*setup)(void))
+static void add_tests(TCase *tcase)
 {
-	const struct kvp_kernel *kernel;
-	TCase *tcase;
-
-	if (kvp_kernel_find(name, &kernel)) {
-		kvp_skip_tests(NR_SEEDS + 2, kvp_error_message());
-		return;
-	}
-	tcase = test_case(suite, name);
-	tcase_add_checked_fixture(tcase, setup, NULL);
 	tcase_add_loop_test(tcase, test_output_and_mass_match_the_reference, 0, NR_SEEDS);
 	tcase_add_test(tcase, test_no_bit_depends_on_the_pieces_or_the_threads);
 	tcase_add_test(tcase, test_a_nan_reaches_the_queries_that_see_it_and_no_other);
@@ -313,9 +257,5 @@ static void add_kernel(Suite *suite, const char *name, void (*setup)(void))
 
 Suite *kvp_attention_suite(void)
 {
-	Suite *suite = suite_create("attention");
-
-	add_kernel(suite, "scalar", use_scalar);
-	add_kernel(suite, "avx2", use_avx2);
-	return suite;
+	return suite_for_each_kernel("attention", add_tests, NR_SEEDS + 2);
 }

@@ -30,6 +30,7 @@ void reference_check_row(const struct reference_row *row, const void *output,
 	double *weights = test_alloc(row->end, sizeof(*weights));
 	double expected[KVP_LAYOUT_MAX_DIM] = { 0 };
 	double sum = row->sink_logit ? exp((double)*row->sink_logit) : 0;
+	double tolerance = TOLERANCE + row->slack;
 	float got[KVP_LAYOUT_MAX_DIM];
 
 	/* Test logits are far from overflowing a double, so no maximum is needed. */
@@ -48,10 +49,10 @@ void reference_check_row(const struct reference_row *row, const void *output,
 	kvp_convert(got, KVP_FORMAT_F32, output, format, row->value_dim);
 	for (uint32_t d = 0; d < row->value_dim; d++)
 		require_msg(fabs(got[d] - expected[d]) <=
-				    TOLERANCE + half_step(format) * fabs(expected[d]),
+				    tolerance + half_step(format) * fabs(expected[d]),
 			    "position %u, dimension %u: got %.8f, expected %.8f", row->end - 1, d,
 			    got[d], expected[d]);
-	require_msg(sum ? fabs(log_sum_exp - log(sum)) <= TOLERANCE : log_sum_exp == -INFINITY,
+	require_msg(sum ? fabs(log_sum_exp - log(sum)) <= tolerance : log_sum_exp == -INFINITY,
 		    "position %u: log-sum-exp is %.8f, expected %.8f", row->end - 1, log_sum_exp,
 		    log(sum));
 }
