@@ -98,7 +98,7 @@ static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piec
 	const struct kvp_attn *attn = task->attn;
 	const uint32_t end = piece->first_page + piece->nr_pages;
 	uint32_t coming[KVP_PREFETCH_STREAMS + 1] = { page };
-	const char *parts[KVP_PREFETCH_STREAMS];
+	struct kvp_ahead parts[KVP_PREFETCH_STREAMS];
 
 	for (int i = 1; i < KVP_PREFETCH_STREAMS; i++)
 		coming[i] = next_in_lane(task->unit, coming[i - 1]);
@@ -111,9 +111,10 @@ static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piec
 			coming[i] = coming[i + 1];
 			ref = &piece->pages[(coming[i] < end ? coming[i] : page) -
 					    piece->first_page];
-			parts[i] = (char *)ref->data +
-				   kvp_coded_page_bytes(&attn->layout, ref->format) /
-					   KVP_PREFETCH_STREAMS * (KVP_PREFETCH_STREAMS - 1 - i);
+			parts[i].len_bytes = kvp_coded_page_bytes(&attn->layout, ref->format) /
+					     KVP_PREFETCH_STREAMS;
+			parts[i].start = (char *)ref->data +
+					 parts[i].len_bytes * (KVP_PREFETCH_STREAMS - 1 - i);
 		}
 		__builtin_prefetch(
 			&piece->pages[kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page]);

@@ -171,7 +171,7 @@ static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece,
  * values, and an infinity in a token that a row cannot see never reaches it.
  */
 void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page,
-		     const char *const *prefetch)
+		     const struct kvp_ahead *ahead)
 {
 	const struct kvp_attn *attn = task->attn;
 	const size_t index = page - piece->first_page;
@@ -179,7 +179,7 @@ void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, 
 	struct kvp_sides sides;
 	struct kvp_block block = {
 		.page = { &attn->layout, &sides, &task->channels, task->kernel->convert },
-		.prefetch = prefetch,
+		.ahead = ahead,
 		.softcap = attn->softcap * KVP_LOG2_E,
 	};
 
@@ -196,7 +196,7 @@ void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, 
 				task->kernel->update(&block);
 			if (kvp_record_floats(task->unit))
 				record_block(task, &block, row, page);
-			block.prefetch = NULL;
+			block.ahead = NULL;
 		}
 	}
 }

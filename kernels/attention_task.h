@@ -31,8 +31,8 @@ struct kvp_task {
 	struct kvp_coded_query coded_queries[KVP_TASK_ROWS];
 };
 
-/* Folds in page @page of the table. @prefetch is as in struct kvp_block. */
+/* Folds in page @page of the table. @ahead is as in struct kvp_block. */
 void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page,
-		     const char *const *prefetch);
+		     const struct kvp_ahead *ahead);
 
 #endif

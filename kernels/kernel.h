@@ -43,13 +43,18 @@ struct kvp_coded_query {
 	float base;
 };
 
+/* A part of a later page, 1/KVP_PREFETCH_STREAMS of it, to fetch meanwhile. */
+struct kvp_ahead {
+	const char *start;
+	size_t len_bytes;
+};
+
 /* Up to KVP_BLOCK_ROWS rows that see the same slots of one page. */
 struct kvp_block {
 	struct kvp_codec page;
 	/* Optional [page_tokens]: negative for the slots to skip, which may hold anything. */
 	const int32_t *holes;
-	/* Parts of later pages, each 1/KVP_PREFETCH_STREAMS of one, to fetch meanwhile; or NULL. */
-	const char *const *prefetch;
+	const struct kvp_ahead *ahead; /* optional [KVP_PREFETCH_STREAMS] */
 	uint32_t first_slot;
 	uint32_t end_slot; /* above first_slot; other slots may hold anything */
 	uint32_t nr_rows;

@@ -7,6 +7,11 @@
 #include "kernels/floats.h"
 #include "kernels/page.h"
 
+static inline __m256 kvp_vec_halves(const uint16_t *from)
+{
+	return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
+
 /*
  * Half @half of the 16 elements at @from. Interleaving bf16 with zeros widens
  * it in one instruction, but swaps the two middle quarters of the 16.
@@ -19,7 +24,7 @@ KVP_TEMPLATE __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format 
 	if (format == KVP_FORMAT_F32)
 		return _mm256_loadu_ps((const float *)from + half * 8);
 	if (format == KVP_FORMAT_F16)
-		return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + half));
+		return kvp_vec_halves((const uint16_t *)from + half * 8);
 	all = _mm256_loadu_si256((const __m256i *)from);
 	return _mm256_castsi256_ps(half ? _mm256_unpackhi_epi16(zero, all) :
 					  _mm256_unpacklo_epi16(zero, all));
@@ -48,13 +53,42 @@ KVP_TEMPLATE void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
 	*sum = result;
 }
 
-/* The largest element, in every element. */
-static inline __m256 kvp_vec_max(__m256 v)
+/* The same for 16-bit integers: each of the eight sums gains two neighbouring products. */
+KVP_TEMPLATE void kvp_vec_accumulate_pairs(__m256i *sum, __m256i a, __m256i b)
 {
-	v = _mm256_max_ps(v, _mm256_permute2f128_ps(v, v, 1));
-	v = _mm256_max_ps(v, _mm256_shuffle_ps(v, v, 0x4e));
-	return _mm256_max_ps(v, _mm256_shuffle_ps(v, v, 0xb1));
+	__m256i result = *sum, products;
+
+	__asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+			 : "+x"(result), "=&x"(products)
+			 : "x"(a), "x"(b));
+	*sum = result;
 }
+
+/* Two 16-bit integers, in every element. */
+static inline __m256i kvp_vec_pair(const int16_t *from)
+{
+	return _mm256_broadcastd_epi32(_mm_loadu_si32(from));
+}
+
+/* Of floats that are not negative, which order like their bits. NaN wins. */
+static inline __m256 kvp_vec_larger(__m256 a, __m256 b)
+{
+	return _mm256_castsi256_ps(
+		_mm256_max_epu32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+}
+
+/* Defines a function that puts all elements together with @combine, in every element. */
+#define DEFINE_REDUCTION(name, combine) \
+	static inline __m256 name(__m256 v) \
+	{ \
+		v = combine(v, _mm256_permute2f128_ps(v, v, 1)); \
+		v = combine(v, _mm256_shuffle_ps(v, v, 0x4e)); \
+		return combine(v, _mm256_shuffle_ps(v, v, 0xb1)); \
+	}
+
+DEFINE_REDUCTION(kvp_vec_max, _mm256_max_ps)
+DEFINE_REDUCTION(kvp_vec_peak, kvp_vec_larger)
+DEFINE_REDUCTION(kvp_vec_sum, _mm256_add_ps)
 
 /* 2^x for x <= 0, within 3e-7. Below 2^-100 it gives 0: denormals are slow. NaN stays NaN. */
 static inline __m256 kvp_vec_exp2(__m256 x)

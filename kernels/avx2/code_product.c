@@ -1,0 +1,284 @@
+/*
+ * code_product.c - the two products of attention over quantized sides.
+ *
+ * Queries and weights are rounded to 16 bits, each row by its own largest, and
+ * multiplied with the codes in place. The sums are exact: 256 terms of 255 * 32767
+ * fit 31 bits. Scales, steps and offsets all go in before or after.
+ */
+#include "base/util.h"
+#include "kernels/avx2/product.h"
+#include "kernels/hadamard.h"
+
+/* Keeps the factor that takes a row to 16 bits finite. */
+#define MIN_PEAK 0x1p-100f
+
+/* sums[row][column] = sum over k of left[row][k] * right[k][column], for 16 columns */
+struct product {
+	const int16_t *left;
+	size_t left_pitch; /* constant */
+	const uint32_t *right;
+	size_t right_pitch; /* from one line of words to the next */
+	size_t nr_lines;
+};
+
+KVP_TEMPLATE uint32_t bits_of(enum kvp_code code)
+{
+	return kvp_code_bits(code, KVP_FORMAT_F32);
+}
+
+KVP_TEMPLATE __m256i extract(const uint32_t *words, size_t pair, uint32_t bits)
+{
+	__m256i codes = _mm256_loadu_si256((const __m256i *)words);
+
+	if (pair)
+		codes = _mm256_srli_epi16(codes, pair * bits);
+	if ((pair + 1) * bits < 16)
+		codes = _mm256_and_si256(codes, _mm256_set1_epi16(kvp_code_top(bits)));
+	return codes;
+}
+
+KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], const int16_t *left, size_t left_pitch,
+				const uint32_t *right, uint32_t bits, size_t nr_rows)
+{
+	UNROLLED(pair, 16 / bits) {
+		__m256i low = extract(right, pair, bits), high = extract(right + 8, pair, bits);
+
+		UNROLLED(r, nr_rows) {
+			__m256i factors = kvp_vec_pair(left + r * left_pitch + 2 * pair);
+
+			kvp_vec_accumulate_pairs(&sums[r][0], factors, low);
+			kvp_vec_accumulate_pairs(&sums[r][1], factors, high);
+		}
+	}
+}
+
+/* A tile of int2 values is one line, so the streams take turns across calls. */
+KVP_TEMPLATE void prefetch_line(struct kvp_prefetch *prefetch)
+{
+	UNROLLED(stream, KVP_PREFETCH_STREAMS)
+		_mm_prefetch(prefetch->streams[stream] + prefetch->done_bytes, _MM_HINT_T0);
+	prefetch->done_bytes += prefetch->step_bytes / KVP_PREFETCH_STREAMS;
+}
+
+KVP_TEMPLATE void multiply(__m256i (*sums)[2], struct product p, struct kvp_prefetch *prefetch,
+			   uint32_t bits, size_t nr_rows)
+{
+	const int16_t *end = p.left + p.nr_lines * 32 / bits;
+
+	UNROLLED(r, nr_rows)
+		sums[r][0] = sums[r][1] = _mm256_setzero_si256();
+	do {
+		prefetch_line(prefetch);
+		multiply_line(sums, p.left, p.left_pitch, p.right, bits, nr_rows);
+		p.left += 32 / bits;
+		p.right += p.right_pitch;
+	} while (p.left < end);
+}
+
+/* Rounds 16 floats times @factor to 16 bits. Returns the rounded, summed in eight parts. */
+static inline __m256 round_row(int16_t *to, const float *from, __m256 factor)
+{
+	__m256i low = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from), factor));
+	__m256i high = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from + 8), factor));
+
+	_mm256_store_si256((__m256i *)to,
+			   _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8));
+	return _mm256_cvtepi32_ps(_mm256_add_epi32(low, high));
+}
+
+/* What 1 stands for in a row whose largest is @peak. NaN stays, and spoils the row. */
+static inline __m256 unit_for(__m256 peak)
+{
+	return _mm256_mul_ps(_mm256_max_ps(_mm256_set1_ps(MIN_PEAK), peak),
+			     _mm256_set1_ps(1.0f / INT16_MAX));
+}
+
+void kvp_avx2_prepare(const struct kvp_codec *page, const float *query, struct kvp_coded_query *out)
+{
+	const uint32_t dim = page->layout->key_dim;
+	float scaled[KVP_LAYOUT_MAX_DIM + 16];
+	__m256 unit, factor, total = _mm256_setzero_ps();
+
+	for (size_t c = 0; c < dim; c++)
+		scaled[c] = query[c] * page->channels->key_scale[c];
+	memset(scaled + dim, 0, 16 * sizeof(float));
+	out->base = kvp_floats_dot(query, page->channels->key_offset, dim);
+	/* Codes count from their middle, so that the rounding of the query averages out. */
+	if (page->sides->keys.scheme == KVP_SCHEME_ROTATED)
+		kvp_hadamard(scaled, dim, 1);
+	else
+		out->base += 0.5f * kvp_floats_sum(scaled, dim);
+	unit = unit_for(_mm256_set1_ps(kvp_floats_peak(scaled, dim)));
+	factor = _mm256_div_ps(_mm256_set1_ps(1), unit);
+	for (size_t c = 0; c < dim; c += 16)
+		total = _mm256_add_ps(total, round_row(out->elements + c, scaled + c, factor));
+	out->unit = _mm256_cvtss_f32(unit);
+	out->total = _mm256_cvtss_f32(kvp_vec_sum(total));
+}
+
+KVP_TEMPLATE void score(const struct kvp_block *block, struct kvp_prefetch *prefetch,
+			enum kvp_code code, size_t nr_rows)
+{
+	const uint32_t bits = bits_of(code);
+	const float top = (float)kvp_code_top(bits);
+	const struct kvp_side *keys = &block->page.sides->keys;
+	const struct kvp_coded_query *queries = block->coded_queries;
+	struct product product = {
+		.left = queries->elements,
+		.left_pitch = sizeof(*queries) / sizeof(int16_t),
+		.right = kvp_key_codes(block->page.layout, keys, kvp_tiles_first(block)),
+		.right_pitch = KVP_TILE_TOKENS,
+		.nr_lines = kvp_key_words(block->page.layout, bits),
+	};
+
+	for (size_t slot = kvp_tiles_first(block); slot < block->end_slot;
+	     slot += KVP_TILE_TOKENS) {
+		__m256i sums[KVP_BLOCK_ROWS][2];
+		float *logits = block->weights + slot;
+		__m256 steps[2];
+
+		multiply(sums, product, prefetch, bits, nr_rows);
+		product.right += product.nr_lines * KVP_TILE_TOKENS;
+		UNROLLED(v, 2)
+			steps[v] = keys->steps ? kvp_vec_halves(keys->steps + slot + 8 * v) :
+						 _mm256_set1_ps(1 / top);
+		UNROLLED(r, nr_rows) {
+			UNROLLED(v, 2) {
+				__m256 centred = _mm256_fnmadd_ps(_mm256_set1_ps(queries[r].total),
+								  _mm256_set1_ps(top / 2),
+								  _mm256_cvtepi32_ps(sums[r][v]));
+				__m256 step =
+					_mm256_mul_ps(steps[v], _mm256_set1_ps(queries[r].unit));
+
+				_mm256_storeu_ps(logits + r * KVP_BLOCK_PITCH + 8 * v,
+						 _mm256_fmadd_ps(centred, step,
+								 _mm256_set1_ps(queries[r].base)));
+			}
+		}
+	}
+}
+
+/*
+ * A block's weights with one span's steps folded in. With sum the dot product of a row's
+ * elements and a channel's codes, it gains scale * (unit * sum + bias) + offset * mass.
+ */
+struct coded_weights {
+	_Alignas(64) int16_t elements[KVP_BLOCK_ROWS][KVP_BLOCK_PITCH];
+	__m256 units[KVP_BLOCK_ROWS];
+	__m256 biases[KVP_BLOCK_ROWS];
+	__m256 masses[KVP_BLOCK_ROWS];
+};
+
+/* A slot without weight may have a step or a low that is not finite. */
+static inline __m256 times_if_seen(__m256 weights, __m256 factors)
+{
+	return _mm256_and_ps(_mm256_mul_ps(weights, factors),
+			     _mm256_cmp_ps(weights, _mm256_setzero_ps(), _CMP_NEQ_UQ));
+}
+
+KVP_TEMPLATE void code_weights(const struct kvp_block *block, size_t span, uint32_t bits,
+			       size_t nr_rows, struct coded_weights *out)
+{
+	const struct kvp_side *values = &block->page.sides->values;
+	const size_t first = kvp_tiles_first(block), end = kvp_tiles_end(block);
+	const size_t base = span * block->page.layout->page_tokens;
+	const __m256 mid = _mm256_set1_ps((float)kvp_code_top(bits) / 2);
+	const float *weights = block->weights;
+	float scaled[KVP_BLOCK_ROWS][KVP_BLOCK_PITCH];
+	__m256 peaks[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS], factors[KVP_BLOCK_ROWS];
+
+	UNROLLED(r, nr_rows)
+		peaks[r] = sums[r] = _mm256_setzero_ps();
+	for (size_t slot = first; slot < end; slot += 8) {
+		__m256 steps = kvp_vec_halves(values->steps + base + slot);
+
+		UNROLLED(r, nr_rows) {
+			__m256 weight = _mm256_loadu_ps(weights + r * KVP_BLOCK_PITCH + slot);
+			__m256 product = times_if_seen(weight, steps);
+
+			_mm256_storeu_ps(scaled[r] + slot, product);
+			peaks[r] = kvp_vec_larger(peaks[r], product);
+			sums[r] = _mm256_add_ps(sums[r], weight);
+		}
+	}
+	UNROLLED(r, nr_rows) {
+		out->masses[r] = kvp_vec_sum(sums[r]);
+		out->units[r] = unit_for(kvp_vec_peak(peaks[r]));
+		factors[r] = _mm256_div_ps(_mm256_set1_ps(1), out->units[r]);
+		sums[r] = _mm256_setzero_ps();
+	}
+	for (size_t slot = first; slot < end; slot += KVP_TILE_TOKENS)
+		UNROLLED(r, nr_rows)
+			sums[r] = _mm256_sub_ps(sums[r], round_row(out->elements[r] + slot,
+								   scaled[r] + slot, factors[r]));
+	/* Codes count from their middle here too. */
+	UNROLLED(r, nr_rows)
+		sums[r] = _mm256_mul_ps(sums[r], _mm256_mul_ps(mid, out->units[r]));
+	for (size_t slot = first; values->lows && slot < end; slot += 8) {
+		__m256 middles = _mm256_fmadd_ps(kvp_vec_halves(values->steps + base + slot), mid,
+						 kvp_vec_halves(values->lows + base + slot));
+
+		UNROLLED(r, nr_rows) {
+			__m256 weight = _mm256_loadu_ps(weights + r * KVP_BLOCK_PITCH + slot);
+
+			sums[r] = _mm256_add_ps(sums[r], times_if_seen(weight, middles));
+		}
+	}
+	UNROLLED(r, nr_rows)
+		out->biases[r] = kvp_vec_sum(sums[r]);
+}
+
+KVP_TEMPLATE void add_channels(float *state, size_t state_pitch, __m256i (*sums)[2],
+			       const struct coded_weights *weights, const float *scales,
+			       const float *offsets, size_t nr_rows)
+{
+	UNROLLED(v, 2) {
+		__m256 scale = _mm256_loadu_ps(scales + 8 * v);
+		__m256 offset = _mm256_loadu_ps(offsets + 8 * v);
+
+		UNROLLED(r, nr_rows) {
+			float *at = state + r * state_pitch + 8 * v;
+			__m256 sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[r][v]),
+						     weights->units[r], weights->biases[r]);
+			__m256 old =
+				_mm256_fmadd_ps(offset, weights->masses[r], _mm256_load_ps(at));
+
+			_mm256_store_ps(at, _mm256_fmadd_ps(sum, scale, old));
+		}
+	}
+}
+
+KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *prefetch,
+			 enum kvp_code code, size_t nr_rows)
+{
+	const struct kvp_side *values = &block->page.sides->values;
+	const struct kvp_channels *channels = block->page.channels;
+	const uint32_t bits = bits_of(code);
+	const size_t pitch = block->page.layout->value_pitch, first = kvp_tiles_first(block);
+	const size_t span_channels = kvp_span_channels(values->scheme);
+	struct coded_weights weights;
+	float *state = block->state;
+	struct product product = {
+		.left = weights.elements[0] + first,
+		.left_pitch = KVP_BLOCK_PITCH,
+		.right = kvp_value_codes(block->page.layout, values, first),
+		.right_pitch = pitch,
+		.nr_lines = (kvp_tiles_end(block) - first) * bits / 32,
+	};
+
+	for (size_t c = 0, span = 0; c < pitch; span++) {
+		code_weights(block, span, bits, nr_rows, &weights);
+		for (size_t end = kvp_min(c + span_channels, pitch); c < end; c += GROUP_COLUMNS) {
+			__m256i sums[KVP_BLOCK_ROWS][2];
+
+			multiply(sums, product, prefetch, bits, nr_rows);
+			product.right += GROUP_COLUMNS;
+			add_channels(state + c, pitch + KVP_STATE_EXTRA, sums, &weights,
+				     channels->value_scale + c, channels->value_offset + c,
+				     nr_rows);
+		}
+	}
+}
+
+DEFINE_TABLE(kvp_avx2_score_codes, score, KVP_CODE_INT8, KVP_CODE_INT4, KVP_CODE_INT2);
+DEFINE_TABLE(kvp_avx2_gather_codes, gather, KVP_CODE_INT8, KVP_CODE_INT4, KVP_CODE_INT2);
