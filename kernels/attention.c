@@ -35,32 +35,6 @@ size_t kvp_attn_state_bytes(const struct kvp_attn *attn, const struct kvp_attn_u
 	return kvp_round_up(kvp_unit_rows(attn, unit) * row_floats * sizeof(float), 64);
 }
 
-static void load_rows(struct kvp_task *task)
-{
-	const struct kvp_attn *attn = task->attn;
-	const struct kvp_attn_unit *unit = task->unit;
-	uint32_t key_dim = attn->layout.key_dim;
-	float scale = attn->scale * KVP_LOG2_E;
-
-	task->common_first = 0;
-	task->common_end = UINT32_MAX;
-	for (uint32_t r = 0; r < task->nr_rows; r++) {
-		uint32_t query = (task->first_row + r) / attn->group;
-		uint32_t head = (task->first_row + r) % attn->group;
-		float *row = task->queries + r * KVP_BLOCK_PITCH;
-
-		task->kernel->convert(row, KVP_FORMAT_F32,
-				      kvp_rows_at(unit->queries, query, head).data,
-				      unit->queries.format, key_dim);
-		for (uint32_t d = 0; d < key_dim; d++)
-			row[d] *= scale;
-		task->first_visible[r] = kvp_attn_first_visible(attn, unit, query);
-		task->end_visible[r] = unit->position + query + 1;
-		task->common_first = kvp_max(task->common_first, task->first_visible[r]);
-		task->common_end = kvp_min(task->common_end, task->end_visible[r]);
-	}
-}
-
 static void reset_state(const struct kvp_task *task)
 {
 	const struct kvp_attn *attn = task->attn;
@@ -89,13 +63,24 @@ static uint32_t next_in_lane(const struct kvp_attn_unit *unit, uint32_t page)
 							page + (unit->nr_lanes - 1) * SPAN_PAGES;
 }
 
+/* Part @part of the page at @ref. Most pages have the format of the one before. */
+static struct kvp_ahead part_of(const struct kvp_task *task, const struct kvp_page_ref *ref,
+				size_t part)
+{
+	size_t page_bytes = ref->format == task->sides.format ?
+				    task->sides.starts[KVP_NR_PARTS] :
+				    kvp_coded_page_bytes(&task->attn->layout, ref->format);
+	size_t len_bytes = page_bytes / KVP_PREFETCH_STREAMS;
+
+	return (struct kvp_ahead){ (char *)ref->data + part * len_bytes, len_bytes };
+}
+
 /*
  * While a page is read, each of the next few gives a part, the nearest its
  * last. Every page is thus one long stream, however the pages are scattered.
  */
 static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page)
 {
-	const struct kvp_attn *attn = task->attn;
 	const uint32_t end = piece->first_page + piece->nr_pages;
 	uint32_t coming[KVP_PREFETCH_STREAMS + 1] = { page };
 	struct kvp_ahead parts[KVP_PREFETCH_STREAMS];
@@ -103,21 +88,27 @@ static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piec
 	for (int i = 1; i < KVP_PREFETCH_STREAMS; i++)
 		coming[i] = next_in_lane(task->unit, coming[i - 1]);
 	while ((page = coming[0]) < end) {
+		size_t later = kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page;
+
 		coming[KVP_PREFETCH_STREAMS] =
 			next_in_lane(task->unit, coming[KVP_PREFETCH_STREAMS - 1]);
 		for (int i = 0; i < KVP_PREFETCH_STREAMS; i++) {
-			const struct kvp_page_ref *ref;
+			size_t index;
 
 			coming[i] = coming[i + 1];
-			ref = &piece->pages[(coming[i] < end ? coming[i] : page) -
-					    piece->first_page];
-			parts[i].len_bytes = kvp_coded_page_bytes(&attn->layout, ref->format) /
-					     KVP_PREFETCH_STREAMS;
-			parts[i].start = (char *)ref->data +
-					 parts[i].len_bytes * (KVP_PREFETCH_STREAMS - 1 - i);
+			index = (coming[i] < end ? coming[i] : page) - piece->first_page;
+			parts[i] =
+				part_of(task, &piece->pages[index], KVP_PREFETCH_STREAMS - 1 - i);
 		}
-		__builtin_prefetch(
-			&piece->pages[kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page]);
+		__builtin_prefetch(&piece->pages[later]);
+		if (piece->extras) {
+			const uint32_t *positions =
+				piece->positions + later * task->attn->layout.page_tokens;
+
+			__builtin_prefetch(&piece->extras[later]);
+			__builtin_prefetch(positions);
+			__builtin_prefetch(positions + task->attn->layout.page_tokens - 1);
+		}
 		kvp_task_attend(task, piece, page, parts);
 	}
 }
@@ -136,14 +127,8 @@ static void run_task(const struct job *job, const struct kvp_attn_piece *piece, 
 
 	if (page >= piece->first_page + piece->nr_pages)
 		return;
-	task.attn = job->attn;
-	task.kernel = job->kernel;
-	task.has_channels = false;
-	task.unit = unit;
-	task.first_row = index / unit->nr_lanes * KVP_TASK_ROWS;
-	task.nr_rows = kvp_min(KVP_TASK_ROWS, kvp_unit_rows(job->attn, unit) - task.first_row);
-	task.state = kvp_row_state(job->attn, unit, lane, task.first_row);
-	load_rows(&task);
+	kvp_task_init(&task, job->attn, job->kernel, unit, lane,
+		      index / unit->nr_lanes * KVP_TASK_ROWS);
 	if (page == lane_page(unit, lane, unit->first_page))
 		reset_state(&task);
 

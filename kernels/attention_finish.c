@@ -68,6 +68,8 @@ static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *un
 	uint32_t page_tokens = attn->layout.page_tokens;
 	size_t slot = (size_t)page * page_tokens;
 
+	if (sum == 0)
+		return;
 	if (unit->page_mass)
 		unit->page_mass[page] += factor * sum;
 	if (unit->token_mass)
@@ -79,23 +81,24 @@ static void add_mass(const struct kvp_attn *attn, const struct kvp_attn_unit *un
 static void settle_records(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 			   size_t row, struct total total)
 {
-	const float *record = kvp_row_records(attn, unit, row);
+	const float *records = kvp_row_records(attn, unit, row);
 	float *weights = kvp_row_weights(attn, unit, row);
-	size_t nr_weights = kvp_weight_floats(attn, unit);
-	float max = total.max, factor = 1 / total.sum;
+	const size_t nr_pages = kvp_unit_pages(unit), pitch = kvp_weight_floats(attn, unit);
 
-	for (uint32_t page = unit->first_page; page < unit->end_page; page++) {
-		/* The maximum seldom moves from one page to the next. */
-		if (record[KVP_RECORD_MAX] != max) {
-			max = record[KVP_RECORD_MAX];
-			factor = exp2f(max - total.max) / total.sum;
-		}
+	/* The maximum seldom moves, so long runs of pages share a factor. */
+	for (size_t first = 0, end; first < nr_pages; first = end) {
+		float max = records[first * KVP_RECORD_FLOATS + KVP_RECORD_MAX];
+		float factor = exp2f(max - total.max) / total.sum;
+
+		end = first + 1;
+		while (end < nr_pages && records[end * KVP_RECORD_FLOATS + KVP_RECORD_MAX] == max)
+			end++;
 		if (unit->keeps_weights)
-			normalize_weights(weights, factor, nr_weights);
-		else if (record[KVP_RECORD_SUM] != 0)
-			add_mass(attn, unit, page, record[KVP_RECORD_SUM], weights, factor);
-		record += KVP_RECORD_FLOATS;
-		weights += nr_weights;
+			normalize_weights(weights + first * pitch, factor, (end - first) * pitch);
+		for (size_t i = first; i < end && kvp_unit_wants_mass(unit); i++)
+			add_mass(attn, unit, unit->first_page + i,
+				 records[i * KVP_RECORD_FLOATS + KVP_RECORD_SUM],
+				 weights + i * pitch, factor);
 	}
 }
 

@@ -14,6 +14,54 @@ struct slots {
 	uint32_t end;
 };
 
+static void load_rows(struct kvp_task *task)
+{
+	const struct kvp_attn *attn = task->attn;
+	const struct kvp_attn_unit *unit = task->unit;
+	uint32_t key_dim = attn->layout.key_dim;
+	float scale = attn->scale * KVP_LOG2_E;
+
+	task->common_first = 0;
+	task->common_end = UINT32_MAX;
+	for (uint32_t r = 0; r < task->nr_rows; r++) {
+		uint32_t query = (task->first_row + r) / attn->group;
+		uint32_t head = (task->first_row + r) % attn->group;
+		float *row = task->queries + r * KVP_BLOCK_PITCH;
+
+		task->kernel->coding->convert(row, KVP_FORMAT_F32,
+					      kvp_rows_at(unit->queries, query, head).data,
+					      unit->queries.format, key_dim);
+		for (uint32_t d = 0; d < key_dim; d++)
+			row[d] *= scale;
+		task->first_visible[r] = kvp_attn_first_visible(attn, unit, query);
+		task->end_visible[r] = unit->position + query + 1;
+		task->common_first = kvp_max(task->common_first, task->first_visible[r]);
+		task->common_end = kvp_min(task->common_end, task->end_visible[r]);
+	}
+}
+
+void kvp_task_init(struct kvp_task *task, const struct kvp_attn *attn,
+		   const struct kvp_kernel *kernel, const struct kvp_attn_unit *unit, uint32_t lane,
+		   size_t first_row)
+{
+	task->attn = attn;
+	task->kernel = kernel;
+	task->unit = unit;
+	task->first_row = first_row;
+	task->nr_rows = kvp_min(KVP_TASK_ROWS, kvp_unit_rows(attn, unit) - first_row);
+	task->state = kvp_row_state(attn, unit, lane, first_row);
+	task->records = kvp_record_floats(unit) ? kvp_row_records(attn, unit, first_row) : NULL;
+	task->kept = kvp_weight_floats(attn, unit) ? kvp_row_weights(attn, unit, first_row) : NULL;
+	task->sides.format = 0;
+	task->block = (struct kvp_block){
+		.page = { &attn->layout, &task->sides, &task->channels, kernel->coding },
+		.softcap = attn->softcap * KVP_LOG2_E,
+		.kept_pitch = kvp_unit_pages(unit) * attn->layout.page_tokens,
+	};
+	task->has_channels = false;
+	load_rows(task);
+}
+
 static struct slots slots_of(const struct kvp_attn_piece *piece, size_t index, size_t page_tokens)
 {
 	const struct kvp_page_ref *ref = &piece->pages[index];
@@ -49,10 +97,13 @@ static uint32_t rows_alike(const struct kvp_task *task, const struct slots *slot
 {
 	uint32_t end = row + 1;
 
+	if (slots->first >= task->common_first && slots->end <= task->common_end) {
+		block->first_slot = 0;
+		block->end_slot = slots->count;
+		return task->nr_rows - row;
+	}
 	block->first_slot = slots_before(slots, task->first_visible[row]);
 	block->end_slot = slots_before(slots, task->end_visible[row]);
-	if (slots->first >= task->common_first && slots->end <= task->common_end)
-		return task->nr_rows - row;
 	while (end < task->nr_rows &&
 	       slots_before(slots, task->first_visible[end]) == block->first_slot &&
 	       slots_before(slots, task->end_visible[end]) == block->end_slot)
@@ -72,40 +123,33 @@ static void take_rows(const struct kvp_task *task, struct kvp_block *block, uint
 	block->state = task->state + row * kvp_state_pitch(task->attn);
 }
 
-static void keep_weights(float *to, const float *from, const struct kvp_block *block)
+/* The kernel writes only the visible slots. */
+static void keep_weights(const struct kvp_task *task, struct kvp_block *block, uint32_t row,
+			 size_t unit_page)
 {
-	size_t page_tokens = block->page.layout->page_tokens;
-	size_t nr_slots = kvp_excess(block->end_slot, block->first_slot);
+	size_t page_tokens = task->attn->layout.page_tokens;
 
-	if (nr_slots < page_tokens)
-		memset(to, 0, page_tokens * sizeof(float));
-	memcpy(to + block->first_slot, from + block->first_slot, nr_slots * sizeof(float));
+	block->kept = task->kept + row * block->kept_pitch + unit_page * page_tokens;
+	if (block->first_slot || block->end_slot < page_tokens)
+		for (size_t r = 0; r < block->nr_rows; r++)
+			memset(block->kept + r * block->kept_pitch, 0, page_tokens * sizeof(float));
 }
 
 static void record_block(const struct kvp_task *task, const struct kvp_block *block, uint32_t row,
-			 uint32_t page)
+			 size_t unit_page)
 {
-	const struct kvp_attn *attn = task->attn;
-	const struct kvp_attn_unit *unit = task->unit;
-	size_t index = page - unit->first_page, nr_weights = kvp_weight_floats(attn, unit);
-	float *record =
-		kvp_row_records(attn, unit, task->first_row + row) + index * KVP_RECORD_FLOATS;
-	float *kept = kvp_row_weights(attn, unit, task->first_row + row) + index * nr_weights;
+	const size_t pitch = kvp_unit_pages(task->unit) * KVP_RECORD_FLOATS;
+	const float *maxes = block->state + task->attn->layout.value_pitch + KVP_STATE_MAX;
+	float *records = task->records + row * pitch + unit_page * KVP_RECORD_FLOATS;
 
-	for (uint32_t r = 0; r < block->nr_rows; r++) {
-		const float *weights = block->weights + r * KVP_BLOCK_PITCH;
-
-		record[KVP_RECORD_MAX] = block->state[r * kvp_state_pitch(attn) +
-						      attn->layout.value_pitch + KVP_STATE_MAX];
-		if (kvp_unit_wants_mass(unit))
-			record[KVP_RECORD_SUM] =
-				kvp_floats_sum(weights + block->first_slot,
-					       kvp_excess(block->end_slot, block->first_slot));
-		if (nr_weights)
-			keep_weights(kept, weights, block);
-		record += kvp_unit_pages(unit) * KVP_RECORD_FLOATS;
-		kept += kvp_unit_pages(unit) * nr_weights;
-	}
+	for (size_t r = 0; r < block->nr_rows; r++)
+		records[r * pitch + KVP_RECORD_MAX] = maxes[r * kvp_state_pitch(task->attn)];
+	if (!kvp_unit_wants_mass(task->unit))
+		return;
+	for (size_t r = 0; r < block->nr_rows; r++)
+		records[r * pitch + KVP_RECORD_SUM] =
+			kvp_floats_sum(block->weights + r * KVP_BLOCK_PITCH + block->first_slot,
+				       kvp_excess(block->end_slot, block->first_slot));
 }
 
 static void read_scales(struct kvp_task *task, const struct kvp_scales *scales, uint8_t format)
@@ -113,7 +157,7 @@ static void read_scales(struct kvp_task *task, const struct kvp_scales *scales, 
 	if (task->has_channels && task->scales == scales)
 		return;
 	kvp_scales_widen(scales, &task->attn->layout, kvp_format_scheme(format),
-			 task->kernel->convert, &task->channels);
+			 task->kernel->coding->convert, &task->channels);
 	task->scales = scales;
 	task->has_channels = true;
 	task->has_coded_queries = false;
@@ -149,20 +193,26 @@ static void score_turned(struct kvp_task *task, const struct kvp_codec *page,
 }
 
 /* Does what the page needs once for all rows. */
-static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece, size_t index,
-		      struct kvp_block *block)
+static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece, size_t index)
 {
 	const struct kvp_page_ref *ref = &piece->pages[index];
 	size_t first_slot = index * task->attn->layout.page_tokens;
+	struct kvp_block *block = &task->block;
 
-	if (piece->extras && piece->extras[index].nr_holes)
-		block->holes = (const int32_t *)piece->positions + first_slot;
-	if (piece->extras && kvp_format_is_quantized(ref->format))
+	if (ref->format != task->sides.format)
+		kvp_sides_init(&task->sides, &task->attn->layout, ref->format);
+	kvp_sides_place(&task->sides, ref->data);
+	if (!piece->extras)
+		return;
+	block->holes = piece->extras[index].nr_holes ?
+			       (const int32_t *)piece->positions + first_slot :
+			       NULL;
+	if (kvp_format_is_quantized(ref->format))
 		read_scales(task, piece->extras[index].scales, ref->format);
 	block->scored = piece->shifts && piece->shifts[first_slot];
 	if (block->scored)
 		score_turned(task, &block->page, piece->shifts + first_slot, ref->nr_tokens);
-	else if (block->page.sides->keys.code)
+	else if (task->sides.keys.code)
 		code_queries(task, &block->page);
 }
 
@@ -173,30 +223,27 @@ static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece,
 void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page,
 		     const struct kvp_ahead *ahead)
 {
-	const struct kvp_attn *attn = task->attn;
-	const size_t index = page - piece->first_page;
-	const struct slots slots = slots_of(piece, index, attn->layout.page_tokens);
-	struct kvp_sides sides;
-	struct kvp_block block = {
-		.page = { &attn->layout, &sides, &task->channels, task->kernel->convert },
-		.ahead = ahead,
-		.softcap = attn->softcap * KVP_LOG2_E,
-	};
+	const size_t index = page - piece->first_page, unit_page = page - task->unit->first_page;
+	const struct slots slots = slots_of(piece, index, task->attn->layout.page_tokens);
+	struct kvp_block *block = &task->block;
 
-	kvp_sides_find(&attn->layout, piece->pages[index].data, piece->pages[index].format, &sides);
 	if (slots.count)
-		open_page(task, piece, index, &block);
+		open_page(task, piece, index);
+	block->ahead = ahead;
 	for (uint32_t row = 0; row < task->nr_rows;) {
-		uint32_t end = row + rows_alike(task, &slots, &block, row);
+		uint32_t end = row + rows_alike(task, &slots, block, row);
 
-		for (; row < end; row += block.nr_rows) {
-			take_rows(task, &block, row, end - row);
-			block.weights = task->weights + (block.scored ? row * KVP_BLOCK_PITCH : 0);
-			if (block.first_slot < block.end_slot)
-				task->kernel->update(&block);
-			if (kvp_record_floats(task->unit))
-				record_block(task, &block, row, page);
-			block.ahead = NULL;
+		for (; row < end; row += block->nr_rows) {
+			take_rows(task, block, row, end - row);
+			block->weights =
+				task->weights + (block->scored ? row * KVP_BLOCK_PITCH : 0);
+			if (task->kept)
+				keep_weights(task, block, row, unit_page);
+			if (block->first_slot < block->end_slot)
+				task->kernel->update(block);
+			if (task->records)
+				record_block(task, block, row, unit_page);
+			block->ahead = NULL;
 		}
 	}
 }

@@ -13,7 +13,13 @@ struct kvp_task {
 	const struct kvp_attn_unit *unit;
 	size_t first_row;
 	uint32_t nr_rows;
+	/* Each the first row's, in the unit's scratch. The last two are NULL if it has none. */
 	float *state;
+	float *records;
+	float *kept;
+	/* Both are mostly the same from one page to the next. */
+	struct kvp_sides sides;
+	struct kvp_block block;
 	uint32_t first_visible[KVP_TASK_ROWS];
 	uint32_t end_visible[KVP_TASK_ROWS];
 	/* Every row sees these positions. */
@@ -30,6 +36,11 @@ struct kvp_task {
 	_Alignas(64) struct kvp_channels channels;
 	struct kvp_coded_query coded_queries[KVP_TASK_ROWS];
 };
+
+/* Takes as many rows from @first_row on as a task can have. */
+void kvp_task_init(struct kvp_task *task, const struct kvp_attn *attn,
+		   const struct kvp_kernel *kernel, const struct kvp_attn_unit *unit, uint32_t lane,
+		   size_t first_row);
 
 /* Folds in page @page of the table. @ahead is as in struct kvp_block. */
 void kvp_task_attend(struct kvp_task *task, const struct kvp_attn_piece *piece, uint32_t page,

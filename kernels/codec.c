@@ -1,8 +1,10 @@
 /* codec.c - the formulas of quant.h, in both directions. */
 #include "kernels/codec.h"
 
+#include <math.h>
+
 #include "base/util.h"
-#include "kernels/hadamard.h"
+#include "kernels/floats.h"
 
 #define F16_NAN 0x7e00
 
@@ -10,24 +12,17 @@
 #define GAUSSIAN_STEP_INT4 0.3352f
 #define GAUSSIAN_STEP_INT2 0.9957f
 
-/* Levels low + step * code, for codes up to top. */
-struct grid {
-	float low;
-	float step;
-	float top;
-};
-
-static struct grid centred_grid(float step, uint32_t bits)
+static struct kvp_grid centred_grid(float step, uint32_t bits)
 {
 	float top = (float)kvp_code_top(bits);
 
-	return (struct grid){ -0.5f * top * step, step, top };
+	return (struct kvp_grid){ -0.5f * top * step, step, top };
 }
 
 /* The grid of a token's span, which is at @index of the side's steps. */
-static struct grid grid_at(const struct kvp_side *side, uint32_t index)
+static inline struct kvp_grid grid_at(const struct kvp_side *side, uint32_t index)
 {
-	struct grid grid = { 0, 1, (float)kvp_code_top(side->bits) };
+	struct kvp_grid grid = { 0, 1, (float)kvp_code_top(side->bits) };
 
 	if (!side->steps) {
 		grid.step = 1 / grid.top;
@@ -39,16 +34,7 @@ static struct grid grid_at(const struct kvp_side *side, uint32_t index)
 	return grid;
 }
 
-static void round_to(struct grid grid, const float *values, uint16_t *codes, size_t count)
-{
-	float inverse = grid.step > 0 ? 1 / grid.step : 0;
-
-	for (size_t i = 0; i < count; i++)
-		codes[i] = (int32_t)kvp_float_clamp((values[i] - grid.low) * inverse + 0.5f, 0,
-						    grid.top);
-}
-
-static void read_off(struct grid grid, const uint16_t *codes, float *values, size_t count)
+static void read_off(struct kvp_grid grid, const uint16_t *codes, float *values, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
 		values[i] = grid.low + grid.step * (float)codes[i];
@@ -60,34 +46,32 @@ struct fit {
 };
 
 /* Rounds with @step, then finds the step that suits those codes best: least squares. */
-static struct fit refit(const float *values, size_t count, uint32_t bits, float step)
+static struct fit refit(const struct kvp_coding_ops *ops, const float *values, size_t count,
+			uint32_t bits, float step)
 {
-	uint16_t codes[KVP_LAYOUT_MAX_DIM];
-	float levels[KVP_LAYOUT_MAX_DIM], product;
+	struct kvp_match match = ops->match(centred_grid(step, bits), values, count);
 
-	round_to(centred_grid(step, bits), values, codes, count);
-	read_off(centred_grid(1, bits), codes, levels, count);
-	product = kvp_floats_dot(values, levels, count);
-	step = product / kvp_floats_dot(levels, levels, count);
-	return (struct fit){ step, step * product };
+	step = match.product / match.energy;
+	return (struct fit){ step, step * match.product };
 }
 
 /*
  * The Gaussian optimum clips a few channels, and suits a token that is like those
  * the scales were fitted to. One with a spike does better from the step that clips none.
  */
-static uint16_t choose_step(const float *values, size_t count, uint32_t bits)
+static uint16_t choose_step(const struct kvp_coding_ops *ops, const float *values, size_t count,
+			    uint32_t bits)
 {
-	float whole = kvp_floats_peak(values, count) / (0.5f * (float)kvp_code_top(bits));
+	float whole = ops->peak(values, count) / (0.5f * (float)kvp_code_top(bits));
 	struct fit clipped, unclipped;
 	float rms;
 
 	if (bits == 8 || !(whole > 0x1p-20f && whole < KVP_F16_MAX))
 		return kvp_f16_above(whole);
 	rms = sqrtf(kvp_floats_dot(values, values, count) / (float)count);
-	clipped = refit(values, count, bits,
+	clipped = refit(ops, values, count, bits,
 			rms * (bits == 4 ? GAUSSIAN_STEP_INT4 : GAUSSIAN_STEP_INT2));
-	unclipped = refit(values, count, bits, whole);
+	unclipped = refit(ops, values, count, bits, whole);
 	return kvp_float_to_f16(clipped.explained > unclipped.explained ? clipped.step :
 									  unclipped.step);
 }
@@ -104,18 +88,19 @@ static void choose_range(const float *values, size_t count, uint32_t bits, uint1
 	}
 	*low = kvp_f16_below(min);
 	*step = isfinite(kvp_floats_peak(values, count)) ?
-			kvp_f16_above((max - kvp_f16_to_float(*low)) / (float)kvp_code_top(bits)) :
+			kvp_f16_above(fabsf(max - kvp_f16_to_float(*low)) /
+				      (float)kvp_code_top(bits)) :
 			F16_NAN;
 }
 
-static void encode_span(const struct kvp_side *side, uint32_t index, const float *values,
-			uint16_t *codes, size_t count)
+static void encode_span(const struct kvp_coding_ops *ops, const struct kvp_side *side,
+			uint32_t index, const float *values, uint16_t *codes, size_t count)
 {
 	if (side->lows)
 		choose_range(values, count, side->bits, &side->lows[index], &side->steps[index]);
 	else if (side->steps)
-		side->steps[index] = choose_step(values, count, side->bits);
-	round_to(grid_at(side, index), values, codes, count);
+		side->steps[index] = choose_step(ops, values, count, side->bits);
+	ops->round(grid_at(side, index), values, codes, count);
 }
 
 /* Only a constant channel under RANGED has scale 0. Its NaN rounds to code 0. */
@@ -132,10 +117,10 @@ static void restore(float *restrict values, const float *offsets, const float *s
 		values[c] = offsets[c] + scales[c] * values[c];
 }
 
-static void rotate(const struct kvp_side *keys, float *key, uint32_t dim)
+static void rotate(const struct kvp_codec *codec, float *key)
 {
-	if (keys->scheme == KVP_SCHEME_ROTATED)
-		kvp_hadamard(key, dim, 1);
+	if (codec->sides->keys.scheme == KVP_SCHEME_ROTATED)
+		codec->ops->rotate(key, codec->layout->key_dim);
 }
 
 void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key)
@@ -148,12 +133,12 @@ void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key)
 	if (!keys->code) {
 		kvp_copy_strided(stored, 1, kvp_key_at(codec->layout, keys->data, keys->type, slot),
 				 KVP_TILE_TOKENS, dim, kvp_format_bytes(keys->type));
-		codec->convert(key, KVP_FORMAT_F32, stored, keys->type, dim);
+		codec->ops->convert(key, KVP_FORMAT_F32, stored, keys->type, dim);
 		return;
 	}
 	kvp_key_unpack(codec->layout, keys, slot, codes);
 	read_off(grid_at(keys, slot), codes, key, dim);
-	rotate(keys, key, dim);
+	rotate(codec, key);
 	restore(key, codec->channels->key_offset, codec->channels->key_scale, dim);
 }
 
@@ -165,14 +150,14 @@ void kvp_key_encode(const struct kvp_codec *codec, uint32_t slot, const float *k
 	float stored[KVP_LAYOUT_MAX_DIM];
 
 	if (!keys->code) {
-		codec->convert(stored, keys->type, key, KVP_FORMAT_F32, dim);
+		codec->ops->convert(stored, keys->type, key, KVP_FORMAT_F32, dim);
 		kvp_copy_strided(kvp_key_at(codec->layout, keys->data, keys->type, slot),
 				 KVP_TILE_TOKENS, stored, 1, dim, kvp_format_bytes(keys->type));
 		return;
 	}
 	normalize(stored, key, codec->channels->key_offset, codec->channels->key_scale, dim);
-	rotate(keys, stored, dim);
-	encode_span(keys, slot, stored, codes, dim);
+	rotate(codec, stored);
+	encode_span(codec->ops, keys, slot, stored, codes, dim);
 	kvp_key_pack(codec->layout, keys, slot, codes);
 }
 
@@ -184,9 +169,9 @@ void kvp_value_decode(const struct kvp_codec *codec, uint32_t slot, float *value
 	uint16_t codes[KVP_LAYOUT_MAX_DIM];
 
 	if (!values->code) {
-		codec->convert(value, KVP_FORMAT_F32,
-			       kvp_value_at(layout, values->data, values->type, slot), values->type,
-			       dim);
+		codec->ops->convert(value, KVP_FORMAT_F32,
+				    kvp_value_at(layout, values->data, values->type, slot),
+				    values->type, dim);
 		return;
 	}
 	kvp_value_unpack(layout, values, slot, codes);
@@ -204,12 +189,13 @@ void kvp_value_encode(const struct kvp_codec *codec, uint32_t slot, const float 
 	float stored[KVP_LAYOUT_MAX_DIM];
 
 	if (!values->code) {
-		codec->convert(kvp_value_at(layout, values->data, values->type, slot), values->type,
-			       value, KVP_FORMAT_F32, dim);
+		codec->ops->convert(kvp_value_at(layout, values->data, values->type, slot),
+				    values->type, value, KVP_FORMAT_F32, dim);
 		return;
 	}
 	normalize(stored, value, codec->channels->value_offset, codec->channels->value_scale, dim);
 	for (uint32_t c = 0, index = slot; c < dim; c += span, index += layout->page_tokens)
-		encode_span(values, index, stored + c, codes + c, kvp_min(span, dim - c));
+		encode_span(codec->ops, values, index, stored + c, codes + c,
+			    kvp_min(span, dim - c));
 	kvp_value_pack(layout, values, slot, codes);
 }

@@ -2,13 +2,14 @@
 #ifndef KVP_KERNELS_CODEC_H
 #define KVP_KERNELS_CODEC_H
 
+#include "kernels/coding.h"
 #include "kernels/side.h"
 
 struct kvp_codec {
 	const struct kvp_layout *layout;
 	const struct kvp_sides *sides;
 	const struct kvp_channels *channels; /* unused by a side that is not quantized */
-	kvp_convert_fn *convert;
+	const struct kvp_coding_ops *ops;
 };
 
 void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key);

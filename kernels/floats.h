@@ -13,6 +13,16 @@
 /* For functions whose constant arguments choose the code. */
 #define KVP_TEMPLATE static inline __attribute__((always_inline))
 
+/* Fused where that is one instruction, which ISO C does not let the compiler do unasked. */
+KVP_TEMPLATE float kvp_multiply_add(float a, float b, float c)
+{
+#ifdef __FP_FAST_FMAF
+	return __builtin_fmaf(a, b, c);
+#else
+	return a * b + c;
+#endif
+}
+
 /* The compiler may not reorder one chain of additions, but it can put eight side by side. */
 #define KVP_CHAINS 8
 
@@ -62,6 +72,7 @@ static inline float kvp_floats_peak(const float *values, size_t count)
 /* @to may be @from. */
 static inline void kvp_floats_scale(float *to, const float *from, float factor, size_t count)
 {
+#pragma GCC unroll 4
 	for (size_t i = 0; i < count; i++)
 		to[i] = factor * from[i];
 }

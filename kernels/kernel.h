@@ -64,12 +64,15 @@ struct kvp_block {
 	float *state; /* [nr_rows][value_pitch + KVP_STATE_EXTRA], 32-byte aligned */
 	/* Output [nr_rows][KVP_BLOCK_PITCH]: 2^(logit - max) for the visible slots. */
 	float *weights;
+	/* Optional output [nr_rows][kept_pitch]: the same again, and at most zeros elsewhere. */
+	float *kept;
+	size_t kept_pitch;
 	bool scored; /* the weights hold the logits already */
 };
 
 struct kvp_kernel {
 	const char *name;
-	kvp_convert_fn *convert;
+	const struct kvp_coding_ops *coding;
 	/* Optional. Without it, the kernel does not read coded queries. */
 	void (*prepare)(const struct kvp_codec *page, const float *query,
 			struct kvp_coded_query *out);

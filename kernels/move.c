@@ -45,15 +45,16 @@ static bool coded_alike(const struct kvp_side *a, const struct kvp_side *b, bool
 static void end_init(struct end *end, const struct kvp_kernel *kernel,
 		     const struct kvp_layout *layout, const struct kvp_coded_page *page)
 {
-	kvp_sides_find(layout, page->data, page->format, &end->sides);
-	end->codec = (struct kvp_codec){ layout, &end->sides, &end->channels, kernel->convert };
+	kvp_sides_init(&end->sides, layout, page->format);
+	kvp_sides_place(&end->sides, page->data);
+	end->codec = (struct kvp_codec){ layout, &end->sides, &end->channels, kernel->coding };
 }
 
 static void read_scales(struct end *end, const struct kvp_coded_page *page)
 {
 	if (kvp_format_is_quantized(page->format))
 		kvp_scales_widen(page->scales, end->codec.layout, kvp_format_scheme(page->format),
-				 end->codec.convert, &end->channels);
+				 end->codec.ops->convert, &end->channels);
 }
 
 static struct loss move_side(const struct kvp_move *move, uint32_t token, const struct route *route,

@@ -5,48 +5,9 @@
 
 #include "kernels/floats.h"
 
-/* The parts of a page, in order. */
-enum {
-	KEYS,
-	VALUES,
-	KEY_STEPS,
-	VALUE_STEPS,
-	VALUE_LOWS,
-	NR_PARTS
-};
-
-/* What one token takes in each part. */
-KVP_TEMPLATE void measure(const struct kvp_layout *layout, uint8_t format, uint32_t *bytes)
-{
-	enum kvp_code keys = kvp_format_keys(format), values = kvp_format_values(format);
-	enum kvp_scheme scheme = kvp_format_scheme(format);
-	uint32_t key_bits = kvp_code_bits(keys, kvp_format_type(format));
-
-	bytes[KEYS] = keys ? kvp_key_words(layout, key_bits) * 4 : layout->key_dim * key_bits / 8;
-	bytes[VALUES] = layout->value_pitch * kvp_code_bits(values, kvp_format_type(format)) / 8;
-	bytes[KEY_STEPS] = keys && scheme == KVP_SCHEME_ROTATED ? sizeof(uint16_t) : 0;
-	bytes[VALUE_STEPS] = values ? kvp_value_spans(layout, scheme) * sizeof(uint16_t) : 0;
-	bytes[VALUE_LOWS] = scheme == KVP_SCHEME_ROTATED ? 0 : bytes[VALUE_STEPS];
-}
-
-size_t kvp_coded_page_bytes(const struct kvp_layout *layout, uint8_t format)
-{
-	uint32_t bytes[NR_PARTS];
-	size_t token_bytes = 0;
-
-	measure(layout, format, bytes);
-	for (int part = 0; part < NR_PARTS; part++)
-		token_bytes += bytes[part];
-	return token_bytes * layout->page_tokens;
-}
-
-static struct kvp_side side_make(uint8_t format, enum kvp_code code, void *data, void *steps,
-				 void *lows)
+static struct kvp_side side_make(uint8_t format, enum kvp_code code)
 {
 	return (struct kvp_side){
-		.data = data,
-		.steps = steps,
-		.lows = lows,
 		.bits = kvp_code_bits(code, kvp_format_type(format)),
 		.code = code,
 		.type = kvp_format_type(format),
@@ -54,18 +15,36 @@ static struct kvp_side side_make(uint8_t format, enum kvp_code code, void *data,
 	};
 }
 
-void kvp_sides_find(const struct kvp_layout *layout, void *page, uint8_t format,
-		    struct kvp_sides *out)
+void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout, uint8_t format)
 {
-	uint32_t bytes[NR_PARTS];
-	char *parts[NR_PARTS], *at = page;
+	const struct kvp_side keys = side_make(format, kvp_format_keys(format));
+	const struct kvp_side values = side_make(format, kvp_format_values(format));
+	const bool rotated = keys.scheme == KVP_SCHEME_ROTATED;
+	const uint32_t nr_spans = values.code ? kvp_value_spans(layout, values.scheme) : 0;
+	const uint32_t token_bytes[KVP_NR_PARTS] = {
+		[KVP_PART_KEYS] = keys.code ? kvp_key_words(layout, keys.bits) * sizeof(uint32_t) :
+					      layout->key_dim * keys.bits / 8,
+		[KVP_PART_VALUES] = layout->value_pitch * values.bits / 8,
+		[KVP_PART_KEY_STEPS] = keys.code && rotated ? sizeof(uint16_t) : 0,
+		[KVP_PART_VALUE_STEPS] = nr_spans * sizeof(uint16_t),
+		[KVP_PART_VALUE_LOWS] = rotated ? 0 : nr_spans * sizeof(uint16_t),
+	};
 
-	measure(layout, format, bytes);
-	for (int part = 0; part < NR_PARTS; at += bytes[part++] * layout->page_tokens)
-		parts[part] = bytes[part] ? at : NULL;
-	out->keys = side_make(format, kvp_format_keys(format), page, parts[KEY_STEPS], NULL);
-	out->values = side_make(format, kvp_format_values(format), parts[VALUES],
-				parts[VALUE_STEPS], parts[VALUE_LOWS]);
+	sides->keys = keys;
+	sides->values = values;
+	sides->format = format;
+	sides->starts[0] = 0;
+	for (int part = 0; part < KVP_NR_PARTS; part++)
+		sides->starts[part + 1] =
+			sides->starts[part] + token_bytes[part] * layout->page_tokens;
+}
+
+size_t kvp_coded_page_bytes(const struct kvp_layout *layout, uint8_t format)
+{
+	struct kvp_sides sides;
+
+	kvp_sides_init(&sides, layout, format);
+	return sides.starts[KVP_NR_PARTS];
 }
 
 KVP_TEMPLATE void unpack_words(uint16_t *codes, const uint32_t *words, size_t nr_words,

@@ -32,11 +32,6 @@ struct kvp_side {
 	enum kvp_scheme scheme;
 };
 
-struct kvp_sides {
-	struct kvp_side keys;
-	struct kvp_side values;
-};
-
 static inline uint32_t kvp_code_top(uint32_t bits)
 {
 	return (1u << bits) - 1;
@@ -79,8 +74,39 @@ static inline uint32_t kvp_value_spans(const struct kvp_layout *layout, enum kvp
 	return scheme == KVP_SCHEME_RANGED_32 ? (layout->value_dim - 1) / KVP_SPAN_CHANNELS + 1 : 1;
 }
 
-void kvp_sides_find(const struct kvp_layout *layout, void *page, uint8_t format,
-		    struct kvp_sides *out);
+enum kvp_part {
+	KVP_PART_KEYS,
+	KVP_PART_VALUES,
+	KVP_PART_KEY_STEPS,
+	KVP_PART_VALUE_STEPS,
+	KVP_PART_VALUE_LOWS,
+	KVP_NR_PARTS,
+};
+
+struct kvp_sides {
+	struct kvp_side keys;
+	struct kvp_side values;
+	uint32_t starts[KVP_NR_PARTS + 1]; /* in bytes; the last is the page's size */
+	uint8_t format;
+};
+
+/* Does all that depends on the format alone. kvp_sides_place() must follow. */
+void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout, uint8_t format);
+
+static inline void *kvp_part_at(const struct kvp_sides *sides, void *page, enum kvp_part part)
+{
+	return sides->starts[part] < sides->starts[part + 1] ? (char *)page + sides->starts[part] :
+							       NULL;
+}
+
+static inline void kvp_sides_place(struct kvp_sides *sides, void *page)
+{
+	sides->keys.data = page;
+	sides->values.data = (char *)page + sides->starts[KVP_PART_VALUES];
+	sides->keys.steps = kvp_part_at(sides, page, KVP_PART_KEY_STEPS);
+	sides->values.steps = kvp_part_at(sides, page, KVP_PART_VALUE_STEPS);
+	sides->values.lows = kvp_part_at(sides, page, KVP_PART_VALUE_LOWS);
+}
 
 /* A token's codes, one for each channel. The arrays have room for KVP_LAYOUT_MAX_DIM. */
 void kvp_key_unpack(const struct kvp_layout *layout, const struct kvp_side *keys, uint32_t slot,

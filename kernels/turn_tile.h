@@ -19,8 +19,8 @@ static inline void kvp_decode_tile(const struct kvp_codec *page, uint32_t first_
 	for (size_t t = 0; t < KVP_TILE_TOKENS; t++)
 		steps[t] = 1 / (float)top;
 	if (keys->steps)
-		page->convert(steps, KVP_FORMAT_F32, keys->steps + first_slot, KVP_FORMAT_F16,
-			      KVP_TILE_TOKENS);
+		page->ops->convert(steps, KVP_FORMAT_F32, keys->steps + first_slot, KVP_FORMAT_F16,
+				   KVP_TILE_TOKENS);
 	for (size_t c = 0; c < dim; c++) {
 		const uint32_t *row = words + c * bits / 32 * KVP_TILE_TOKENS;
 		uint32_t shift = kvp_code_shift(bits, c);
@@ -37,7 +37,7 @@ static inline void kvp_decode_tile(const struct kvp_codec *page, uint32_t first_
 
 #pragma GCC unroll 1
 		for (size_t t = 0; t < KVP_TILE_TOKENS; t++)
-			tile[t] = offset + scale * tile[t];
+			tile[t] = kvp_multiply_add(scale, tile[t], offset);
 	}
 }
 
@@ -49,9 +49,9 @@ static inline void kvp_turn_tile(const struct kvp_codec *page, uint32_t first_sl
 	if (keys->code)
 		kvp_decode_tile(page, first_slot, tile);
 	else
-		page->convert(tile, KVP_FORMAT_F32,
-			      kvp_key_at(page->layout, keys->data, keys->type, first_slot),
-			      keys->type, page->layout->key_dim * KVP_TILE_TOKENS);
+		page->ops->convert(tile, KVP_FORMAT_F32,
+				   kvp_key_at(page->layout, keys->data, keys->type, first_slot),
+				   keys->type, page->layout->key_dim * KVP_TILE_TOKENS);
 	kvp_rope_turn(rope, tile, shifts + first_slot, KVP_TILE_TOKENS);
 }
 

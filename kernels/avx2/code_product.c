@@ -7,7 +7,6 @@
  */
 #include "base/util.h"
 #include "kernels/avx2/product.h"
-#include "kernels/hadamard.h"
 
 /* Keeps the factor that takes a row to 16 bits finite. */
 #define MIN_PEAK 0x1p-100f
@@ -37,27 +36,41 @@ KVP_TEMPLATE __m256i extract(const uint32_t *words, size_t pair, uint32_t bits)
 	return codes;
 }
 
-KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], const int16_t *left, size_t left_pitch,
-				const uint32_t *right, uint32_t bits, size_t nr_rows)
+/* With @starts, the sums are set and not added to. */
+KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], struct product *p, uint32_t bits,
+				size_t nr_rows, bool starts)
 {
 	UNROLLED(pair, 16 / bits) {
-		__m256i low = extract(right, pair, bits), high = extract(right + 8, pair, bits);
+		__m256i codes[2] = { extract(p->right, pair, bits),
+				     extract(p->right + 8, pair, bits) };
 
+		/* With no register to spare, the words are better loaded again than spilled. */
+		if (nr_rows == KVP_BLOCK_ROWS)
+			__asm__ volatile("" : "+r"(p->right));
 		UNROLLED(r, nr_rows) {
-			__m256i factors = kvp_vec_pair(left + r * left_pitch + 2 * pair);
+			__m256i factors = kvp_vec_pair(p->left + r * p->left_pitch + 2 * pair);
 
-			kvp_vec_accumulate_pairs(&sums[r][0], factors, low);
-			kvp_vec_accumulate_pairs(&sums[r][1], factors, high);
+			UNROLLED(v, 2)
+				if (starts && !pair)
+					sums[r][v] = _mm256_madd_epi16(factors, codes[v]);
+				else
+					kvp_vec_accumulate_pairs(&sums[r][v], factors, codes[v]);
 		}
 	}
+	p->left += 32 / bits;
+	p->right += p->right_pitch;
 }
 
-/* A tile of int2 values is one line, so the streams take turns across calls. */
-KVP_TEMPLATE void prefetch_line(struct kvp_prefetch *prefetch)
+/* A pass reads one line for each stream. */
+KVP_TEMPLATE void multiply_pass(__m256i (*sums)[2], struct product *p,
+				struct kvp_prefetch *prefetch, uint32_t bits, size_t nr_rows,
+				bool starts)
 {
-	UNROLLED(stream, KVP_PREFETCH_STREAMS)
+	UNROLLED(stream, KVP_PREFETCH_STREAMS) {
 		_mm_prefetch(prefetch->streams[stream] + prefetch->done_bytes, _MM_HINT_T0);
-	prefetch->done_bytes += prefetch->step_bytes / KVP_PREFETCH_STREAMS;
+		multiply_line(sums, p, bits, nr_rows, starts && !stream);
+	}
+	prefetch->done_bytes += prefetch->step_bytes;
 }
 
 KVP_TEMPLATE void multiply(__m256i (*sums)[2], struct product p, struct kvp_prefetch *prefetch,
@@ -65,14 +78,13 @@ KVP_TEMPLATE void multiply(__m256i (*sums)[2], struct product p, struct kvp_pref
 {
 	const int16_t *end = p.left + p.nr_lines * 32 / bits;
 
-	UNROLLED(r, nr_rows)
-		sums[r][0] = sums[r][1] = _mm256_setzero_si256();
-	do {
-		prefetch_line(prefetch);
-		multiply_line(sums, p.left, p.left_pitch, p.right, bits, nr_rows);
-		p.left += 32 / bits;
-		p.right += p.right_pitch;
-	} while (p.left < end);
+	_Static_assert(KVP_PREFETCH_STREAMS == 2, "whole passes leave at most one line");
+	if (p.nr_lines % 2)
+		multiply_line(sums, &p, bits, nr_rows, true);
+	else
+		multiply_pass(sums, &p, prefetch, bits, nr_rows, true);
+	while (p.left < end)
+		multiply_pass(sums, &p, prefetch, bits, nr_rows, false);
 }
 
 /* Rounds 16 floats times @factor to 16 bits. Returns the rounded, summed in eight parts. */
@@ -81,8 +93,7 @@ static inline __m256 round_row(int16_t *to, const float *from, __m256 factor)
 	__m256i low = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from), factor));
 	__m256i high = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from + 8), factor));
 
-	_mm256_store_si256((__m256i *)to,
-			   _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8));
+	kvp_vec_store_shorts(to, low, high);
 	return _mm256_cvtepi32_ps(_mm256_add_epi32(low, high));
 }
 
@@ -105,7 +116,7 @@ void kvp_avx2_prepare(const struct kvp_codec *page, const float *query, struct k
 	out->base = kvp_floats_dot(query, page->channels->key_offset, dim);
 	/* Codes count from their middle, so that the rounding of the query averages out. */
 	if (page->sides->keys.scheme == KVP_SCHEME_ROTATED)
-		kvp_hadamard(scaled, dim, 1);
+		kvp_coding_avx2.rotate(scaled, dim);
 	else
 		out->base += 0.5f * kvp_floats_sum(scaled, dim);
 	unit = unit_for(_mm256_set1_ps(kvp_floats_peak(scaled, dim)));

@@ -29,19 +29,29 @@ static inline size_t kvp_tiles_end(const struct kvp_block *block)
 	return (block->end_slot + KVP_TILE_TOKENS - 1) & -KVP_TILE_TOKENS;
 }
 
-/* A step of an update, compiled for each row count. */
-typedef void kvp_step_fn(const struct kvp_block *block, struct kvp_prefetch *prefetch);
+static inline struct kvp_prefetch kvp_prefetch_resume(const struct kvp_block *block,
+						      size_t done_bytes)
+{
+	struct kvp_prefetch prefetch = { .done_bytes = done_bytes,
+					 .step_bytes = block->ahead ? LINE_BYTES : 0 };
+
+	UNROLLED(stream, KVP_PREFETCH_STREAMS)
+		prefetch.streams[stream] =
+			block->ahead ? block->ahead[stream].start : block->page.sides->keys.data;
+	return prefetch;
+}
+
+/* A step of an update, compiled for each row count. Returns how far prefetching has got. */
+typedef size_t kvp_step_fn(const struct kvp_block *block, size_t done_bytes);
 typedef kvp_step_fn *const kvp_steps[KVP_BLOCK_ROWS];
 
 /* clang-format off */
 #define DEFINE_STEP(step, variant, rows) \
-	static void step##_##variant##_##rows(const struct kvp_block *block, \
-					      struct kvp_prefetch *prefetch) \
+	static size_t step##_##variant##_##rows(const struct kvp_block *block, size_t done_bytes) \
 	{ \
-		/* A copy, which stays in registers. */ \
-		struct kvp_prefetch local = *prefetch; \
-		step(block, &local, variant, rows); \
-		prefetch->done_bytes = local.done_bytes; \
+		struct kvp_prefetch prefetch = kvp_prefetch_resume(block, done_bytes); \
+		step(block, &prefetch, variant, rows); \
+		return prefetch.done_bytes; \
 	}
 #define DEFINE_STEPS(step, variant) \
 	DEFINE_STEP(step, variant, 1) DEFINE_STEP(step, variant, 2) DEFINE_STEP(step, variant, 3) \
@@ -65,7 +75,5 @@ extern const kvp_steps kvp_avx2_gather_around_holes[];
 
 void kvp_avx2_prepare(const struct kvp_codec *page, const float *query,
 		      struct kvp_coded_query *out);
-
-kvp_convert_fn kvp_avx2_convert;
 
 #endif

@@ -66,6 +66,8 @@ KVP_TEMPLATE void weigh_rows(const struct kvp_block *block, size_t first, size_t
 	const size_t value_pitch = block->page.layout->value_pitch;
 	const size_t state_pitch = value_pitch + KVP_STATE_EXTRA;
 	float *const weights = block->weights, *const extra = block->state + value_pitch;
+	float *const kept = block->kept;
+	const size_t kept_pitch = block->kept_pitch;
 	__m256 tops[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS];
 	int risen[KVP_BLOCK_ROWS], any_risen = 0;
 
@@ -94,6 +96,8 @@ KVP_TEMPLATE void weigh_rows(const struct kvp_block *block, size_t first, size_t
 			__m256 weight = kvp_vec_exp2(_mm256_sub_ps(_mm256_loadu_ps(at), max));
 
 			_mm256_storeu_ps(at, weight);
+			if (kept)
+				_mm256_storeu_ps(kept + r * kept_pitch + slot, weight);
 			sums[r] = _mm256_add_ps(sums[r], weight);
 		}
 	}
@@ -115,16 +119,6 @@ static void weigh(const struct kvp_block *block)
 	UNROLLED(row, KVP_BLOCK_ROWS)
 		if (block->nr_rows == row + 1)
 			weigh_rows(block, first, end, row + 1);
-}
-
-static struct kvp_prefetch prefetch_for(const struct kvp_block *block)
-{
-	struct kvp_prefetch prefetch = { .step_bytes = block->ahead ? LINE_BYTES : 0 };
-
-	UNROLLED(stream, KVP_PREFETCH_STREAMS)
-		prefetch.streams[stream] =
-			block->ahead ? block->ahead[stream].start : block->page.sides->keys.data;
-	return prefetch;
 }
 
 /* The products fetch as much as they read, which leaves out steps, holes and a larger page. */
@@ -155,26 +149,22 @@ static kvp_step_fn *gatherer_for(const struct kvp_block *block)
 
 static void score(const struct kvp_block *block)
 {
-	struct kvp_prefetch prefetch = prefetch_for(block);
-
-	scorer_for(block)(block, &prefetch);
+	scorer_for(block)(block, 0);
 }
 
 static void update(const struct kvp_block *block)
 {
-	struct kvp_prefetch prefetch = prefetch_for(block);
+	size_t done_bytes = block->scored ? 0 : scorer_for(block)(block, 0);
 
-	if (!block->scored)
-		scorer_for(block)(block, &prefetch);
 	weigh(block);
-	gatherer_for(block)(block, &prefetch);
+	done_bytes = gatherer_for(block)(block, done_bytes);
 	if (block->ahead)
-		prefetch_rest(block, prefetch.done_bytes);
+		prefetch_rest(block, done_bytes);
 }
 
 const struct kvp_kernel kvp_kernel_avx2 = {
 	.name = "avx2",
-	.convert = kvp_avx2_convert,
+	.coding = &kvp_coding_avx2,
 	.prepare = kvp_avx2_prepare,
 	.turn = kvp_turn_tile,
 	.score = score,

@@ -70,6 +70,12 @@ static inline __m256i kvp_vec_pair(const int16_t *from)
 	return _mm256_broadcastd_epi32(_mm_loadu_si32(from));
 }
 
+/* Narrows 16 integers, saturating. */
+static inline void kvp_vec_store_shorts(void *to, __m256i low, __m256i high)
+{
+	_mm256_storeu_si256(to, _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8));
+}
+
 /* Of floats that are not negative, which order like their bits. NaN wins. */
 static inline __m256 kvp_vec_larger(__m256 a, __m256 b)
 {

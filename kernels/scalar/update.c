@@ -53,8 +53,15 @@ static void update(const struct kvp_block *block)
 
 	if (!block->scored)
 		score(block);
-	for (uint32_t r = 0; r < block->nr_rows; r++)
-		weigh(block, block->weights + r * KVP_BLOCK_PITCH, block->state + r * state_floats);
+	for (uint32_t r = 0; r < block->nr_rows; r++) {
+		float *weights = block->weights + r * KVP_BLOCK_PITCH;
+
+		weigh(block, weights, block->state + r * state_floats);
+		if (block->kept)
+			memcpy(block->kept + r * block->kept_pitch + block->first_slot,
+			       weights + block->first_slot,
+			       (block->end_slot - block->first_slot) * sizeof(float));
+	}
 	for (uint32_t slot = block->first_slot; slot < block->end_slot; slot++) {
 		if (is_hole(block, slot))
 			continue;
@@ -71,7 +78,7 @@ static void update(const struct kvp_block *block)
 
 const struct kvp_kernel kvp_kernel_scalar = {
 	.name = "scalar",
-	.convert = kvp_convert,
+	.coding = &kvp_coding_scalar,
 	.turn = kvp_turn_tile,
 	.score = score,
 	.update = update,
