@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include "kernels/floats.h"
 
-_Static_assert(KVP_HOLE == 1u << 31, "kernels take a position's sign for the mark of a hole");
+_Static_assert((int32_t)KVP_HOLE < 0, "kernels take a position's sign for the mark of a hole");
 
 /* The positions of a page's slots. */
 struct slots {
@@ -58,7 +58,7 @@ void kvp_task_init(struct kvp_task *task, const struct kvp_attn *attn,
 		.softcap = attn->softcap * KVP_LOG2_E,
 		.kept_pitch = kvp_unit_pages(unit) * attn->layout.page_tokens,
 	};
-	task->has_channels = false;
+	task->scales = NULL;
 	load_rows(task);
 }
 
@@ -154,12 +154,11 @@ static void record_block(const struct kvp_task *task, const struct kvp_block *bl
 
 static void read_scales(struct kvp_task *task, const struct kvp_scales *scales, uint8_t format)
 {
-	if (task->has_channels && task->scales == scales)
+	if (task->scales == scales)
 		return;
 	kvp_scales_widen(scales, &task->attn->layout, kvp_format_scheme(format),
 			 task->kernel->coding->convert, &task->channels);
 	task->scales = scales;
-	task->has_channels = true;
 	task->has_coded_queries = false;
 }
 

@@ -8,33 +8,34 @@
 #define KVP_TASK_ROWS (8 * KVP_BLOCK_ROWS)
 
 struct kvp_task {
+	_Alignas(64) float queries[KVP_TASK_ROWS * KVP_BLOCK_PITCH];
+	/* Only a page with shifts needs more than one block's rows. */
+	float weights[KVP_TASK_ROWS * KVP_BLOCK_PITCH];
+
+	/* Made from the last block of scales, which the next page is likely to share. */
+	struct kvp_channels channels;
+	struct kvp_coded_query coded_queries[KVP_TASK_ROWS];
+	const struct kvp_scales *scales; /* NULL: none yet */
+	bool has_coded_queries;
+
 	const struct kvp_attn *attn;
 	const struct kvp_kernel *kernel;
 	const struct kvp_attn_unit *unit;
 	size_t first_row;
 	uint32_t nr_rows;
-	/* Each the first row's, in the unit's scratch. The last two are NULL if it has none. */
-	float *state;
-	float *records;
-	float *kept;
-	/* Both are mostly the same from one page to the next. */
-	struct kvp_sides sides;
-	struct kvp_block block;
 	uint32_t first_visible[KVP_TASK_ROWS];
 	uint32_t end_visible[KVP_TASK_ROWS];
 	/* Every row sees these positions. */
 	uint32_t common_first;
 	uint32_t common_end;
-	_Alignas(64) float queries[KVP_TASK_ROWS * KVP_BLOCK_PITCH];
-	/* Only a page with shifts needs more than one block's rows. */
-	_Alignas(64) float weights[KVP_TASK_ROWS * KVP_BLOCK_PITCH];
+	/* Each the first row's, in the unit's scratch. The last two are NULL if it has none. */
+	float *state;
+	float *records;
+	float *kept;
 
-	/* Made from the last block of scales, which the next page is likely to share. */
-	bool has_channels;
-	bool has_coded_queries;
-	const struct kvp_scales *scales;
-	_Alignas(64) struct kvp_channels channels;
-	struct kvp_coded_query coded_queries[KVP_TASK_ROWS];
+	/* Both are mostly the same from one page to the next. */
+	struct kvp_sides sides;
+	struct kvp_block block;
 };
 
 /* Takes as many rows from @first_row on as a task can have. */

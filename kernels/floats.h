@@ -10,11 +10,20 @@
 
 #include "base/half.h"
 
-/* For functions whose constant arguments choose the code. */
+/*
+ * For functions whose constant arguments choose the code, and their loops. With
+ * a sanitizer's checks in every copy they take minutes to compile, so there is one.
+ */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define KVP_TEMPLATE static __attribute__((noinline, noclone, unused))
+#define KVP_UNROLL _Pragma("GCC unroll 1")
+#else
 #define KVP_TEMPLATE static inline __attribute__((always_inline))
+#define KVP_UNROLL _Pragma("GCC unroll 8")
+#endif
 
 /* Fused where that is one instruction, which ISO C does not let the compiler do unasked. */
-KVP_TEMPLATE float kvp_multiply_add(float a, float b, float c)
+static inline float kvp_multiply_add(float a, float b, float c)
 {
 #ifdef __FP_FAST_FMAF
 	return __builtin_fmaf(a, b, c);

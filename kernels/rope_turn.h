@@ -23,7 +23,7 @@ struct kvp_rope {
 };
 
 /* c[0] + c[1] x + ... + c[4] x^4, in an order that keeps the chain short. */
-KVP_TEMPLATE float kvp_quartic(const float *c, float x)
+static inline float kvp_quartic(const float *c, float x)
 {
 	float high = kvp_multiply_add(c[4], x * x, kvp_multiply_add(c[3], x, c[2]));
 

@@ -20,12 +20,12 @@ struct product {
 	size_t nr_lines;
 };
 
-KVP_TEMPLATE uint32_t bits_of(enum kvp_code code)
+static inline uint32_t bits_of(enum kvp_code code)
 {
 	return kvp_code_bits(code, KVP_FORMAT_F32);
 }
 
-KVP_TEMPLATE __m256i extract(const uint32_t *words, size_t pair, uint32_t bits)
+static inline __m256i extract(const uint32_t *words, size_t pair, uint32_t bits)
 {
 	__m256i codes = _mm256_loadu_si256((const __m256i *)words);
 
@@ -40,7 +40,9 @@ KVP_TEMPLATE __m256i extract(const uint32_t *words, size_t pair, uint32_t bits)
 KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], struct product *p, uint32_t bits,
 				size_t nr_rows, bool starts)
 {
-	UNROLLED(pair, 16 / bits) {
+	const size_t nr_pairs = 16 / bits;
+
+	UNROLLED(pair, nr_pairs) {
 		__m256i codes[2] = { extract(p->right, pair, bits),
 				     extract(p->right + 8, pair, bits) };
 
@@ -187,13 +189,13 @@ static inline __m256 times_if_seen(__m256 weights, __m256 factors)
 			     _mm256_cmp_ps(weights, _mm256_setzero_ps(), _CMP_NEQ_UQ));
 }
 
-KVP_TEMPLATE void code_weights(const struct kvp_block *block, size_t span, uint32_t bits,
-			       size_t nr_rows, struct coded_weights *out)
+KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t nr_rows,
+			    struct coded_weights *out)
 {
 	const struct kvp_side *values = &block->page.sides->values;
 	const size_t first = kvp_tiles_first(block), end = kvp_tiles_end(block);
 	const size_t base = span * block->page.layout->page_tokens;
-	const __m256 mid = _mm256_set1_ps((float)kvp_code_top(bits) / 2);
+	const __m256 mid = _mm256_set1_ps((float)kvp_code_top(values->bits) / 2);
 	const float *weights = block->weights;
 	float scaled[KVP_BLOCK_ROWS][KVP_BLOCK_PITCH];
 	__m256 peaks[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS], factors[KVP_BLOCK_ROWS];
@@ -239,6 +241,14 @@ KVP_TEMPLATE void code_weights(const struct kvp_block *block, size_t span, uint3
 		out->biases[r] = kvp_vec_sum(sums[r]);
 }
 
+static __attribute__((noinline)) void code_weights(const struct kvp_block *block, size_t span,
+						   struct coded_weights *out)
+{
+	UNROLLED(row, KVP_BLOCK_ROWS)
+		if (block->nr_rows == row + 1)
+			code_rows(block, span, row + 1, out);
+}
+
 KVP_TEMPLATE void add_channels(float *state, size_t state_pitch, __m256i (*sums)[2],
 			       const struct coded_weights *weights, const float *scales,
 			       const float *offsets, size_t nr_rows)
@@ -278,7 +288,7 @@ KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *pre
 	};
 
 	for (size_t c = 0, span = 0; c < pitch; span++) {
-		code_weights(block, span, bits, nr_rows, &weights);
+		code_weights(block, span, &weights);
 		for (size_t end = kvp_min(c + span_channels, pitch); c < end; c += GROUP_COLUMNS) {
 			__m256i sums[KVP_BLOCK_ROWS][2];
 

@@ -9,7 +9,7 @@
 #define LINE_BYTES 64
 
 /* Every use has a constant @count, and must be unrolled to keep its arrays in registers. */
-#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (size_t i = 0; (i) < (count); (i)++)
+#define UNROLLED(i, count) KVP_UNROLL for (size_t i = 0; (i) < (count); (i)++)
 
 /* Later pages are fetched exactly as fast as this one is read. */
 struct kvp_prefetch {

@@ -16,7 +16,7 @@ static inline __m256 kvp_vec_halves(const uint16_t *from)
  * Half @half of the 16 elements at @from. Interleaving bf16 with zeros widens
  * it in one instruction, but swaps the two middle quarters of the 16.
  */
-KVP_TEMPLATE __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format format)
+static inline __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format format)
 {
 	const __m256i zero = _mm256_setzero_si256();
 	__m256i all;
@@ -31,7 +31,7 @@ KVP_TEMPLATE __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format 
 }
 
 /* Changes 16 floats to or from the order in which @format loads. */
-KVP_TEMPLATE void kvp_vec_reorder(__m256 *pair, enum kvp_format format)
+static inline void kvp_vec_reorder(__m256 *pair, enum kvp_format format)
 {
 	__m256 low = pair[0];
 
@@ -45,7 +45,7 @@ KVP_TEMPLATE void kvp_vec_reorder(__m256 *pair, enum kvp_format format)
  * *@sum += @a * @b, in place and in order. Given the intrinsic, GCC reorders an
  * unrolled loop and copies its sums between registers, which costs 6%.
  */
-KVP_TEMPLATE void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
+static inline void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
 {
 	__m256 result = *sum;
 
@@ -54,7 +54,7 @@ KVP_TEMPLATE void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
 }
 
 /* The same for 16-bit integers: each of the eight sums gains two neighbouring products. */
-KVP_TEMPLATE void kvp_vec_accumulate_pairs(__m256i *sum, __m256i a, __m256i b)
+static inline void kvp_vec_accumulate_pairs(__m256i *sum, __m256i a, __m256i b)
 {
 	__m256i result = *sum, products;
 
