@@ -43,8 +43,8 @@ $(BUILD)/obj/%.o: %.c Makefile
 	@echo "  CC $<"
 	@$(CC) $(CPPFLAGS) $(ALL_CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
-# The kernels count on the vectorizer, which -O2 holds back.
-$(call objects,$(wildcard kernels/*.c kernels/*/*.c)): FILE_FLAGS := -O3
+# The kernels and scorers count on the vectorizer, which -O2 holds back.
+$(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c)): FILE_FLAGS := -O3
 $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
 $(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))

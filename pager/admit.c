@@ -1,5 +1,6 @@
 /* admit.c - let demands and budgets in only where B1 to B4 of budget.h go on holding. */
 #include "pager/budget.h"
+#include "pager/policy/pressure.h"
 #include "pager/room.h"
 #include "pager/swap_space.h"
 
@@ -14,7 +15,8 @@ static int ram_exhausted(const struct kvp_pager *pager, const char *purpose, uin
 /* Returns 1 if it slept, so that the caller must look again. */
 static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
-	int64_t capacity = kvp_budget_capacity(pager, demand->metadata_bytes);
+	int64_t capacity = kvp_budget_capacity(pager, demand->metadata_bytes) +
+			   (int64_t)(demand->from_reserve ? pager->plan.reserve_bytes : 0);
 	uint64_t pinned = pager->pinned_bytes + demand->pinned_bytes;
 	uint64_t stored = pager->committed_bytes + demand->page_bytes;
 
@@ -37,7 +39,8 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 
 int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
-	const struct kvp_need need = { .metadata_bytes = demand->metadata_bytes };
+	const struct kvp_need need = { .metadata_bytes = demand->metadata_bytes,
+				       .may_borrow = demand->holds_scratch };
 
 	for (;;) {
 		int err = check_capacity(pager, demand);
@@ -63,6 +66,7 @@ static int try_budget(struct kvp_pager *pager, uint64_t ram_bytes, uint64_t aren
 	int err;
 
 	install_budget(pager, ram_bytes, arena_bytes);
+	kvp_pressure_relieve(pager, NULL, &(struct kvp_demand){ 0 });
 	err = kvp_budget_admit(pager, &(struct kvp_demand){ 0 });
 	return err ? err : kvp_room_wait(pager, &(struct kvp_need){ .resized_arenas = true });
 }

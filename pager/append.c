@@ -2,8 +2,8 @@
 #include "pager/abi.h"
 #include "pager/background.h"
 #include "pager/fault.h"
+#include "pager/policy/observe.h"
 #include "pager/room.h"
-#include "pager/seq.h"
 
 #define BATCH_PAGES 64
 
@@ -143,8 +143,8 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 	uint32_t page_tokens = batch->layout->page_tokens;
 
 	for (uint32_t done = 0; done < nr_tokens;) {
-		uint32_t index = table->nr_tokens / page_tokens;
-		uint32_t slot = table->nr_tokens % page_tokens;
+		uint32_t index = table->nr_slots / page_tokens;
+		uint32_t slot = table->nr_slots % page_tokens;
 		uint32_t nr_slots = kvp_min(nr_tokens - done, page_tokens - slot);
 		int err = prepare_page(batch, table, index);
 		struct kvp_frame *frame;
@@ -156,7 +156,10 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 		/* A former sharer may still have reads of these slots queued. */
 		table->fence = kvp_max(table->fence, frame->arena->fence);
 		table->refs[index].nr_tokens = slot + nr_slots;
+		if (table->ledger)
+			kvp_ledger_append(table, nr_slots);
 		table->nr_tokens += nr_slots;
+		table->nr_slots += nr_slots;
 		table->seq->may_have_bulk |= slot + nr_slots == page_tokens;
 		batch->tables[batch->nr_ios] = table;
 		batch->ios[batch->nr_ios++] = (struct kvp_page_io){
@@ -219,6 +222,8 @@ static int append(struct kvp_seq *seq, uint32_t index, uint32_t nr_tokens,
 				  kvp_rows_at(keys, 0, head), kvp_rows_at(values, 0, head));
 	if (!err)
 		err = flush(&batch);
+	if (!err && seq->policy)
+		kvp_observe_arrivals(seq, index, nr_tokens, keys, values);
 	seq->step_failed = err != 0;
 	return err;
 }

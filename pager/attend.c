@@ -13,11 +13,20 @@ void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg, uint
 	gomp_parallel(work, arg, nr_threads, 0);
 }
 
-void kvp_unit_set_pages(const struct kvp_attn *attn, struct kvp_attn_unit *unit)
+void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *table,
+			struct kvp_attn_unit *unit)
 {
 	uint32_t end = unit->position + unit->nr_queries;
 	uint32_t first = kvp_attn_first_visible(attn, unit, 0);
 
+	if (table->ledger) {
+		/* Only the open step's tokens are known to be in order, at the end. */
+		uint32_t nr_later = table->nr_tokens - kvp_max(end, table->seq->nr_tokens);
+
+		unit->first_page = 0;
+		unit->end_page = kvp_div_up(table->nr_slots - nr_later, attn->layout.page_tokens);
+		return;
+	}
 	for (uint32_t query = 1; unit->first_visible && query < unit->nr_queries; query++)
 		first = kvp_min(first, kvp_attn_first_visible(attn, unit, query));
 	unit->end_page = kvp_div_up(end, attn->layout.page_tokens);
@@ -36,8 +45,8 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 		.sink_logits = batch->sink_logits,
 		.log_sum_exp = item->log_sum_exp,
 		.log_sum_exp_pitch = layer->nr_q_heads,
-		.page_mass = item->page_mass,
-		.token_mass = item->token_mass,
+		.page_mass = table->ledger ? NULL : item->page_mass,
+		.token_mass = table->ledger ? NULL : item->token_mass,
 	};
 	int err = kvp_seq_check_intact(item->seq);
 
@@ -53,7 +62,7 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 				   layer->layout.value_dim, "output", &unit.output);
 	if (err)
 		return err;
-	kvp_unit_set_pages(&batch->attn, &unit);
+	kvp_unit_set_pages(&batch->attn, table, &unit);
 	if (unit.first_page < table->first_page)
 		return kvp_fail(-ERANGE, "the queries see tokens before %u, which were trimmed",
 				table->first_page * layer->layout.page_tokens);
@@ -109,6 +118,7 @@ static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *gi
 		.window = batch->layer->window,
 		.scale = call.scale ? call.scale : 1 / sqrtf((float)batch->layer->layout.key_dim),
 		.softcap = call.softcap,
+		.rope = batch->layer->rope,
 	};
 	batch->sink_logits = call.sink_logits;
 	batch->executor = (struct kvp_executor){

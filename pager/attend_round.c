@@ -9,6 +9,7 @@
 
 #include "pager/attend.h"
 #include "pager/budget.h"
+#include "pager/policy/observe.h"
 #include "pager/scan.h"
 
 /* Far enough to keep the disk busy while the engine runs the rest of a layer. */
@@ -32,11 +33,33 @@ static uint32_t nr_tokens_of(const struct kvp_batch *batch, const struct kvp_att
 	return item->seq->tables[batch->layer->first_stream].nr_tokens;
 }
 
+static struct kvp_table *next_table(const struct round *round)
+{
+	const struct kvp_batch *batch = round->batch;
+
+	return &kvp_batch_item(batch, round->item)
+			->seq->tables[batch->layer->first_stream + round->head];
+}
+
 /* Lanes are laid over the whole unit's pages, so its parts keep them all. */
-static void fit_pages(const struct kvp_attn *attn, struct kvp_attn_unit *unit)
+static void fit_pages(const struct round *round, struct kvp_attn_unit *unit)
 {
 	if (unit->nr_lanes == 1)
-		kvp_unit_set_pages(attn, unit);
+		kvp_unit_set_pages(&round->batch->attn, next_table(round), unit);
+}
+
+/* Weights are costly to keep, so the queries before those that need them are a unit apart. */
+static void keep_wanted_weights(const struct round *round, struct kvp_attn_unit *unit)
+{
+	const struct kvp_batch *batch = round->batch;
+	const struct kvp_attend_item *item = kvp_batch_item(batch, round->item);
+	uint32_t first = kvp_observe_first(next_table(round), batch->layer - batch->model->layers);
+
+	unit->keeps_weights = item->page_mass || item->token_mass || first <= unit->position;
+	if (!unit->keeps_weights && first < unit->position + unit->nr_queries) {
+		unit->nr_queries = first - unit->position;
+		fit_pages(round, unit);
+	}
 }
 
 /* Narrows an item's unit to the head and first query that come next. */
@@ -45,6 +68,12 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 	const struct kvp_attn *attn = &round->batch->attn;
 	size_t q_head = (size_t)round->head * attn->group;
 	size_t nr_tokens = unit->position + unit->nr_queries;
+	const struct kvp_table *table = next_table(round);
+
+	if (table->ledger) {
+		kvp_unit_set_pages(attn, table, unit);
+		unit->nr_lanes = kvp_attn_lanes(attn, unit, round->batch->executor.nr_threads);
+	}
 
 	unit->queries = kvp_rows_at(unit->queries, round->query, (int64_t)q_head);
 	unit->output = kvp_rows_at(unit->output, round->query, (int64_t)q_head);
@@ -61,22 +90,25 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 	if (unit->token_mass)
 		unit->token_mass += round->head * nr_tokens;
 	if (round->query)
-		fit_pages(attn, unit);
+		fit_pages(round, unit);
+	if (table->ledger)
+		keep_wanted_weights(round, unit);
 }
 
 /* Cuts the unit's queries down to @limit_bytes of state, or to one. */
-static void cut(const struct kvp_attn *attn, struct kvp_attn_unit *unit, uint64_t limit_bytes)
+static void cut(const struct round *round, struct kvp_attn_unit *unit, uint64_t limit_bytes)
 {
+	const struct kvp_attn *attn = &round->batch->attn;
 	uint64_t nr_parts = kvp_div_up(kvp_attn_state_bytes(attn, unit), limit_bytes);
 
-	if (nr_parts == 1)
+	if (nr_parts <= 1)
 		return;
 	/* Even parts: every part costs a scan, however few queries it has. */
 	unit->nr_queries = kvp_div_up(unit->nr_queries, nr_parts);
-	fit_pages(attn, unit);
+	fit_pages(round, unit);
 	if (unit->nr_queries > 1 && kvp_attn_state_bytes(attn, unit) > limit_bytes) {
 		unit->nr_queries--;
-		fit_pages(attn, unit);
+		fit_pages(round, unit);
 	}
 }
 
@@ -95,7 +127,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 
 		narrow(round, &unit);
 		if (!scan->nr_ranges)
-			cut(&batch->attn, &unit, limit_bytes);
+			cut(round, &unit, limit_bytes);
 		else if (scan->nr_ranges == KVP_SCAN_MAX_RANGES ||
 			 round->state_bytes + kvp_attn_state_bytes(&batch->attn, &unit) >
 				 limit_bytes)
@@ -103,7 +135,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 		round->units[scan->nr_ranges] = unit;
 		round->item_of[scan->nr_ranges] = round->item;
 		scan->ranges[scan->nr_ranges++] = (struct kvp_range){
-			&item->seq->tables[batch->layer->first_stream + round->head],
+			next_table(round),
 			unit.first_page,
 			unit.end_page,
 		};
@@ -151,14 +183,32 @@ static bool predict(struct kvp_scan *scan, uint32_t nth, struct kvp_range *range
 	position = nr_tokens_of(batch, item) - item->nr_queries;
 	*range = (struct kvp_range){
 		table,
-		kvp_max(kvp_window_start(layer->window, position) / layer->layout.page_tokens,
-			table->first_page),
+		kvp_max(kvp_table_first_visible(table, layer->window, position), table->first_page),
 		kvp_table_used_pages(table),
 	};
 	/* Only the end of a step takes back what was read ahead in vain. */
 	if (item->status || (layer != batch->layer && !item->seq->step_tokens))
 		range->end_page = 0;
 	return true;
+}
+
+static struct kvp_attn_piece piece_of(const struct round *round, const struct kvp_run *run)
+{
+	const struct kvp_table *table = round->scan.ranges[run->range].table;
+	size_t slot = (size_t)run->first_page * kvp_page_tokens(table);
+	struct kvp_attn_piece piece = {
+		.unit = &round->units[run->range],
+		.pages = table->refs + run->first_page,
+		.first_page = run->first_page,
+		.nr_pages = run->nr_pages,
+	};
+
+	if (table->ledger) {
+		piece.extras = table->ledger->extras + run->first_page;
+		piece.positions = table->ledger->positions + slot;
+		piece.shifts = table->ledger->has_shifts ? table->ledger->shifts + slot : NULL;
+	}
+	return piece;
 }
 
 static int accumulate(struct kvp_scan *scan, const struct kvp_run *runs, uint32_t nr_runs)
@@ -168,12 +218,7 @@ static int accumulate(struct kvp_scan *scan, const struct kvp_run *runs, uint32_
 	struct kvp_attn_piece pieces[KVP_SCAN_MAX_RANGES];
 
 	for (uint32_t i = 0; i < nr_runs; i++)
-		pieces[i] = (struct kvp_attn_piece){
-			.unit = &round->units[runs[i].range],
-			.pages = scan->ranges[runs[i].range].table->refs + runs[i].first_page,
-			.first_page = runs[i].first_page,
-			.nr_pages = runs[i].nr_pages,
-		};
+		pieces[i] = piece_of(round, &runs[i]);
 	return backend->ops->accumulate(backend, &scan->order, &round->batch->attn,
 					&round->batch->executor, pieces, nr_runs);
 }
@@ -191,20 +236,34 @@ static int finish(struct round *round)
 {
 	struct kvp_scan *scan = &round->scan;
 	struct kvp_backend *backend = scan->pager->backend;
-	uint32_t nr_units = 0;
+	struct kvp_watched watched[KVP_SCAN_MAX_RANGES];
+	uint32_t nr_units = 0, nr_watched = 0;
 	int err;
 
 	for (uint32_t i = 0; i < scan->nr_ranges; i++) {
-		if (scan->errors[i])
+		if (scan->errors[i]) {
 			fail_unit(round, i, scan->errors[i]);
-		else
-			round->units[nr_units++] = round->units[i];
+			continue;
+		}
+		if (scan->ranges[i].table->ledger)
+			watched[nr_watched++] = (struct kvp_watched){
+				&round->units[nr_units],
+				kvp_batch_item(round->batch, round->item_of[i]),
+				scan->ranges[i].table,
+			};
+		round->units[nr_units++] = round->units[i];
 	}
 	pthread_mutex_unlock(&scan->pager->lock);
 	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
 				   &round->batch->executor, round->units, nr_units);
 	pthread_mutex_lock(&scan->pager->lock);
-	return kvp_scan_complete(scan, err);
+	err = kvp_scan_complete(scan, err);
+	if (!err && nr_watched) {
+		pthread_mutex_unlock(&scan->pager->lock);
+		kvp_batch_report(round->batch, watched, nr_watched);
+		pthread_mutex_lock(&scan->pager->lock);
+	}
+	return err;
 }
 
 static int run_round(struct round *round)

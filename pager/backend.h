@@ -53,6 +53,9 @@ struct kvp_backend_ops {
 	int (*load)(struct kvp_backend *backend, struct kvp_order *order,
 		    const struct kvp_layout *layout, const struct kvp_page_io *ios,
 		    uint32_t nr_ios);
+	/* As kvp_page_move(), from a frame into a page in host memory. */
+	int (*move)(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_layout *layout, const struct kvp_move *move);
 	/* As kvp_attn_accumulate() and kvp_attn_finish(). */
 	int (*accumulate)(struct kvp_backend *backend, struct kvp_order *order,
 			  const struct kvp_attn *attn, const struct kvp_executor *executor,

@@ -76,6 +76,14 @@ static int cpu_load(struct kvp_backend *backend, struct kvp_order *order,
 	return 0;
 }
 
+static int cpu_move(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_layout *layout, const struct kvp_move *move)
+{
+	(void)order;
+	kvp_page_move(container_of(backend, struct cpu_backend, backend)->kernel, layout, move);
+	return 0;
+}
+
 static int cpu_accumulate(struct kvp_backend *backend, struct kvp_order *order,
 			  const struct kvp_attn *attn, const struct kvp_executor *executor,
 			  const struct kvp_attn_piece *pieces, uint32_t nr_pieces)
@@ -112,6 +120,7 @@ static const struct kvp_backend_ops cpu_ops = {
 	.copy = cpu_copy,
 	.store = cpu_store,
 	.load = cpu_load,
+	.move = cpu_move,
 	.accumulate = cpu_accumulate,
 	.finish = cpu_finish,
 	.wait = cpu_wait,

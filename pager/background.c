@@ -55,10 +55,10 @@ static enum prefetch_result prefetch_entry(struct kvp_table *table, uint32_t ind
 	struct kvp_pager *pager = table->seq->pager;
 	const struct kvp_page *page = table->pages[index];
 
-	if (kvp_entry_state(table, index) != KVP_ENTRY_UNMAPPED)
+	if (!page || kvp_entry_state(table, index) != KVP_ENTRY_UNMAPPED)
 		return PREFETCH_GO_ON;
 	if (!(page->frame && page->frame->keeps) &&
-	    !kvp_reclaim_make_way(pager, table->class->frame_bytes))
+	    !kvp_reclaim_make_way(pager, kvp_entry_class(table, index)->frame_bytes))
 		return PREFETCH_GIVE_UP;
 	if (kvp_fault_ahead(table, index, KVP_ENTRY_AHEAD))
 		return PREFETCH_GO_ON;
@@ -71,8 +71,8 @@ static enum prefetch_result prefetch_seq(struct kvp_seq *seq)
 	for (; seq->prefetch_stream < seq->model->nr_streams;
 	     seq->prefetch_stream++, seq->prefetch_page = 0) {
 		struct kvp_table *table = &seq->tables[seq->prefetch_stream];
-		uint32_t first =
-			kvp_stream_first_page(seq->model, seq->prefetch_stream, seq->nr_tokens);
+		uint32_t first = kvp_table_first_visible(
+			table, seq->model->streams[seq->prefetch_stream].window, seq->nr_tokens);
 
 		seq->prefetch_page = kvp_max(seq->prefetch_page, kvp_max(first, table->first_page));
 		for (; seq->prefetch_page < table->mapped_from; seq->prefetch_page++) {

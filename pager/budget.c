@@ -17,6 +17,9 @@
 #define MIN_WINDOW_FRAMES 4
 #define MAX_SCRATCH_BYTES (32 * MIB)
 #define MAX_HEADROOM_BYTES (64 * MIB)
+#define MAX_RESERVE_BYTES (256 * MIB)
+/* A page in the making for each format, and their sources. */
+#define MIN_RESERVE_FRAMES 8
 #define MAX_CLUSTER_BYTES (512 * KIB)
 #define MAX_WATERMARK_GAP_BYTES (32 * MIB)
 
@@ -75,11 +78,20 @@ void kvp_budget_plan(struct kvp_pager *pager)
 		.headroom_bytes = kvp_min(pager->budget_bytes / 64, MAX_HEADROOM_BYTES),
 	};
 
-	kvp_list_for_each(at, &pager->models)
-		plan.scratch_bytes =
-			kvp_max(plan.scratch_bytes,
-				container_of(at, struct kvp_model, link)->min_scratch_bytes);
+	kvp_list_for_each(at, &pager->models) {
+		const struct kvp_model *model = container_of(at, struct kvp_model, link);
+
+		plan.scratch_bytes = kvp_max(plan.scratch_bytes, model->min_scratch_bytes);
+		if (model->nr_lossy)
+			plan.scratch_bytes =
+				kvp_max(plan.scratch_bytes, model->lossy_scratch_bytes);
+	}
+	pager->pool.fine_arena_bytes =
+		kvp_min(pager->pool.arena_bytes, kvp_budget_arena_bytes(pager->budget_bytes / 16));
 	plan_frames(pager, &plan);
+	if (pager->nr_lossy)
+		plan.reserve_bytes = kvp_min(pager->budget_bytes / 32, MAX_RESERVE_BYTES) +
+				     (uint64_t)MIN_RESERVE_FRAMES * plan.largest_frame_bytes;
 	if (pager->swap)
 		plan_swap(pager, &plan);
 	pager->plan = plan;
@@ -103,7 +115,7 @@ int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_byt
 
 	if (for_arenas > 0)
 		for_arenas = for_arenas / frame_cost * plan->smallest_frame_bytes;
-	return for_arenas - (int64_t)plan->window_bytes;
+	return for_arenas - (int64_t)(plan->window_bytes + plan->reserve_bytes);
 }
 
 uint64_t kvp_budget_resident(const struct kvp_pager *pager)
@@ -199,8 +211,8 @@ int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scra
 		kvp_pager_sleep(pager);
 	scratch.as_metadata = len_bytes > pager->plan.scratch_bytes;
 	if (scratch.as_metadata) {
-		int err = kvp_budget_admit(pager,
-					   &(struct kvp_demand){ .metadata_bytes = len_bytes });
+		struct kvp_demand demand = { .metadata_bytes = len_bytes, .from_reserve = true };
+		int err = kvp_budget_admit(pager, &demand);
 
 		if (err)
 			return err;

@@ -2,7 +2,7 @@
  * budget.h - account for memory, and decide what may be stored.
  *
  * The capacity is what the budget leaves for pages at rest, after metadata and
- * the plan's allowances. Invariants:
+ * the plan's allowances. Compression may overdraw it by the reserve. Invariants:
  *
  *  B1. Arenas, metadata and the allowances fit the budget, except while it is
  *      being lowered.
@@ -23,6 +23,8 @@ struct kvp_demand {
 	uint64_t page_bytes;
 	uint64_t metadata_bytes;
 	uint64_t pinned_bytes;
+	bool from_reserve; /* it is brief, or frees more than it takes */
+	bool holds_scratch; /* so it must not wait for scratch to be given back */
 };
 
 /* These two need no lock. */

@@ -47,8 +47,9 @@ static void mark_claimed_arenas(struct kvp_pager *pager, const struct kvp_class 
 	kvp_list_for_each(at, &pager->claimed) {
 		struct kvp_table *table = container_of(at, struct kvp_table, claimed_link);
 
-		for (uint32_t i = table->first_page; table->class == class && i < table->nr_pages;
-		     i++)
+		if (table->class != class && !(table->ledger && class->fine))
+			continue;
+		for (uint32_t i = table->first_page; i < table->nr_pages; i++)
 			if (kvp_entry_state(table, i) != KVP_ENTRY_UNMAPPED)
 				table->pages[i]->frame->arena->immovable = mark;
 	}
@@ -134,6 +135,57 @@ static int empty_arena(struct kvp_pager *pager, struct kvp_arena *arena)
 	if (!err)
 		kvp_arena_release(&pager->pool, arena);
 	return err;
+}
+
+/* The movable arena with the most free frames. */
+static struct kvp_arena *emptiest_arena(struct kvp_pager *pager, struct kvp_class *class)
+{
+	struct kvp_arena *best = NULL;
+
+	if (!kvp_list_empty(&class->arenas[KVP_ARENAS_EMPTY]))
+		return kvp_list_first(&class->arenas[KVP_ARENAS_EMPTY], struct kvp_arena, link);
+	mark_claimed_arenas(pager, class, true);
+	kvp_list_for_each(at, &class->arenas[KVP_ARENAS_PARTIAL]) {
+		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
+
+		if ((!best || arena->nr_free > best->nr_free) && !arena->immovable &&
+		    !is_in_transit(arena))
+			best = arena;
+	}
+	mark_claimed_arenas(pager, class, false);
+	return best;
+}
+
+/* Whether the budget has room for the arenas that @arena's pages would need. */
+static bool can_rehouse(const struct kvp_pager *pager, const struct kvp_arena *arena)
+{
+	const struct kvp_class *class = arena->class;
+	uint64_t nr_homeless = kvp_excess(arena->nr_frames, class->nr_free);
+
+	if (!nr_homeless)
+		return true;
+	return arena->nr_free >= kvp_arena_next_frames(&pager->pool, class) &&
+	       kvp_budget_spoken_for(pager) + kvp_arena_cost(&pager->pool, class) +
+			       nr_homeless * (class->frame_bytes + KVP_FRAME_OVERHEAD_BYTES) <=
+		       pager->budget_bytes;
+}
+
+void kvp_compact_fine(struct kvp_pager *pager)
+{
+	/* Whoever waits for a frame is about to take a free one. */
+	if (pager->nr_starved)
+		return;
+	kvp_list_for_each(at, &pager->pool.classes) {
+		struct kvp_class *class = container_of(at, struct kvp_class, link);
+
+		while (class->fine &&
+		       class->nr_free >= kvp_arena_next_frames(&pager->pool, class)) {
+			struct kvp_arena *arena = emptiest_arena(pager, class);
+
+			if (!arena || !can_rehouse(pager, arena) || empty_arena(pager, arena))
+				break;
+		}
+	}
 }
 
 int kvp_compact(struct kvp_pager *pager, const struct kvp_class *spared)

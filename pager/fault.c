@@ -1,15 +1,16 @@
 /* fault.c - bring one entry's page in. */
 #include "pager/fault.h"
 
+#include "pager/ledger.h"
 #include "pager/room.h"
-#include "pager/seq.h"
 #include "pager/transfer.h"
 
-static void queue_read(struct kvp_table *table, struct kvp_page *page)
+static void queue_read(struct kvp_table *table, uint32_t index)
 {
 	struct kvp_pager *pager = table->seq->pager;
 
-	kvp_page_attach(pager, page, kvp_frame_take(&pager->pool, table->class, NULL),
+	kvp_page_attach(pager, table->pages[index],
+			kvp_frame_take(&pager->pool, kvp_entry_class(table, index), NULL),
 			KVP_FRAME_READING);
 }
 
@@ -19,9 +20,9 @@ bool kvp_fault_ahead(struct kvp_table *table, uint32_t index, enum kvp_entry_sta
 	struct kvp_page *page = table->pages[index];
 
 	if (!page->frame) {
-		if (!kvp_room_to_spare(pager, table->class))
+		if (!kvp_room_to_spare(pager, kvp_entry_class(table, index)))
 			return false;
-		queue_read(table, page);
+		queue_read(table, index);
 		pager->stats.pages_read_ahead++;
 	}
 	kvp_entry_set(table, index, state);
@@ -33,16 +34,15 @@ int kvp_fault_start(struct kvp_table *table, uint32_t index)
 	struct kvp_page *page = table->pages[index];
 
 	if (!page->frame) {
-		int err =
-			kvp_room_wait(table->seq->pager,
-				      &(struct kvp_need){ .class = table->class, .nr_frames = 1 });
+		struct kvp_need need = { .class = kvp_entry_class(table, index), .nr_frames = 1 };
+		int err = kvp_room_wait(table->seq->pager, &need);
 
 		if (err)
 			return err;
 	}
 	/* A sharer may have faulted it meanwhile. */
 	if (!page->frame)
-		queue_read(table, page);
+		queue_read(table, index);
 	if (kvp_entry_state(table, index) == KVP_ENTRY_UNMAPPED)
 		kvp_entry_set(table, index, KVP_ENTRY_WINDOW);
 	return 0;
@@ -50,15 +50,17 @@ int kvp_fault_start(struct kvp_table *table, uint32_t index)
 
 static int report_failure(struct kvp_table *table, uint32_t index)
 {
-	const struct kvp_page_ref *ref = &table->refs[index];
+	uint32_t slot = index * kvp_page_tokens(table);
 	const struct kvp_stream *stream = &table->seq->model->streams[table - table->seq->tables];
 	int read_error = table->pages[index]->frame->error;
 
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
-	return kvp_fail(-EIO, "the swap page with tokens %u to %u of layer %u, head %u %s: %s",
-			ref->position, ref->position + ref->nr_tokens - 1, stream->layer,
-			stream->head, read_error ? "could not be read" : "is damaged",
-			read_error ? kvp_strerror(read_error) : "its checksum is wrong");
+	return kvp_fail(
+		-EIO, "the swap page with tokens %u to %u of layer %u, head %u %s: %s",
+		kvp_slot_position(table, slot) & ~KVP_HOLE,
+		kvp_slot_position(table, slot + table->refs[index].nr_tokens - 1) & ~KVP_HOLE,
+		stream->layer, stream->head, read_error ? "could not be read" : "is damaged",
+		read_error ? kvp_strerror(read_error) : "its checksum is wrong");
 }
 
 int kvp_fault_wait(struct kvp_table *table, uint32_t index, bool to_write)

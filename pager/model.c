@@ -1,13 +1,17 @@
 /* model.c - turn a model's description into its geometry. */
 #include "pager/model.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "pager/abi.h"
 #include "pager/budget.h"
+#include "pager/gather.h"
 
 #define DEFAULT_PAGE_TOKENS 32
-#define MIN_FRAME_ALIGN_BYTES 512
+#define FRAME_ALIGN_BYTES 512
+#define FINE_FRAME_ALIGN_BYTES 128
 
 int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct kvp_layer **out)
 {
@@ -16,6 +20,22 @@ int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct 
 				model->nr_layers);
 	*out = &model->layers[index];
 	return 0;
+}
+
+uint32_t kvp_layer_frame_bytes(const struct kvp_pager *pager, const struct kvp_layer *layer,
+			       uint8_t format, bool fine)
+{
+	uint64_t align = fine ? FINE_FRAME_ALIGN_BYTES : FRAME_ALIGN_BYTES;
+
+	return kvp_round_up(kvp_coded_page_bytes(&layer->layout, format),
+			    pager->swap ? pager->swap->unit_bytes : align);
+}
+
+struct kvp_class *kvp_layer_class(struct kvp_pager *pager, const struct kvp_layer *layer,
+				  uint8_t format, bool fine)
+{
+	return kvp_pool_class(&pager->pool, kvp_layer_frame_bytes(pager, layer, format, fine),
+			      fine);
 }
 
 static int import_model(const struct kvp_model_desc *given, struct kvp_model_desc *desc)
@@ -39,7 +59,28 @@ static int import_model(const struct kvp_model_desc *given, struct kvp_model_des
 	if (!desc->nr_layers || desc->nr_layers > KVP_MAX_LAYERS)
 		return kvp_fail(-EINVAL, "a model has 1 to %d layers, not %u", KVP_MAX_LAYERS,
 				desc->nr_layers);
+	if (desc->nr_token_classes > INT32_MAX || !desc->token_classes != !desc->nr_token_classes)
+		return kvp_fail(-EINVAL,
+				"token classes need both an array and its length, below 2^31");
+	for (uint64_t id = 0; id < desc->nr_token_classes; id++)
+		if (desc->token_classes[id] > KVP_TOKEN_PUNCTUATION)
+			return kvp_fail(-EINVAL, "token %u has the unknown class %u", (uint32_t)id,
+					desc->token_classes[id]);
 	return kvp_abi_require(desc->layers, "kvp_model_desc.layers");
+}
+
+static int check_rope(const struct kvp_layer_desc *desc, uint32_t index)
+{
+	if (!desc->rope_frequencies != !desc->nr_rope_pairs ||
+	    desc->nr_rope_pairs > desc->key_dim / 2)
+		return kvp_fail(-EINVAL,
+				"layer %u: RoPE needs both its frequencies and 1 to %u pairs",
+				index, desc->key_dim / 2);
+	for (uint32_t i = 0; i < desc->nr_rope_pairs; i++)
+		if (!isfinite(desc->rope_frequencies[i]))
+			return kvp_fail(-EINVAL, "layer %u: RoPE frequency %u is not finite", index,
+					i);
+	return 0;
 }
 
 static int import_layer(const struct kvp_model_desc *model, uint32_t index,
@@ -70,6 +111,34 @@ static int import_layer(const struct kvp_model_desc *model, uint32_t index,
 	if (desc->shares_back > index)
 		return kvp_fail(-EINVAL, "layer %u: there is no layer %u before it to share with",
 				index, desc->shares_back);
+	return check_rope(desc, index);
+}
+
+static bool same_rope(const struct kvp_layer_desc *a, const struct kvp_layer_desc *b)
+{
+	return a->nr_rope_pairs == b->nr_rope_pairs &&
+	       !a->rope_interleaved == !b->rope_interleaved &&
+	       !memcmp(a->rope_frequencies, b->rope_frequencies, a->nr_rope_pairs * sizeof(float));
+}
+
+static int add_rope(struct kvp_model *model, const struct kvp_model_desc *model_desc,
+		    uint32_t index, const struct kvp_layer_desc *desc)
+{
+	struct kvp_rope **rope = &model->layers[index].rope;
+	struct kvp_layer_desc earlier;
+
+	for (uint32_t i = 0; i < index && !*rope; i++)
+		if (model->layers[i].appends && !import_layer(model_desc, i, &earlier) &&
+		    same_rope(desc, &earlier))
+			*rope = model->layers[i].rope;
+	if (*rope)
+		return 0;
+	*rope = malloc(kvp_rope_bytes(desc->nr_rope_pairs));
+	if (!*rope)
+		return kvp_fail(-ENOMEM, "the system refused memory for a model's RoPE");
+	model->layers[index].owns_rope = true;
+	model->extra_bytes += kvp_metadata_cost(kvp_rope_bytes(desc->nr_rope_pairs));
+	kvp_rope_init(*rope, desc->rope_frequencies, desc->nr_rope_pairs, desc->rope_interleaved);
 	return 0;
 }
 
@@ -101,7 +170,9 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 		model->token_bytes += (uint64_t)layer->nr_kv_heads *
 				      (desc.key_dim + desc.value_dim) *
 				      kvp_format_bytes(model->format);
-		return 0;
+		model->lossy_scratch_bytes =
+			kvp_max(model->lossy_scratch_bytes, 2 * kvp_staging_bytes(&layer->layout));
+		return desc.nr_rope_pairs ? add_rope(model, model_desc, index, &desc) : 0;
 	}
 	source = layer - desc.shares_back;
 	if (source->nr_kv_heads != desc.nr_kv_heads || source->layout.key_dim != desc.key_dim ||
@@ -110,6 +181,7 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 				"layer %u: it shares with layer %u, whose KV has another shape",
 				index, index - desc.shares_back);
 	layer->first_stream = source->first_stream;
+	layer->rope = source->rope;
 	return 0;
 }
 
@@ -118,9 +190,7 @@ static int add_streams(struct kvp_model *model, uint32_t index)
 {
 	struct kvp_pager *pager = model->pager;
 	const struct kvp_layer *layer = &model->layers[index];
-	uint64_t align = pager->swap ? pager->swap->unit_bytes : MIN_FRAME_ALIGN_BYTES;
-	struct kvp_class *class = kvp_pool_class(
-		&pager->pool, kvp_round_up(kvp_page_bytes(&layer->layout, model->format), align));
+	struct kvp_class *class = kvp_layer_class(pager, layer, model->format, false);
 
 	if (!class)
 		return kvp_fail(-ENOMEM, "the system refused memory for a size class");
@@ -140,11 +210,15 @@ static int add_streams(struct kvp_model *model, uint32_t index)
 static uint64_t model_cost(const struct kvp_model *model)
 {
 	return kvp_metadata_cost(sizeof(*model) + model->nr_layers * sizeof(*model->layers)) +
-	       kvp_metadata_cost(model->nr_streams * sizeof(*model->streams));
+	       kvp_metadata_cost(model->nr_streams * sizeof(*model->streams)) + model->extra_bytes;
 }
 
 static void model_destroy(struct kvp_model *model)
 {
+	for (uint32_t i = 0; i < model->nr_layers; i++)
+		if (model->layers[i].owns_rope)
+			free(model->layers[i].rope);
+	free(model->token_classes);
 	free(model->streams);
 	free(model);
 }
@@ -176,6 +250,17 @@ static int register_model(struct kvp_model *model)
 	return err;
 }
 
+static int copy_token_classes(struct kvp_model *model, const struct kvp_model_desc *desc)
+{
+	model->token_classes = malloc(desc->nr_token_classes);
+	if (!model->token_classes)
+		return kvp_fail(-ENOMEM, "the system refused memory for a model's token classes");
+	memcpy(model->token_classes, desc->token_classes, desc->nr_token_classes);
+	model->nr_token_classes = desc->nr_token_classes;
+	model->extra_bytes += kvp_metadata_cost(desc->nr_token_classes);
+	return 0;
+}
+
 static int build_model(const struct kvp_model_desc *desc, struct kvp_model **out)
 {
 	struct kvp_model *model =
@@ -190,6 +275,8 @@ static int build_model(const struct kvp_model_desc *desc, struct kvp_model **out
 	model->nr_layers = desc->nr_layers;
 	for (uint32_t i = 0; !err && i < model->nr_layers; i++)
 		err = add_layer(model, desc, i);
+	if (!err && desc->token_classes)
+		err = copy_token_classes(model, desc);
 	if (!err) {
 		model->streams = calloc(model->nr_streams, sizeof(*model->streams));
 		if (!model->streams)

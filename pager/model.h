@@ -18,13 +18,16 @@ struct kvp_layer {
 	uint32_t nr_kv_heads;
 	uint32_t window;
 	uint32_t first_stream; /* its KV heads' streams are consecutive */
+	struct kvp_rope *rope; /* NULL if it was not described; layers may share one */
+	bool owns_rope;
 	bool appends; /* false if they are another layer's */
 };
 
 struct kvp_model {
 	struct kvp_pager *pager;
-	struct kvp_list link; /* under the pager's lock, as is refs */
+	struct kvp_list link; /* under the pager's lock, as are the next two */
 	uint32_t refs; /* the caller's handle and each sequence */
+	uint32_t nr_lossy; /* of those sequences */
 
 	enum kvp_format format;
 	uint32_t page_tokens;
@@ -33,6 +36,11 @@ struct kvp_model {
 	bool has_windows;
 	uint64_t token_bytes; /* dense KV */
 	uint64_t min_scratch_bytes; /* for the largest unit of attention that cannot be split */
+	uint64_t lossy_scratch_bytes; /* the part of a compression's that does not grow with length
+				       */
+	uint64_t extra_bytes; /* RoPE tables and token classes */
+	uint8_t *token_classes; /* [nr_token_classes], or NULL */
+	uint64_t nr_token_classes;
 	struct kvp_stream *streams;
 	struct kvp_layer layers[];
 };
@@ -51,6 +59,14 @@ static inline uint32_t kvp_stream_first_page(const struct kvp_model *model, uint
 }
 
 int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct kvp_layer **out);
+
+/* Needs the lock. The class for @layer's pages of @format; NULL if out of memory. */
+struct kvp_class *kvp_layer_class(struct kvp_pager *pager, const struct kvp_layer *layer,
+				  uint8_t format, bool fine);
+
+/* What such a page's frame takes. Needs no lock. */
+uint32_t kvp_layer_frame_bytes(const struct kvp_pager *pager, const struct kvp_layer *layer,
+			       uint8_t format, bool fine);
 
 /* Needs the lock. */
 void kvp_model_put(struct kvp_model *model);

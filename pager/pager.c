@@ -10,6 +10,7 @@
 #include "pager/background.h"
 #include "pager/budget.h"
 #include "pager/host.h"
+#include "pager/policy/registry.h"
 #include "pager/seq.h"
 #include "pager/transfer.h"
 
@@ -82,6 +83,7 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 	pthread_cond_init(&pager->reclaimer_wanted, NULL);
 	kvp_list_init(&pager->models);
 	kvp_list_init(&pager->sequences);
+	kvp_list_init(&pager->scorers);
 	kvp_list_init(&pager->lru);
 	kvp_list_init(&pager->prefetching);
 	kvp_list_init(&pager->claimed);
@@ -95,6 +97,7 @@ static void pager_destroy(struct kvp_pager *pager)
 {
 	if (pager->swap)
 		kvp_swap_close(pager->swap);
+	kvp_scorers_destroy(pager);
 	kvp_slots_destroy(&pager->slots);
 	kvp_pool_destroy(&pager->pool);
 	pager->backend->ops->destroy(pager->backend);

@@ -30,6 +30,7 @@ struct kvp_plan {
 	uint64_t slack_bytes; /* an arena for each class, which may be nearly empty */
 	uint64_t headroom_bytes; /* no arena takes it: metadata grows here while mappings hold them
 				    all */
+	uint64_t reserve_bytes; /* lets lossy pages be rewritten before the old ones are freed */
 	uint32_t smallest_frame_bytes;
 	uint32_t largest_frame_bytes;
 	uint32_t cluster_bytes; /* the most that one request moves */
@@ -53,6 +54,8 @@ struct kvp_pager {
 	bool closing;
 	struct kvp_list models;
 	struct kvp_list sequences;
+	struct kvp_list scorers;
+	uint32_t nr_lossy; /* sequences */
 	struct kvp_stats stats; /* the counters and peaks; gauges are filled in on request */
 
 	/* The budget: see budget.h. */

@@ -204,6 +204,9 @@ int kvp_seq_map(struct kvp_seq *seq, uint32_t index, const struct kvp_mapping **
 	if (err)
 		return err;
 	err = kvp_model_layer(seq->model, index, &layer);
+	if (!err && seq->policy)
+		err = kvp_fail(-ENOTSUP, "cannot map a sequence whose policy is lossy: a page view "
+					 "has no room for positions or scales");
 	if (!err)
 		err = kvp_seq_check_intact(seq);
 	return kvp_seq_leave(seq, err ? err : map(seq, layer, out));

@@ -6,8 +6,12 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/util.h"
 
 #define SYSTEM_PAGE_BYTES 4096
+/* A fine class grows by this share of what it has in use. */
+#define FINE_GROWTH 32
+#define MIN_FINE_ARENA_BYTES (32 * KIB)
 
 void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend)
 {
@@ -27,34 +31,50 @@ void kvp_pool_destroy(struct kvp_pool *pool)
 	assert(!pool->bytes);
 }
 
-struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes)
+struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes, bool fine)
 {
 	struct kvp_class *class;
 
 	kvp_list_for_each(at, &pool->classes) {
 		class = container_of(at, struct kvp_class, link);
-		if (class->frame_bytes == frame_bytes)
+		if (class->frame_bytes == frame_bytes && class->fine == fine)
 			return class;
 	}
 	class = calloc(1, sizeof(*class));
 	if (!class)
 		return NULL;
 	class->frame_bytes = frame_bytes;
+	class->fine = fine;
 	for (int list = 0; list < KVP_NR_ARENA_LISTS; list++)
 		kvp_list_init(&class->arenas[list]);
 	kvp_list_add_tail(&pool->classes, &class->link);
 	return class;
 }
 
-uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class)
+static uint32_t frames_in(const struct kvp_class *class, uint64_t arena_bytes)
 {
 	uint64_t nr_frames =
-		kvp_max(kvp_div_up(pool->arena_bytes, class->frame_bytes), KVP_ARENA_MIN_FRAMES);
+		kvp_max(kvp_div_up(arena_bytes, class->frame_bytes), KVP_ARENA_MIN_FRAMES);
 
 	/* An arena without a remainder lets the budget be planned in frames. */
 	while (nr_frames * class->frame_bytes % SYSTEM_PAGE_BYTES)
 		nr_frames++;
 	return nr_frames;
+}
+
+uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class)
+{
+	return frames_in(class, class->fine ? pool->fine_arena_bytes : pool->arena_bytes);
+}
+
+uint32_t kvp_arena_next_frames(const struct kvp_pool *pool, const struct kvp_class *class)
+{
+	uint64_t used_bytes = (class->nr_frames - class->nr_free) * class->frame_bytes;
+
+	if (!class->fine)
+		return kvp_arena_frames(pool, class);
+	return frames_in(class, kvp_min(kvp_max(used_bytes / FINE_GROWTH, MIN_FINE_ARENA_BYTES),
+					pool->fine_arena_bytes));
 }
 
 static uint64_t cost_of(const struct kvp_class *class, uint64_t nr_frames)
@@ -103,7 +123,7 @@ static void add_free(struct kvp_pool *pool, struct kvp_arena *arena, int64_t nr_
 
 int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class)
 {
-	uint32_t nr_frames = kvp_arena_frames(pool, class);
+	uint32_t nr_frames = kvp_arena_next_frames(pool, class);
 	struct kvp_arena *arena = calloc(1, sizeof(*arena) + nr_frames * sizeof(struct kvp_frame));
 	void *base;
 	int err;
@@ -126,6 +146,7 @@ int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class)
 		kvp_list_add_tail(&arena->free_frames, &arena->frames[i].link);
 	}
 	add_free(pool, arena, nr_frames);
+	class->nr_frames += nr_frames;
 	pool->bytes += cost_of(class, nr_frames);
 	return 0;
 }
@@ -135,6 +156,7 @@ void kvp_arena_release(struct kvp_pool *pool, struct kvp_arena *arena)
 	assert(arena->nr_free == arena->nr_frames);
 	add_free(pool, arena, -(int64_t)arena->nr_frames);
 	kvp_list_remove(&arena->link);
+	arena->class->nr_frames -= arena->nr_frames;
 	pool->bytes -= cost_of(arena->class, arena->nr_frames);
 	pool->backend->ops->free(pool->backend, arena->base,
 				 (size_t)arena->nr_frames * arena->class->frame_bytes,

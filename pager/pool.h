@@ -61,7 +61,10 @@ struct kvp_class {
 	struct kvp_list link;
 	struct kvp_list arenas[KVP_NR_ARENA_LISTS];
 	uint32_t frame_bytes;
-	uint32_t nr_users; /* streams of live models */
+	uint32_t nr_users; /* streams of live models, or layers of lossy sequences */
+	/* Lossy pages come in many sizes and shrink in number, so their arenas start small. */
+	bool fine;
+	uint64_t nr_frames;
 	uint64_t nr_free;
 };
 
@@ -69,6 +72,7 @@ struct kvp_pool {
 	struct kvp_backend *backend;
 	struct kvp_list classes;
 	uint64_t arena_bytes; /* the size that new arenas aim for */
+	uint64_t fine_arena_bytes; /* the most that those of fine classes aim for */
 	uint64_t bytes; /* all arenas, with their bookkeeping */
 	uint64_t free_bytes; /* in free frames */
 };
@@ -98,9 +102,12 @@ void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend);
 void kvp_pool_destroy(struct kvp_pool *pool);
 
 /* Finds or adds the class, which lasts as long as the pool. NULL if out of memory. */
-struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes);
+struct kvp_class *kvp_pool_class(struct kvp_pool *pool, uint32_t frame_bytes, bool fine);
 
-/* The frames in a new arena of @class, and what it adds to pool->bytes. */
+/* The frames in the next arena of @class. */
+uint32_t kvp_arena_next_frames(const struct kvp_pool *pool, const struct kvp_class *class);
+
+/* The most frames in a new arena of @class, and what that adds to pool->bytes. */
 uint32_t kvp_arena_frames(const struct kvp_pool *pool, const struct kvp_class *class);
 uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *class);
 

@@ -1,7 +1,7 @@
 /* read.c - copy a sequence's contents back out. */
 #include "pager/abi.h"
+#include "pager/read_kept.h"
 #include "pager/scan.h"
-#include "pager/seq.h"
 
 #define BATCH_PAGES 32
 
@@ -93,6 +93,8 @@ static int read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32
 				   layer->layout.value_dim, "value", &reader.values);
 	if (err || !nr_tokens)
 		return err;
+	if (seq->policy)
+		return kvp_read_kept(seq, layer, first, nr_tokens, reader.keys, reader.values);
 	err = kvp_scan_tables(&reader.scan, tables, layer->nr_kv_heads, first, reader.end_token);
 	return kvp_scan_complete(&reader.scan, err);
 }

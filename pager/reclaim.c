@@ -51,9 +51,10 @@ static uint32_t level_end(const struct kvp_seq *seq, uint32_t stream, enum kvp_r
 	const struct kvp_table *table = &seq->tables[stream];
 
 	if (level == KVP_RECLAIM_BEHIND)
-		return kvp_stream_first_page(seq->model, stream, seq->nr_tokens);
+		return kvp_table_first_visible(table, seq->model->streams[stream].window,
+					       seq->nr_tokens);
 	if (level == KVP_RECLAIM_BULK)
-		return table->nr_tokens / seq->model->page_tokens;
+		return table->nr_slots / seq->model->page_tokens;
 	return kvp_table_used_pages(table);
 }
 
@@ -62,7 +63,7 @@ static void unmap(struct kvp_table *table, uint32_t index, struct sweep *sweep)
 	const struct kvp_frame *frame = table->pages[index]->frame;
 
 	if (frame->maps == 1) {
-		sweep->wanted_bytes = kvp_excess(sweep->wanted_bytes, table->class->frame_bytes);
+		sweep->wanted_bytes = kvp_excess(sweep->wanted_bytes, kvp_frame_bytes(frame));
 		table->seq->pager->stats.pages_dropped += frame->state == KVP_FRAME_CLEAN;
 	}
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);

@@ -30,7 +30,7 @@ static uint64_t own_window_bytes(const struct walk *walk)
 	for (uint32_t i = walk->next.range; i < walk->scan->nr_ranges; i++) {
 		const struct kvp_table *table = walk->scan->ranges[i].table;
 
-		bytes += (uint64_t)table->nr_window * table->class->frame_bytes;
+		bytes += table->window_bytes;
 	}
 	return bytes;
 }
@@ -46,16 +46,17 @@ static bool is_due(const struct walk *walk, const struct kvp_range *range, uint3
 static bool fetch_range(struct walk *walk, const struct kvp_range *range, uint64_t *room_bytes)
 {
 	struct kvp_table *table = range->table;
-	uint32_t *page = &walk->fetch.page;
+	uint32_t *page = &walk->fetch.page, frame_bytes;
 
 	for (*page = kvp_max(*page, range->first_page);
 	     *page < kvp_min(range->end_page, table->mapped_from); ++*page) {
 		if (kvp_entry_state(table, *page) != KVP_ENTRY_UNMAPPED)
 			continue;
-		if (is_due(walk, range, *page) || *room_bytes < table->class->frame_bytes ||
+		frame_bytes = kvp_entry_class(table, *page)->frame_bytes;
+		if (is_due(walk, range, *page) || *room_bytes < frame_bytes ||
 		    !kvp_fault_ahead(table, *page, KVP_ENTRY_WINDOW))
 			return false;
-		*room_bytes -= table->class->frame_bytes;
+		*room_bytes -= frame_bytes;
 	}
 	return true;
 }
@@ -107,7 +108,8 @@ static uint32_t readable_end(const struct kvp_range *range, uint32_t page, uint6
 		if (state == KVP_ENTRY_UNMAPPED || !kvp_fault_is_done(table, page) || !*window_room)
 			return page;
 		if (state == KVP_ENTRY_WINDOW)
-			*window_room = kvp_excess(*window_room, table->class->frame_bytes);
+			*window_room = kvp_excess(*window_room,
+						  kvp_frame_bytes(table->pages[page]->frame));
 	}
 	return range->end_page;
 }
@@ -175,7 +177,7 @@ static void retire(const struct walk *walk, struct kvp_table *table, uint32_t in
 {
 	struct kvp_pager *pager = walk->pager;
 	struct kvp_frame *frame = table->pages[index]->frame;
-	uint32_t frame_bytes = table->class->frame_bytes;
+	uint32_t frame_bytes = kvp_frame_bytes(frame);
 
 	if (!walk->scan->keep && !frame->keeps && !kvp_reclaim_make_way(pager, frame_bytes)) {
 		kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
@@ -291,7 +293,7 @@ int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr
 			scan->ranges[i] = (struct kvp_range){
 				table,
 				kvp_max(first_token / page_tokens, table->first_page),
-				kvp_div_up(kvp_min(end_token, table->nr_tokens), page_tokens),
+				kvp_div_up(kvp_min(end_token, table->nr_slots), page_tokens),
 			};
 		}
 		err = kvp_scan_run(scan);

@@ -44,7 +44,7 @@ struct kvp_scan {
 int kvp_scan_run(struct kvp_scan *scan);
 
 /*
- * Scans what each of @nr_tables tables holds of the given tokens. They may be
+ * Scans what each of @nr_tables tables holds of the given slots. They may be
  * more than one scan takes. Stops at an error.
  */
 int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr_tables,

@@ -6,6 +6,8 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/pin.h"
+#include "pager/policy/policy.h"
+#include "pager/policy/pressure.h"
 
 /* Free frames worth keeping, since new memory costs page faults. */
 #define CUSHION_BYTES (64 * MIB)
@@ -46,30 +48,12 @@ int kvp_seq_check_intact(const struct kvp_seq *seq)
 	return 0;
 }
 
-static int check_between_steps(const struct kvp_seq *seq, const char *action)
+int kvp_seq_check_between_steps(const struct kvp_seq *seq, const char *action)
 {
 	if (seq->step_tokens)
 		return kvp_fail(-EINVAL, "cannot %s during a step; commit or abort it first",
 				action);
 	return 0;
-}
-
-static uint64_t seq_bytes(const struct kvp_model *model)
-{
-	return sizeof(struct kvp_seq) + model->nr_streams * sizeof(struct kvp_table);
-}
-
-uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
-{
-	uint64_t bytes = 0;
-
-	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
-		const struct kvp_table *table = &seq->tables[i];
-
-		bytes +=
-			(uint64_t)(table->nr_pages - table->first_page) * table->class->frame_bytes;
-	}
-	return bytes;
 }
 
 int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity)
@@ -100,6 +84,8 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 		kvp_table_close_window(&seq->tables[i]);
 		kvp_table_truncate(&seq->tables[i], nr_tokens);
 	}
+	if (seq->policy && nr_tokens < seq->nr_tokens)
+		kvp_policy_truncate(seq, nr_tokens);
 	if (seq->token_ids)
 		kvp_seq_resize_tokens(
 			seq, nr_tokens ? kvp_array_capacity(seq->token_capacity, nr_tokens) : 0);
@@ -112,38 +98,54 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 		;
 }
 
-/* Admits @extra_bytes of metadata too. May sleep. */
-static int seq_alloc(struct kvp_model *model, uint32_t flags, uint64_t extra_bytes,
-		     struct kvp_seq **out)
+static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct kvp_seq **out)
 {
 	struct kvp_pager *pager = model->pager;
-	struct kvp_demand demand = {
-		.metadata_bytes = kvp_metadata_cost(seq_bytes(model)) + extra_bytes,
-	};
 	struct kvp_seq *seq;
-	int err = kvp_budget_admit(pager, &demand);
 
-	if (err)
-		return err;
 	if (pager->stats.sequences == KVP_MAX_SEQUENCES)
 		return kvp_fail(-ENOMEM, "a pager holds at most %u sequences", KVP_MAX_SEQUENCES);
-	seq = kvp_metadata_alloc(pager, seq_bytes(model));
+	seq = kvp_metadata_alloc(pager, kvp_seq_bytes(model));
 	if (!seq)
 		return -ENOMEM;
 	seq->pager = pager;
 	seq->model = model;
-	seq->flags = flags;
 	seq->last_used = pager->clock;
 	kvp_list_init(&seq->mappings);
 	kvp_list_init(&seq->lru_link);
 	kvp_list_init(&seq->prefetch_link);
 	for (uint32_t i = 0; i < model->nr_streams; i++)
 		kvp_table_init(&seq->tables[i], seq, model->streams[i].class);
+	if (spec && kvp_policy_attach(seq, spec)) {
+		kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
+		return -ENOMEM;
+	}
 	kvp_list_add_tail(&pager->sequences, &seq->link);
 	pager->stats.sequences++;
 	model->refs++;
 	*out = seq;
 	return 0;
+}
+
+/* @spec is NULL for "exact". Admits @extra_bytes of metadata too. May sleep. */
+static int seq_alloc(struct kvp_model *model, const struct kvp_spec *spec, uint64_t extra_bytes,
+		     struct kvp_seq **out)
+{
+	struct kvp_demand demand = {
+		.metadata_bytes = kvp_metadata_cost(kvp_seq_bytes(model)) + extra_bytes +
+				  (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0),
+	};
+	int err = spec ? kvp_policy_enrol(model, spec) : 0;
+
+	if (err)
+		return err;
+	kvp_pressure_relieve(model->pager, NULL, &demand);
+	err = kvp_budget_admit(model->pager, &demand);
+	if (!err)
+		err = seq_init(model, spec, out);
+	if (err && spec)
+		kvp_policy_withdraw(model, spec);
+	return err;
 }
 
 void kvp_seq_destroy(struct kvp_seq *seq)
@@ -153,10 +155,12 @@ void kvp_seq_destroy(struct kvp_seq *seq)
 
 	kvp_pin_unmap_all(seq);
 	kvp_seq_set_length(seq, 0);
+	if (seq->policy)
+		kvp_policy_detach(seq);
 	kvp_list_remove(&seq->prefetch_link);
 	kvp_list_remove(&seq->link);
 	pager->stats.sequences--;
-	kvp_metadata_free(pager, seq, seq_bytes(model));
+	kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
 	kvp_model_put(model);
 }
 
@@ -164,6 +168,7 @@ int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
 		   struct kvp_seq **out)
 {
 	struct kvp_seq_options options = { 0 };
+	struct kvp_spec spec;
 	int err = 0;
 
 	if (kvp_abi_require(model, "the model") || kvp_abi_require(out, "out"))
@@ -174,12 +179,16 @@ int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
 		err = kvp_fail(-EINVAL, "the sequence flags %#x include unknown ones",
 			       options.flags);
 	if (!err)
-		err = kvp_policy_check(options.policy);
+		err = kvp_spec_parse(options.policy, &spec);
 	if (!err)
 		err = kvp_pager_enter(model->pager);
 	if (err)
 		return err;
-	err = seq_alloc(model, options.flags, 0, out);
+	err = kvp_spec_bind(&spec, model);
+	if (!err)
+		err = seq_alloc(model, spec.preset->traits ? &spec : NULL, 0, out);
+	if (!err)
+		(*out)->flags = options.flags;
 	kvp_pager_leave(model->pager);
 	return err;
 }
@@ -203,8 +212,9 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	int err;
 
 	for (uint32_t i = 0; i < parent->model->nr_streams; i++)
-		extra_bytes += kvp_table_cost(parent->tables[i].nr_pages);
-	err = seq_alloc(parent->model, parent->flags, extra_bytes, &child);
+		extra_bytes += kvp_table_cost(&parent->tables[i], parent->tables[i].nr_pages);
+	err = seq_alloc(parent->model, parent->policy ? &parent->policy->spec : NULL, extra_bytes,
+			&child);
 	if (err)
 		return err;
 	err = kvp_seq_resize_tokens(child, nr_ids);
@@ -217,6 +227,9 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	if (nr_ids)
 		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
 	set_logical_length(child, parent->nr_tokens);
+	child->flags = parent->flags;
+	if (parent->policy)
+		child->policy->history = parent->policy->history;
 	/* Beams are forked anew at every step, and still run at their parent's pace. */
 	child->has_run = parent->has_run;
 	child->last_used = parent->last_used;
@@ -232,20 +245,22 @@ int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
 		err = kvp_seq_enter(seq);
 	if (err)
 		return err;
-	err = check_between_steps(seq, "fork");
+	err = kvp_seq_check_between_steps(seq, "fork");
 	return kvp_seq_leave(seq, err ? err : fork_seq(seq, out));
 }
 
 static int check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	const struct kvp_model *model = seq->model;
-	int err = check_between_steps(seq, "truncate");
+	int err = kvp_seq_check_between_steps(seq, "truncate");
 
 	if (!err)
 		err = kvp_seq_check_unmapped(seq, "truncate");
 	if (!err && nr_tokens > seq->nr_tokens)
 		err = kvp_fail(-EINVAL, "cannot truncate a sequence of %u tokens to %u",
 			       seq->nr_tokens, nr_tokens);
+	if (!err && seq->policy)
+		return kvp_policy_check_truncation(seq, nr_tokens);
 	for (uint32_t i = 0; !err && nr_tokens && i < model->nr_streams; i++)
 		if (kvp_stream_first_page(model, i, nr_tokens) < seq->tables[i].first_page)
 			err = kvp_fail(-ERANGE,
@@ -266,27 +281,4 @@ int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	if (!err)
 		kvp_seq_set_length(seq, nr_tokens);
 	return kvp_seq_leave(seq, err);
-}
-
-int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
-{
-	struct kvp_seq_stats stats = { 0 };
-	int err = kvp_seq_enter(seq);
-
-	if (err)
-		return err;
-	stats.nr_tokens = seq->nr_tokens;
-	stats.logical_bytes = seq->nr_tokens * seq->model->token_bytes;
-	stats.page_bytes = kvp_seq_page_bytes(seq);
-	stats.metadata_bytes = kvp_metadata_cost(seq_bytes(seq->model)) +
-			       kvp_metadata_cost(seq->token_capacity * sizeof(*seq->token_ids));
-	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
-		const struct kvp_table *table = &seq->tables[i];
-
-		stats.resident_bytes += (uint64_t)table->nr_kept * table->class->frame_bytes;
-		stats.metadata_bytes += kvp_table_cost(table->capacity) +
-					(table->nr_pages - table->first_page) *
-						kvp_metadata_cost(sizeof(struct kvp_page));
-	}
-	return kvp_seq_leave(seq, kvp_abi_export(out, &stats, sizeof(stats), "kvp_seq_stats"));
 }

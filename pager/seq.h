@@ -10,6 +10,7 @@ struct kvp_seq {
 	struct kvp_pager *pager;
 	struct kvp_model *model;
 	uint32_t flags;
+	struct kvp_policy *policy; /* NULL under "exact" */
 
 	/* Changed only during the sequence's turn, and under the pager's lock. */
 	uint32_t nr_tokens; /* committed */
@@ -37,6 +38,11 @@ struct kvp_seq {
 	struct kvp_table tables[];
 };
 
+static inline uint64_t kvp_seq_bytes(const struct kvp_model *model)
+{
+	return sizeof(struct kvp_seq) + model->nr_streams * sizeof(struct kvp_table);
+}
+
 /* Called without the lock. Takes it, and the sequence's turn. */
 int kvp_seq_enter(struct kvp_seq *seq);
 
@@ -57,6 +63,14 @@ int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity);
 
 /* The frames that all its pages would take. */
 uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq);
+
+/* As in struct kvp_seq_stats, but as if every page were in RAM. They need the turn or the lock. */
+uint64_t kvp_seq_metadata_bytes(const struct kvp_seq *seq);
+uint64_t kvp_seq_full_footprint(const struct kvp_seq *seq);
+uint64_t kvp_seq_dense_16bit_bytes(const struct kvp_seq *seq);
+
+/* Refuses @action during a step. */
+int kvp_seq_check_between_steps(const struct kvp_seq *seq, const char *action);
 
 void kvp_seq_destroy(struct kvp_seq *seq);
 

@@ -6,13 +6,21 @@
  */
 #include "pager/budget.h"
 #include "pager/pin.h"
+#include "pager/policy/compress.h"
+#include "pager/policy/pressure.h"
 #include "pager/reclaim.h"
 
 /* Only this sequence's own fork could share an unshared page, and none comes during a step. */
 static bool needs_spare(const struct kvp_table *table)
 {
-	return table->nr_tokens % table->seq->model->page_tokens &&
+	return table->nr_slots % table->seq->model->page_tokens &&
 	       table->pages[table->nr_pages - 1]->refs > 1;
+}
+
+static uint32_t pages_for(const struct kvp_table *table, uint32_t length)
+{
+	return kvp_div_up((uint64_t)table->nr_slots + length - table->nr_tokens,
+			  kvp_page_tokens(table));
 }
 
 static uint32_t token_capacity(const struct kvp_seq *seq, uint32_t length, bool has_ids)
@@ -22,7 +30,6 @@ static uint32_t token_capacity(const struct kvp_seq *seq, uint32_t length, bool 
 
 static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
 {
-	uint32_t nr_pages = kvp_div_up(length, seq->model->page_tokens);
 	struct kvp_demand demand = {
 		.metadata_bytes = kvp_excess(
 			kvp_metadata_cost(token_capacity(seq, length, has_ids) * sizeof(int32_t)),
@@ -31,6 +38,7 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		const struct kvp_table *table = &seq->tables[i];
+		uint32_t nr_pages = pages_for(table, length);
 		uint64_t nr_added = nr_pages - table->nr_pages;
 		uint64_t nr_created = nr_added + needs_spare(table);
 
@@ -38,8 +46,8 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 		demand.pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
 		demand.metadata_bytes +=
 			nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
-			kvp_excess(kvp_table_cost(kvp_array_capacity(table->capacity, nr_pages)),
-				   kvp_table_cost(table->capacity));
+			kvp_excess(kvp_table_cost(table, kvp_table_capacity(table, nr_pages)),
+				   kvp_table_cost(table, table->capacity));
 	}
 	return demand;
 }
@@ -51,7 +59,7 @@ static int reserve_pages(struct kvp_table *table, uint32_t length)
 		if (!table->spare)
 			return -ENOMEM;
 	}
-	return kvp_table_extend(table, kvp_div_up(length, table->seq->model->page_tokens));
+	return kvp_table_extend(table, pages_for(table, length));
 }
 
 static int record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *token_ids)
@@ -70,7 +78,11 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 {
 	uint32_t length = seq->nr_tokens + nr_tokens;
 	struct kvp_demand demand = step_demand(seq, length, token_ids);
-	int err = kvp_budget_admit(seq->pager, &demand);
+	int err;
+
+	if (kvp_pressure_relieve(seq->pager, seq, &demand))
+		demand = step_demand(seq, length, token_ids);
+	err = kvp_budget_admit(seq->pager, &demand);
 
 	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
 		err = reserve_pages(&seq->tables[i], length);
@@ -82,6 +94,8 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 		return err;
 	}
 	seq->step_tokens = nr_tokens;
+	if (seq->policy)
+		kvp_policy_begin(seq);
 	kvp_pin_recount(seq);
 	kvp_reclaim_note_run(seq);
 	return 0;
@@ -125,14 +139,17 @@ static int check_complete(const struct kvp_seq *seq)
 static void commit(struct kvp_seq *seq)
 {
 	/* What the step's first query saw stays, so that the step can be truncated away. */
-	for (uint32_t i = 0; (seq->flags & KVP_SEQ_TRIM_WINDOWS) && i < seq->model->nr_streams; i++)
+	for (uint32_t i = 0;
+	     (seq->flags & KVP_SEQ_TRIM_WINDOWS) && !seq->policy && i < seq->model->nr_streams; i++)
 		kvp_table_trim(&seq->tables[i],
 			       kvp_stream_first_page(seq->model, i, seq->nr_tokens));
+	if (seq->policy)
+		kvp_policy_commit(seq);
 	kvp_seq_set_length(seq, seq->nr_tokens + seq->step_tokens);
 	kvp_reclaim_note_use(seq);
 }
 
-int kvp_step_commit(struct kvp_seq *seq)
+static int end_step(struct kvp_seq *seq, bool compress)
 {
 	int err = kvp_seq_enter(seq);
 
@@ -141,7 +158,20 @@ int kvp_step_commit(struct kvp_seq *seq)
 	err = check_complete(seq);
 	if (!err)
 		commit(seq);
+	/* A failure is counted and logged, and the next step tries again. */
+	if (!err && compress)
+		(void)kvp_compress_if_due(seq);
 	return kvp_seq_leave(seq, err);
+}
+
+int kvp_step_commit(struct kvp_seq *seq)
+{
+	return end_step(seq, true);
+}
+
+int kvp_step_commit_deferred(struct kvp_seq *seq)
+{
+	return end_step(seq, false);
 }
 
 int kvp_step_abort(struct kvp_seq *seq)

@@ -1,30 +1,39 @@
 /* table.c - one sequence's block table for one stream. */
 #include "pager/table.h"
 
-#include <assert.h>
-#include <string.h>
-
 #include "pager/budget.h"
-#include "pager/seq.h"
-
-#define ENTRY_BYTES (sizeof(struct kvp_page_ref) + sizeof(struct kvp_page *))
+#include "pager/ledger.h"
 
 void kvp_table_init(struct kvp_table *table, struct kvp_seq *seq, struct kvp_class *class)
 {
-	*table = (struct kvp_table){ .seq = seq, .class = class, .awaited = KVP_NO_PAGE };
+	*table = (struct kvp_table){
+		.seq = seq, .class = class, .format = seq->model->format, .awaited = KVP_NO_PAGE
+	};
 	kvp_list_init(&table->claimed_link);
 }
 
 uint32_t kvp_table_used_pages(const struct kvp_table *table)
 {
-	return kvp_div_up(table->nr_tokens, table->seq->model->page_tokens);
+	return kvp_div_up(table->nr_slots, kvp_page_tokens(table));
+}
+
+uint32_t kvp_table_first_visible(const struct kvp_table *table, uint32_t window, uint32_t position)
+{
+	return table->ledger ? 0 : kvp_window_start(window, position) / kvp_page_tokens(table);
+}
+
+struct kvp_class *kvp_table_class(const struct kvp_table *table, uint8_t format)
+{
+	if (format == table->format)
+		return table->class;
+	return kvp_layer_class(table->seq->pager, table->ledger->layer, format, true);
 }
 
 static void count_entry(struct kvp_table *table, struct kvp_frame *frame,
 			enum kvp_entry_state state, int delta)
 {
 	struct kvp_pager *pager = table->seq->pager;
-	int64_t bytes = (int64_t)delta * table->class->frame_bytes;
+	int64_t bytes = (int64_t)delta * kvp_frame_bytes(frame);
 
 	if (state == KVP_ENTRY_UNMAPPED)
 		return;
@@ -32,10 +41,12 @@ static void count_entry(struct kvp_table *table, struct kvp_frame *frame,
 	table->seq->nr_mapped += delta;
 	if (state == KVP_ENTRY_WINDOW) {
 		table->nr_window += delta;
+		table->window_bytes += bytes;
 		pager->window_bytes += bytes;
 		return;
 	}
 	table->nr_kept += delta;
+	table->kept_bytes += bytes;
 	frame->keeps += delta;
 	if (frame->keeps == (delta > 0))
 		pager->kept_bytes += bytes;
@@ -78,59 +89,47 @@ void kvp_entry_set(struct kvp_table *table, uint32_t index, enum kvp_entry_state
 	kvp_frame_settle(table->seq->pager, frame);
 }
 
-uint64_t kvp_table_cost(uint32_t capacity)
+int kvp_table_place(struct kvp_table *table, uint32_t index, uint8_t format)
 {
-	return kvp_metadata_cost(capacity * ENTRY_BYTES);
-}
+	struct kvp_class *class = kvp_table_class(table, format);
 
-/* Both arrays share one block, so that resizing either succeeds or changes nothing. */
-static int set_capacity(struct kvp_table *table, uint32_t capacity)
-{
-	size_t pages_bytes = table->nr_pages * sizeof(*table->pages);
-	int err;
-
-	if (capacity == table->capacity)
-		return 0;
-	assert(!table->nr_claims && capacity >= table->nr_pages);
-	if (capacity < table->capacity)
-		memmove(table->refs + capacity, table->pages, pages_bytes);
-	err = kvp_metadata_resize(table->seq->pager, &table->refs, table->capacity * ENTRY_BYTES,
-				  capacity * ENTRY_BYTES);
-	if (err)
-		return err;
-	if (capacity > table->capacity)
-		memmove(table->refs + capacity, table->refs + table->capacity, pages_bytes);
-	table->pages = capacity ? (struct kvp_page **)(table->refs + capacity) : NULL;
-	table->capacity = capacity;
+	table->pages[index] = kvp_page_create(table->seq->pager, class);
+	if (!table->pages[index])
+		return -ENOMEM;
+	table->refs[index] = (struct kvp_page_ref){
+		.position = index * kvp_page_tokens(table),
+		.format = format,
+	};
+	if (table->ledger)
+		kvp_ledger_clear(table, index);
+	table->page_bytes += class->frame_bytes;
+	table->nr_pages = kvp_max(table->nr_pages, index + 1);
 	return 0;
 }
 
 int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages)
 {
-	const struct kvp_model *model = table->seq->model;
-	int err = set_capacity(table, kvp_array_capacity(table->capacity, nr_pages));
+	int err = kvp_table_resize(table, kvp_table_capacity(table, nr_pages));
 
-	for (; !err && table->nr_pages < nr_pages; table->nr_pages++) {
-		table->pages[table->nr_pages] = kvp_page_create(table->seq->pager, table->class);
-		if (!table->pages[table->nr_pages])
-			return -ENOMEM;
-		table->refs[table->nr_pages] = (struct kvp_page_ref){
-			.position = table->nr_pages * model->page_tokens,
-			.format = model->format,
-		};
-	}
+	while (!err && table->nr_pages < nr_pages)
+		err = kvp_table_place(table, table->nr_pages, table->format);
 	return err;
 }
 
 int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
 {
-	int err = set_capacity(table, parent->nr_pages);
+	int err;
 
+	if (table->ledger)
+		table->ledger->nr_words = parent->ledger->nr_words;
+	err = kvp_table_resize(table, parent->nr_pages);
 	if (err)
 		return err;
 	table->first_page = table->mapped_from = table->lowest_kept = parent->first_page;
 	table->nr_pages = parent->nr_pages;
 	table->nr_tokens = parent->nr_tokens;
+	table->nr_slots = parent->nr_slots;
+	table->page_bytes = parent->page_bytes;
 	table->generation = table->seq->pager->generation;
 	table->fence = parent->fence;
 	for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
@@ -146,28 +145,43 @@ int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
 		if (state != KVP_ENTRY_MAPPED)
 			table->mapped_from = i + 1;
 	}
+	if (table->ledger)
+		kvp_ledger_share(table, parent);
 	return 0;
 }
 
-static void drop_page(struct kvp_table *table, uint32_t index)
+void kvp_table_vacate(struct kvp_table *table, uint32_t index)
 {
+	struct kvp_class *class = kvp_entry_class(table, index);
+
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
-	kvp_page_put(table->seq->pager, table->class, table->pages[index]);
+	kvp_page_put(table->seq->pager, class, table->pages[index]);
 	table->pages[index] = NULL;
+	table->page_bytes -= class->frame_bytes;
+	if (table->ledger) {
+		kvp_scales_put(table->seq->pager, table->ledger->extras[index].scales);
+		table->ledger->extras[index] = (struct kvp_page_extra){ 0 };
+		table->refs[index].nr_tokens = 0;
+	}
 }
 
-void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens)
+void kvp_table_reindex(struct kvp_table *table)
+{
+	table->lowest_kept = 0;
+	table->mapped_from = table->nr_pages;
+	lower_mapped_from(table);
+	kvp_table_resize(table, table->nr_pages);
+}
+
+static void truncate_in_order(struct kvp_table *table, uint32_t nr_tokens)
 {
 	uint32_t mapped_from = table->mapped_from;
 	uint32_t nr_pages;
 
-	if (table->spare)
-		kvp_page_put(table->seq->pager, table->class, table->spare);
-	table->spare = NULL;
-	table->nr_tokens = nr_tokens;
+	table->nr_slots = nr_tokens;
 	nr_pages = kvp_table_used_pages(table);
 	for (uint32_t i = kvp_max(nr_pages, table->first_page); i < table->nr_pages; i++)
-		drop_page(table, i);
+		kvp_table_vacate(table, i);
 	table->nr_pages = nr_pages;
 	table->first_page = kvp_min(table->first_page, nr_pages);
 	/* The count is the entry's own, so a shared page needs no copy. */
@@ -176,13 +190,26 @@ void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens)
 			nr_tokens - table->refs[nr_pages - 1].position;
 	table->mapped_from = kvp_min(mapped_from, nr_pages);
 	lower_mapped_from(table);
-	set_capacity(table, nr_pages ? kvp_array_capacity(table->capacity, nr_pages) : 0);
+	kvp_table_resize(table, nr_pages ? kvp_table_capacity(table, nr_pages) : 0);
+}
+
+void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens)
+{
+	if (table->spare)
+		kvp_page_put(table->seq->pager, table->class, table->spare);
+	table->spare = NULL;
+	if (!table->ledger)
+		truncate_in_order(table, nr_tokens);
+	else if (!nr_tokens || nr_tokens < table->nr_tokens ||
+		 table->capacity > kvp_table_used_pages(table))
+		kvp_ledger_truncate(table, nr_tokens);
+	table->nr_tokens = nr_tokens;
 }
 
 void kvp_table_trim(struct kvp_table *table, uint32_t first_page)
 {
 	for (; table->first_page < first_page; table->first_page++)
-		drop_page(table, table->first_page);
+		kvp_table_vacate(table, table->first_page);
 }
 
 void kvp_table_close_window(struct kvp_table *table)

@@ -31,14 +31,20 @@ enum kvp_entry_state {
 
 struct kvp_table {
 	struct kvp_seq *seq;
-	struct kvp_class *class;
+	struct kvp_class *class; /* of the pages that it appends */
+	struct kvp_ledger *ledger; /* NULL under "exact", where a slot's number is its position */
 	struct kvp_page_ref *refs; /* [capacity]; owner_bits is the entry's state */
 	struct kvp_page **pages; /* [capacity] */
 	struct kvp_page *spare; /* reserved by the open step, to copy a shared last page into */
 	uint32_t capacity;
 	uint32_t first_page; /* those before it were trimmed */
 	uint32_t nr_pages; /* the open step's blank pages included */
-	uint32_t nr_tokens;
+	uint32_t nr_tokens; /* appended, whether or not they are kept */
+	uint32_t nr_slots; /* the next token's slot */
+	uint8_t format; /* of the pages that it appends */
+	uint64_t page_bytes; /* the frames that its pages would take */
+	uint64_t kept_bytes;
+	uint64_t window_bytes;
 
 	uint32_t nr_kept;
 	uint32_t nr_window;
@@ -70,8 +76,43 @@ void kvp_table_init(struct kvp_table *table, struct kvp_seq *seq, struct kvp_cla
 /* The pages that hold tokens are those below this. */
 uint32_t kvp_table_used_pages(const struct kvp_table *table);
 
-/* The metadata of a table with room for @capacity entries. */
-uint64_t kvp_table_cost(uint32_t capacity);
+/* The first page that a query at @position might see through @window. */
+uint32_t kvp_table_first_visible(const struct kvp_table *table, uint32_t window, uint32_t position);
+
+/* Where the table's pages of @format live. Its sequence is a user of that class. */
+struct kvp_class *kvp_table_class(const struct kvp_table *table, uint8_t format);
+
+static inline struct kvp_class *kvp_entry_class(const struct kvp_table *table, uint32_t index)
+{
+	uint8_t format = table->refs[index].format;
+
+	return format == table->format ? table->class : kvp_table_class(table, format);
+}
+
+/* The metadata of one entry, and of the table with room for @capacity of them. */
+uint64_t kvp_entry_bytes(const struct kvp_table *table);
+uint64_t kvp_table_cost(const struct kvp_table *table, uint32_t capacity);
+
+/* The capacity that it would take on to hold @nr_pages. */
+uint32_t kvp_table_capacity(const struct kvp_table *table, uint32_t nr_pages);
+
+/* Larger arrays are admitted. */
+int kvp_table_resize(struct kvp_table *table, uint32_t capacity);
+
+/* Keeps only the first @nr_words of the ledger's state, which its owner has packed already. */
+void kvp_table_narrow(struct kvp_table *table, uint32_t nr_words);
+
+/*
+ * For tables with a ledger. A vacant entry has no page, and T2 and T3 lapse
+ * once entries change places; kvp_ledger_tidy() ends both, by reindexing.
+ */
+void kvp_table_vacate(struct kvp_table *table, uint32_t index);
+void kvp_table_move(struct kvp_table *table, uint32_t to, uint32_t from);
+void kvp_table_swap(struct kvp_table *table, uint32_t a, uint32_t b);
+void kvp_table_reindex(struct kvp_table *table);
+
+/* Gives a vacant entry, or the one after the last, a blank page. It is admitted. */
+int kvp_table_place(struct kvp_table *table, uint32_t index, uint8_t format);
 
 /* Adds blank pages up to @nr_pages. They and the larger arrays are admitted. */
 int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages);

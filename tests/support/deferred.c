@@ -246,6 +246,27 @@ static int deferred_load(struct kvp_backend *backend, struct kvp_order *order,
 	return err;
 }
 
+static void run_move(struct deferred *deferred, struct work *work)
+{
+	struct kvp_move *move = work->snapshot;
+
+	move->from.data = deferred_resolve(&deferred->backend, move->from.data);
+	kvp_page_move(deferred->kernel, &work->attn.layout, move);
+}
+
+static int deferred_move(struct kvp_backend *backend, struct kvp_order *order,
+			 const struct kvp_layout *layout, const struct kvp_move *move)
+{
+	struct work work = { .run = run_move, .attn.layout = *layout };
+	int err = injected_failure(backend);
+
+	if (err)
+		return err;
+	work.snapshot = memcpy(test_alloc(0, sizeof(*move)), move, sizeof(*move));
+	enqueue(deferred_of(backend), order, work);
+	return 0;
+}
+
 static void run_accumulate(struct deferred *deferred, struct work *work)
 {
 	struct kvp_page_ref *refs = work->snapshot;
@@ -314,6 +335,7 @@ struct kvp_backend *deferred_open(void)
 		.copy = deferred_copy,
 		.store = deferred_store,
 		.load = deferred_load,
+		.move = deferred_move,
 		.accumulate = deferred_accumulate,
 		.finish = deferred_finish,
 		.wait = deferred_wait,

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "pager/budget.h"
-#include "pager/seq.h"
+#include "pager/ledger.h"
 #include "pager/transfer.h"
 #include "tests/support/test.h"
 
@@ -23,7 +23,7 @@ static void validate_entry(const struct kvp_table *table, uint32_t i, struct tot
 	const struct kvp_page *page = table->pages[i];
 	enum kvp_entry_state state = kvp_entry_state(table, i);
 	bool used = i < kvp_table_used_pages(table);
-	double share = (double)table->class->frame_bytes / page->refs;
+	double share = (double)kvp_entry_class(table, i)->frame_bytes / page->refs;
 
 	totals->committed_bytes += share;
 	totals->slot_bytes += page->has_slot ? share : 0;
@@ -34,11 +34,44 @@ static void validate_entry(const struct kvp_table *table, uint32_t i, struct tot
 	if (state == KVP_ENTRY_UNMAPPED)
 		return;
 	require(page->frame && page->frame->page == page && page->frame->maps);
-	require(page->frame->arena->class == table->class);
+	require(page->frame->arena->class == kvp_entry_class(table, i));
 	require(table->generation != table->seq->pager->generation ||
 		table->refs[i].data == kvp_frame_data(page->frame));
 	require(state != KVP_ENTRY_MAPPED || (page->frame->state != KVP_FRAME_READING &&
 					      page->frame->state != KVP_FRAME_FAILED));
+}
+
+static void validate_ledger(const struct kvp_table *table)
+{
+	const struct kvp_ledger *ledger = table->ledger;
+	uint32_t page_tokens = kvp_page_tokens(table), nr_tokens = 0;
+	bool *seen = test_alloc(table->nr_tokens, sizeof(*seen));
+
+	for (uint32_t i = 0; i < table->nr_pages; i++) {
+		const uint32_t *positions = ledger->positions + (size_t)i * page_tokens;
+		uint32_t count = table->refs[i].nr_tokens, nr_holes = 0;
+
+		for (uint32_t slot = 0; slot < count; slot++) {
+			uint32_t position = positions[slot] & ~KVP_HOLE;
+
+			require_msg(!slot || position > (positions[slot - 1] & ~KVP_HOLE), "L2");
+			require(position < table->nr_tokens);
+			nr_holes += position != positions[slot];
+			require_msg(position != positions[slot] || !seen[position], "L1");
+			seen[position] |= position == positions[slot];
+		}
+		for (uint32_t slot = count; slot < page_tokens; slot++)
+			require_msg(positions[slot] == KVP_NO_TOKEN, "L2");
+		require(nr_holes == ledger->extras[i].nr_holes);
+		require(!ledger->extras[i].scales ==
+			!kvp_format_is_quantized(table->refs[i].format));
+		nr_tokens += count - nr_holes;
+	}
+	require(nr_tokens == ledger->nr_tokens);
+	require_msg(table->nr_slots % page_tokens == 0 ||
+			    kvp_ledger_is_fresh(table, table->nr_slots / page_tokens),
+		    "L3");
+	free(seen);
 }
 
 static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
@@ -48,18 +81,28 @@ static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++) {
 		uint32_t nr_kept = 0, nr_window = 0;
+		uint64_t bytes_in[KVP_ENTRY_MAPPED + 1] = { 0 };
 
 		for (uint32_t i = table->first_page; i < table->nr_pages; i++) {
 			validate_entry(table, i, totals);
 			nr_kept += kvp_entry_is_kept(kvp_entry_state(table, i));
 			nr_window += kvp_entry_state(table, i) == KVP_ENTRY_WINDOW;
+			bytes_in[kvp_entry_state(table, i)] +=
+				kvp_entry_class(table, i)->frame_bytes;
 		}
+		if (table->ledger)
+			validate_ledger(table);
+		require(table->kept_bytes ==
+			bytes_in[KVP_ENTRY_AHEAD] + bytes_in[KVP_ENTRY_MAPPED]);
+		require(table->window_bytes == bytes_in[KVP_ENTRY_WINDOW]);
+		require(table->page_bytes ==
+			table->kept_bytes + table->window_bytes + bytes_in[KVP_ENTRY_UNMAPPED]);
 		require(nr_kept == table->nr_kept && nr_window == table->nr_window);
 		require_msg(seq->step_tokens || !nr_window, "a window outlived its step");
 		require(table->mapped_from <= kvp_table_used_pages(table));
 		nr_mapped += nr_kept + nr_window;
 		totals->nr_keeps += nr_kept;
-		totals->window_bytes += (uint64_t)nr_window * table->class->frame_bytes;
+		totals->window_bytes += table->window_bytes;
 		totals->committed_bytes += table->spare ? table->class->frame_bytes : 0;
 	}
 	require(nr_mapped == seq->nr_mapped);
@@ -128,7 +171,7 @@ void validate_pager(struct kvp_pager *pager)
 	require(totals.pinned_bytes == pager->pinned_bytes);
 	require(!pager->nr_holders && !pager->nr_scans && !pager->scratch_bytes);
 
-	capacity = kvp_budget_capacity(pager, 0);
+	capacity = kvp_budget_capacity(pager, 0) + (int64_t)pager->plan.reserve_bytes;
 	require_msg(kvp_budget_resident(pager) <= pager->budget_bytes, "B1");
 	require_msg((int64_t)(pager->committed_bytes - pager->slots.nr_units * unit_bytes) <=
 			    capacity,

@@ -1,0 +1,19 @@
+/*
+ * calibrate.h - fit the scales of quantized pages to a table's own tokens.
+ *
+ * Called with the sequence's turn and its scratch, and without the lock.
+ */
+#ifndef KVP_PAGER_CALIBRATE_H
+#define KVP_PAGER_CALIBRATE_H
+
+#include "pager/gather.h"
+
+/* Gives the ledger rotated scales, unless it has recent ones.  */
+int kvp_calibrate_stream(struct kvp_table *table, const struct kvp_staging *staging);
+
+/* Scales of a ranged @scheme that span the picks. The caller gets one reference. */
+int kvp_calibrate_ranges(struct kvp_table *table, const struct kvp_staging *staging,
+			 enum kvp_scheme scheme, const uint64_t *picks, uint32_t nr_picks,
+			 struct kvp_scales **out);
+
+#endif

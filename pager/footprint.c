@@ -1,0 +1,71 @@
+/* footprint.c - what one sequence takes. */
+#include "pager/abi.h"
+#include "pager/budget.h"
+#include "pager/policy/policy.h"
+
+uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
+		bytes += seq->tables[i].page_bytes;
+	return bytes;
+}
+
+uint64_t kvp_seq_metadata_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = kvp_metadata_cost(kvp_seq_bytes(seq->model)) +
+			 kvp_metadata_cost(seq->token_capacity * sizeof(*seq->token_ids)) +
+			 (seq->policy ? kvp_metadata_cost(seq->policy->len_bytes) : 0);
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		bytes += kvp_table_cost(table, table->capacity) +
+			 (table->nr_pages - table->first_page) *
+				 kvp_metadata_cost(sizeof(struct kvp_page)) +
+			 (table->ledger ? table->ledger->scales_bytes : 0);
+	}
+	return bytes;
+}
+
+uint64_t kvp_seq_full_footprint(const struct kvp_seq *seq)
+{
+	uint64_t bytes = kvp_seq_metadata_bytes(seq);
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++)
+		bytes += table->page_bytes +
+			 (table->nr_pages - table->first_page) * sizeof(struct kvp_frame);
+	return bytes;
+}
+
+uint64_t kvp_seq_dense_16bit_bytes(const struct kvp_seq *seq)
+{
+	return seq->nr_tokens *
+	       (seq->model->token_bytes / kvp_format_bytes(seq->model->format) * 2);
+}
+
+int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
+{
+	struct kvp_seq_stats stats = { 0 };
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	stats.nr_tokens = seq->nr_tokens;
+	stats.nr_streams = seq->model->nr_streams;
+	stats.logical_bytes = seq->nr_tokens * seq->model->token_bytes;
+	stats.dense_16bit_bytes = kvp_seq_dense_16bit_bytes(seq);
+	stats.page_bytes = kvp_seq_page_bytes(seq);
+	stats.footprint_bytes = stats.metadata_bytes = kvp_seq_metadata_bytes(seq);
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		stats.resident_bytes += table->kept_bytes;
+		stats.footprint_bytes +=
+			table->kept_bytes + table->nr_kept * sizeof(struct kvp_frame);
+		stats.kept_tokens += kvp_table_kept_tokens(table);
+	}
+	return kvp_seq_leave(seq, kvp_abi_export(out, &stats, sizeof(stats), "kvp_seq_stats"));
+}

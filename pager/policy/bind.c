@@ -1,0 +1,79 @@
+/* bind.c - fit a parsed policy to a model. */
+#include "pager/policy/parts.h"
+#include "pager/policy/registry.h"
+
+/* bf16 has f32's range, so no value that the model can produce overflows it. */
+static enum kvp_format append_type(const struct kvp_spec *spec, const struct kvp_model *model)
+{
+	if (model->format != KVP_FORMAT_F32)
+		return model->format;
+	if (spec->quant == KVP_QUANT_F16)
+		return KVP_FORMAT_F16;
+	return spec->quant || spec->kquant || spec->vquant || spec->ratio ? KVP_FORMAT_BF16 :
+									    KVP_FORMAT_F32;
+}
+
+static void add_rung(struct kvp_spec *spec, enum kvp_code keys, enum kvp_code values)
+{
+	enum kvp_scheme scheme =
+		spec->scales == KVP_SCALES_CHANNEL ? KVP_SCHEME_RANGED_32 : spec->preset->scheme;
+	uint8_t format = kvp_format_make(spec->ladder.formats[0], keys, values, scheme);
+
+	if (format != kvp_spec_last_format(spec))
+		spec->ladder.formats[spec->ladder.nr_rungs++] = format;
+}
+
+static enum kvp_code coarser(enum kvp_code code)
+{
+	return code && code < KVP_CODE_INT2 ? code + 1 : code;
+}
+
+static void build_ladder(struct kvp_spec *spec, const struct kvp_model *model)
+{
+	enum kvp_code keys = spec->kquant, values = spec->vquant;
+
+	spec->ladder = (struct kvp_ladder){
+		.formats = { append_type(spec, model) },
+		.nr_rungs = 1,
+		.max_error = (float)spec->max_error,
+	};
+	if (spec->preset->has_ladder && !keys && !values) {
+		for (const struct kvp_rung *rung = kvp_auto_rungs; rung->keys; rung++)
+			add_rung(spec, rung->keys, rung->values);
+		return;
+	}
+	for (enum kvp_code code = KVP_CODE_INT8; code < KVP_NR_CODES; code++)
+		add_rung(spec, kvp_min(keys, code), kvp_min(values, code));
+	if (spec->preset->wish == kvp_wish_salient)
+		add_rung(spec, coarser(keys), coarser(values));
+	if (spec->preset->wish == kvp_wish_kivi && keys && values)
+		spec->keys_only_format = kvp_format_make(spec->ladder.formats[0], keys,
+							 KVP_CODE_FLOAT, spec->preset->scheme);
+}
+
+static bool has_rope(const struct kvp_model *model)
+{
+	for (uint32_t i = 0; i < model->nr_layers; i++)
+		if (model->layers[i].rope)
+			return true;
+	return false;
+}
+
+int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
+{
+	if ((spec->preset->traits & KVP_POLICY_NEEDS_CLASSES) && !model->token_classes)
+		return kvp_fail(-EINVAL,
+				"the policy \"%s\" needs to know special tokens and punctuation, "
+				"but the model has no token classes",
+				spec->preset->name);
+	if (spec->positions == KVP_POSITIONS_RANK && !has_rope(model)) {
+		if (spec->positions_given)
+			return kvp_fail(
+				-EINVAL,
+				"positions=rank needs RoPE, which no layer of the model describes");
+		spec->positions = KVP_POSITIONS_ORIGINAL;
+	}
+	build_ladder(spec, model);
+	spec->scorer = spec->preset->scorer;
+	return spec->scorer_name[0] ? kvp_scorers_find(model->pager, spec) : 0;
+}

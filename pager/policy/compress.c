@@ -1,0 +1,314 @@
+/* compress.c - run policies on their sequences, in rounds, until they meet their targets. */
+#include "pager/policy/compress.h"
+
+#include "pager/budget.h"
+#include "pager/compact.h"
+#include "pager/pin.h"
+#include "pager/policy/parts.h"
+#include "pager/repack.h"
+
+#define MAX_ROUNDS 12
+/* The first round is lazy about holes, the second closes them all, and later ones cut deeper. */
+#define TIGHT_ROUND 1
+#define LAZY_SHARE 8
+
+#define for_each_pass(pass, passes) \
+	for (struct kvp_pass *pass = container_of((passes)->next, struct kvp_pass, link); \
+	     &pass->link != (passes); pass = container_of(pass->link.next, struct kvp_pass, link))
+
+struct sizes {
+	uint64_t nr_slots;
+	uint64_t staging_bytes;
+	uint32_t nr_layers;
+};
+
+static void measure(const struct kvp_seq *seq, struct sizes *sizes)
+{
+	const struct kvp_model *model = seq->model;
+	bool spans_layer = kvp_spec_spans_layer(&seq->policy->spec);
+
+	for (const struct kvp_layer *layer = model->layers;
+	     layer < model->layers + model->nr_layers; layer++) {
+		uint64_t nr_slots = 0;
+
+		for (uint32_t head = 0; head < layer->nr_kv_heads; head++) {
+			/* A round can leave a page in part empty for each format. */
+			uint64_t own = kvp_ledger_slots(&seq->tables[layer->first_stream + head]) +
+				       KVP_MAX_RUNGS * model->page_tokens;
+
+			nr_slots = spans_layer ? nr_slots + own : kvp_max(nr_slots, own);
+		}
+		sizes->nr_slots = kvp_max(sizes->nr_slots, kvp_round_up(nr_slots, 64));
+		sizes->staging_bytes =
+			kvp_max(sizes->staging_bytes, kvp_staging_bytes(&layer->layout));
+	}
+	sizes->nr_layers = kvp_max(sizes->nr_layers, model->nr_layers);
+}
+
+static uint64_t workspace_bytes(const struct sizes *sizes)
+{
+	return sizes->nr_slots * (2 * sizeof(uint64_t) + sizeof(float) + 1) + sizes->staging_bytes;
+}
+
+static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *sizes)
+{
+	float *scores = (void *)(memory + 2 * sizes->nr_slots);
+	uint8_t *wishes = (void *)(scores + sizes->nr_slots);
+
+	return (struct kvp_workspace){ memory, memory + sizes->nr_slots, scores, wishes,
+				       wishes + sizes->nr_slots };
+}
+
+/* No query will see them again. Without a policy that evicts, the latest step can still be undone.
+ */
+static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
+{
+	const struct kvp_seq *seq = pass->seq;
+	struct kvp_history *history = pass->history;
+	bool evicts = pass->spec->preset->traits & KVP_POLICY_EVICTS;
+	uint32_t length = evicts ? seq->nr_tokens : history->step_start;
+	uint32_t start = kvp_window_start(seq->model->streams[table - seq->tables].window, length);
+
+	if (!start || !(evicts || (seq->flags & KVP_SEQ_TRIM_WINDOWS)))
+		return;
+	for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
+		if (table->ledger->positions[slot] >= start)
+			continue;
+		history->lowest_evicted =
+			kvp_min(history->lowest_evicted, table->ledger->positions[slot]);
+		history->evicted_at = kvp_max(history->evicted_at, length);
+		kvp_ledger_punch(table, slot);
+	}
+}
+
+/* A token moves up by as many positions as have been evicted after it. */
+static void shift_to_ranks(const struct kvp_pass *pass, struct kvp_table *table)
+{
+	const struct kvp_ledger *ledger = table->ledger;
+	const uint64_t *picks = pass->workspace->picks;
+	uint32_t nr_picks = kvp_pass_list(pass, table, pass->workspace->picks);
+	uint32_t page_tokens = kvp_page_tokens(table);
+
+	for (uint32_t i = 0; i < nr_picks; i++)
+		ledger->shifts[kvp_pick_slot(picks[i])] =
+			table->nr_tokens - nr_picks + i - kvp_pick_position(picks[i]);
+	/* A hole takes the next token's, so that shifts never rise within a page. */
+	for (uint32_t first = 0; first < table->nr_slots; first += page_tokens)
+		for (uint32_t slot = first + page_tokens, shift = 0; slot-- > first;
+		     ledger->shifts[slot] = shift)
+			shift = ledger->positions[slot] & KVP_HOLE ? shift : ledger->shifts[slot];
+}
+
+static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
+{
+	const struct kvp_workspace *workspace = pass->workspace;
+	struct kvp_repack repack = {
+		.recoder = { table, &pass->spec->ladder,
+			     kvp_staging_at(workspace->staging, &table->ledger->layer->layout), 0 },
+		.wishes = pass->spec->preset->wish(pass, table) ? workspace->wishes : NULL,
+		.spare_share = pass->spare_share,
+		.picks = workspace->picks,
+		.spare = workspace->keys,
+	};
+	int err = kvp_repack(&repack);
+
+	pass->changed |= repack.changed;
+	return err;
+}
+
+/* A table that fails does not hold up the others, which may free the room that it lacked. */
+static void compress_layer(struct kvp_pass *pass, const struct kvp_layer *layer,
+			   struct kvp_first_error *failure)
+{
+	struct kvp_table *tables = &pass->seq->tables[layer->first_stream];
+	uint64_t nr_evicted = pass->nr_evicted;
+
+	for (uint32_t head = 0; head < layer->nr_kv_heads; head++)
+		drop_behind_window(pass, &tables[head]);
+	if (pass->spec->preset->evict)
+		pass->spec->preset->evict(pass, tables, layer->nr_kv_heads);
+	for (uint32_t head = 0; head < layer->nr_kv_heads; head++) {
+		int err;
+
+		if (tables[head].ledger->has_shifts && pass->nr_evicted != nr_evicted)
+			shift_to_ranks(pass, &tables[head]);
+		err = repack_table(pass, &tables[head]);
+		pass->err = err ? err : pass->err;
+		kvp_first_error_note(failure, err);
+	}
+}
+
+/* Whether a budget that follows from a ratio was set, or could be lowered further. */
+static bool aim_budget(struct kvp_pass *pass, uint64_t excess_bytes)
+{
+	const struct kvp_seq *seq = pass->seq;
+	uint32_t estimate = kvp_budget_within(seq, pass->target_bytes),
+		 least = kvp_least_budget(seq);
+	uint32_t *cut = &pass->history->budget_cut;
+
+	if (pass->round > TIGHT_ROUND) {
+		uint32_t lower =
+			kvp_budget_within(seq, kvp_excess(pass->target_bytes, excess_bytes));
+
+		if (pass->budget == least)
+			return false;
+		*cut += kvp_max(estimate - lower, 1) << (pass->round - TIGHT_ROUND - 1);
+	} else if (!pass->round && seq->nr_tokens % seq->model->page_tokens == 0) {
+		*cut -= kvp_div_up(*cut, 16);
+	}
+	*cut = kvp_min(*cut, kvp_excess(estimate, least));
+	pass->budget = kvp_max(estimate - *cut, least);
+	return true;
+}
+
+static uint64_t excess_of(const struct kvp_pass *pass)
+{
+	const struct kvp_seq *seq = pass->seq;
+
+	if (!pass->target_bytes)
+		return 0;
+	if (pass->spec->preset->has_ladder)
+		return kvp_excess(kvp_auto_footprint(seq),
+				  kvp_max(pass->target_bytes, kvp_auto_floor(seq)));
+	return kvp_excess(kvp_seq_full_footprint(seq), pass->target_bytes);
+}
+
+static bool needs_round(struct kvp_pass *pass, uint32_t round)
+{
+	uint64_t excess_bytes = round || pass->spec->preset->has_ladder ? excess_of(pass) : 1;
+
+	pass->round = round;
+	pass->spare_share = round < TIGHT_ROUND ? LAZY_SHARE : 0;
+	if (!excess_bytes || pass->err || round == MAX_ROUNDS)
+		return false;
+	if (pass->spec->preset->has_ladder)
+		return pass->may_evict || !round;
+	/* Below its floor a ratio cannot be met, and is not worth a rewrite at every step. */
+	if (round && pass->budget == kvp_least_budget(pass->seq) && !pass->history->budget_cut)
+		return false;
+	return !pass->target_bytes || aim_budget(pass, excess_bytes);
+}
+
+/* Called without the lock. */
+static void run_round(struct kvp_list *passes, struct kvp_workspace *workspace, uint32_t nr_layers,
+		      struct kvp_first_error *failure)
+{
+	for_each_pass(pass, passes) {
+		pass->workspace = workspace;
+		if (pass->active && pass->spec->preset->prepare)
+			pass->err = pass->spec->preset->prepare(pass);
+		kvp_first_error_note(failure, pass->err);
+		pass->active &= !pass->err;
+	}
+	for (uint32_t index = 0; index < nr_layers; index++) {
+		for_each_pass(pass, passes) {
+			const struct kvp_model *model = pass->seq->model;
+
+			if (pass->active && index < model->nr_layers &&
+			    model->layers[index].appends)
+				compress_layer(pass, &model->layers[index], failure);
+		}
+	}
+}
+
+/* Returns whether there was a round to run. */
+static bool try_round(struct kvp_pager *pager, struct kvp_list *passes, uint32_t round,
+		      struct kvp_first_error *failure)
+{
+	struct kvp_workspace workspace;
+	struct kvp_scratch scratch;
+	struct sizes sizes = { 0 };
+	int err;
+
+	for_each_pass(pass, passes) {
+		pass->active = pass->active && needs_round(pass, round);
+		if (pass->active)
+			measure(pass->seq, &sizes);
+	}
+	if (!sizes.nr_layers)
+		return false;
+	err = kvp_scratch_get(pager, workspace_bytes(&sizes), &scratch);
+	kvp_first_error_note(failure, err);
+	if (err)
+		return false;
+	workspace = workspace_at(scratch.data, &sizes);
+	pthread_mutex_unlock(&pager->lock);
+	run_round(passes, &workspace, sizes.nr_layers, failure);
+	pthread_mutex_lock(&pager->lock);
+	kvp_scratch_put(pager, &scratch);
+	return true;
+}
+
+struct kvp_pass *kvp_compress_enlist(struct kvp_seq *seq, struct kvp_list *passes)
+{
+	struct kvp_policy *policy = seq->policy;
+
+	policy->pass = (struct kvp_pass){
+		.seq = seq,
+		.spec = &policy->spec,
+		.history = &policy->history,
+		.target_bytes = kvp_ratio_bytes(seq),
+		.budget = policy->spec.budget,
+		.may_evict = true,
+		.active = true,
+	};
+	kvp_list_add_tail(passes, &policy->pass.link);
+	return &policy->pass;
+}
+
+int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
+{
+	struct kvp_first_error failure = { 0 };
+	uint64_t start_ns = kvp_now_ns();
+	bool changed = false;
+
+	for (uint32_t round = 0; try_round(pager, passes, round, &failure);)
+		round++;
+	for_each_pass(pass, passes) {
+		if (!failure.err)
+			pass->history->compressed_at = pass->seq->nr_tokens;
+		pager->stats.tokens_evicted += pass->nr_evicted;
+		changed |= pass->changed;
+		kvp_pin_recount(pass->seq);
+	}
+	if (changed)
+		kvp_compact_fine(pager);
+	pager->stats.compress_ns += kvp_now_ns() - start_ns;
+	/* Once is enough to say that something is wrong; the counter says how often. */
+	if (failure.err && !pager->stats.compressions_failed++) {
+		pthread_mutex_unlock(&pager->lock);
+		kvp_pager_log(pager, KVP_LOG_WARNING, "a sequence could not be compressed: %s",
+			      failure.message);
+		pthread_mutex_lock(&pager->lock);
+	}
+	return kvp_first_error_raise(&failure);
+}
+
+int kvp_compress_if_due(struct kvp_seq *seq)
+{
+	struct kvp_policy *policy = seq->policy;
+	struct kvp_list passes;
+
+	if (!policy)
+		return 0;
+	policy->history.deferred = false;
+	if (policy->history.compressed_at == seq->nr_tokens)
+		return 0;
+	/* By rank, distances must stay within the budget even while the prompt goes on. */
+	if (seq->nr_tokens < policy->history.expected_end &&
+	    policy->spec.positions != KVP_POSITIONS_RANK)
+		return 0;
+	kvp_list_init(&passes);
+	kvp_compress_enlist(seq, &passes);
+	return kvp_compress(seq->pager, &passes);
+}
+
+int kvp_seq_compress(struct kvp_seq *seq)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	err = kvp_seq_check_between_steps(seq, "compress");
+	return kvp_seq_leave(seq, err ? err : kvp_compress_if_due(seq));
+}

@@ -1,0 +1,138 @@
+/*
+ * parts.h - the scorers and rules that presets are made of.
+ *
+ * They run with the sequence's turn and without the lock, and never touch a frame.
+ */
+#ifndef KVP_PAGER_POLICY_PARTS_H
+#define KVP_PAGER_POLICY_PARTS_H
+
+#include "base/order.h"
+#include "pager/policy/policy.h"
+
+/* ---- Scorers ---- */
+
+/* What one query paid to one table. */
+struct kvp_sight {
+	struct kvp_table *table;
+	const struct kvp_spec *spec;
+	const struct kvp_history *history;
+	uint32_t layer;
+	uint32_t position;
+	uint32_t nr_rows;
+	uint32_t nr_slots;
+	float *weights; /* [nr_rows][nr_slots]; the scorer may overwrite them */
+	struct kvp_rows output; /* [1][nr_rows][value_dim] */
+};
+
+struct kvp_scorer_ops {
+	void (*observe)(const struct kvp_sight *sight);
+	/* The rest are optional. The state of a slot, for @group query heads. Default: 1. */
+	uint32_t (*nr_words)(const struct kvp_spec *spec, uint32_t group);
+	/* The state of a head: a multiple of four bytes, which start as zeros. Default: none. */
+	uint32_t (*head_bytes)(const struct kvp_layout *layout);
+	/* The position from which it observes the open step's queries. Default: all. */
+	uint32_t (*first_observed)(const struct kvp_seq *seq);
+	void (*arrive)(struct kvp_table *table, uint32_t slot, const struct kvp_arrival *arrival);
+	/* Default: the first word, as a float. */
+	float (*score)(const struct kvp_table *table, uint32_t slot);
+};
+
+/* One key or query that is not finite spoils a whole row of weights, which then counts as 0. */
+static inline float kvp_weight(float weight)
+{
+	weight = weight > 0 ? weight : 0;
+	return weight < 1 ? weight : 1;
+}
+
+/* Leaves the mean over the rows in the first. */
+const float *kvp_sight_mean(const struct kvp_sight *sight);
+
+extern const struct kvp_scorer_ops kvp_scorer_sum; /* H2O */
+extern const struct kvp_scorer_ops kvp_scorer_window; /* SnapKV */
+extern const struct kvp_scorer_ops kvp_scorer_last; /* TOVA */
+extern const struct kvp_scorer_ops kvp_scorer_hits; /* Scissorhands */
+extern const struct kvp_scorer_ops kvp_scorer_cascade;
+extern const struct kvp_scorer_ops kvp_scorer_recovery; /* FastGen */
+extern const struct kvp_scorer_ops kvp_scorer_saliency; /* ZipCache */
+extern const struct kvp_scorer_ops kvp_scorer_influence; /* ours */
+
+/* ---- What rules work with ---- */
+
+/* Scratch with room for one table's slots or, if the policy spans a layer, for all of those. */
+struct kvp_workspace {
+	uint64_t *picks;
+	uint64_t *keys;
+	float *scores;
+	uint8_t *wishes; /* of one table */
+	void *staging;
+};
+
+/* Leaves the table's tokens in @picks by rising position. Uses the workspace's keys. */
+uint32_t kvp_pass_list(const struct kvp_pass *pass, const struct kvp_table *table, uint64_t *picks);
+
+void kvp_pass_evict(struct kvp_pass *pass, struct kvp_table *table, uint32_t slot);
+
+/* The wishes for @table, with none made yet. */
+uint8_t *kvp_pass_wishes(const struct kvp_pass *pass, const struct kvp_table *table);
+
+/* Orders tokens by score, and the older first among equals. */
+static inline uint64_t kvp_rank_key(float score, uint32_t position)
+{
+	return (uint64_t)kvp_float_order(score) << 32 | position;
+}
+
+/* ---- Budget rules ---- */
+
+static inline uint32_t kvp_spec_recent(const struct kvp_spec *spec, uint32_t budget)
+{
+	return spec->recent == KVP_HALF_BUDGET ? kvp_excess(budget, spec->sinks) / 2 : spec->recent;
+}
+
+/* The tokens that each head of @layer may keep, on average. */
+uint32_t kvp_layer_budget(const struct kvp_pass *pass, const struct kvp_layer *layer);
+
+/* What a page of @format adds to the footprint. */
+uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format);
+
+/* What ratio= allows the footprint now; 0 without one. */
+uint64_t kvp_ratio_bytes(const struct kvp_seq *seq);
+
+/* The largest budget that is likely to fit @target_bytes, and the least that a ratio leaves. */
+uint32_t kvp_budget_within(const struct kvp_seq *seq, uint64_t target_bytes);
+uint32_t kvp_least_budget(const struct kvp_seq *seq);
+
+/* ---- Eviction and precision rules: see struct kvp_preset ---- */
+
+#define KVP_MAX_RINGS 16
+
+void kvp_evict_lowest(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
+void kvp_evict_cascade(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
+void kvp_evict_fastgen(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
+
+/* Lists the tokens that are as they were appended, but for sinks and the residual window. */
+uint32_t kvp_list_quantizable(const struct kvp_pass *pass, const struct kvp_table *table,
+			      uint32_t nr_sinks);
+uint32_t kvp_count_fresh(const struct kvp_table *table);
+
+bool kvp_wish_uniform(struct kvp_pass *pass, struct kvp_table *table);
+bool kvp_wish_kivi(struct kvp_pass *pass, struct kvp_table *table);
+bool kvp_wish_salient(struct kvp_pass *pass, struct kvp_table *table);
+
+/* ---- "auto" ---- */
+
+struct kvp_rung {
+	enum kvp_code keys;
+	enum kvp_code values;
+};
+
+/* Below the tables' own format; ends with zeros. */
+extern const struct kvp_rung kvp_auto_rungs[];
+
+/* The footprint, with a page in every table for the tokens to come; and the least it can be. */
+uint64_t kvp_auto_footprint(const struct kvp_seq *seq);
+uint64_t kvp_auto_floor(const struct kvp_seq *seq);
+
+int kvp_auto_prepare(struct kvp_pass *pass);
+bool kvp_auto_wish(struct kvp_pass *pass, struct kvp_table *table);
+
+#endif

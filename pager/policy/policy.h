@@ -1,0 +1,91 @@
+/* policy.h - the state of a sequence whose policy is lossy. It belongs to the holder of the turn.
+ */
+#ifndef KVP_PAGER_POLICY_POLICY_H
+#define KVP_PAGER_POLICY_POLICY_H
+
+#include "pager/policy/spec.h"
+
+/* Lengths and positions that a fork inherits. */
+struct kvp_history {
+	/* A span is what policies take for a prompt: a step, or all that were announced as one. */
+	uint32_t span_start;
+	uint32_t span_end;
+	uint32_t expected_end; /* of an announced prompt, or 0 */
+	uint32_t step_start; /* of the latest committed step, */
+	uint32_t span_tokens; /* and its span so far */
+	uint32_t compressed_at;
+	uint32_t squeezed_at; /* for want of RAM */
+	uint32_t evicted_at; /* a shorter sequence would have held tokens that are gone */
+	uint32_t lowest_evicted; /* KVP_NO_TOKEN if none is */
+	uint32_t budget_cut; /* tokens by which the estimate for a ratio proved too high */
+	uint32_t mark; /* the preset's own */
+	bool deferred; /* the caller may yet truncate the latest step */
+};
+
+struct kvp_workspace;
+
+/* One compression of one sequence. It runs in rounds, until the target is met. */
+struct kvp_pass {
+	struct kvp_seq *seq;
+	const struct kvp_spec *spec;
+	struct kvp_history *history;
+	struct kvp_workspace *workspace;
+	struct kvp_list link; /* among those that run together */
+	uint64_t target_bytes; /* for the footprint; 0: none */
+	uint32_t round;
+	uint32_t budget; /* mean tokens for each head */
+	uint64_t nr_evicted;
+	bool may_evict;
+	bool active; /* in this round */
+	uint32_t spare_share; /* as in struct kvp_repack */
+	bool changed; /* pages came or went */
+	int err;
+
+	/* For "auto": the loss that a byte is worth, and the bytes that rounding has left to save.
+	 */
+	float price;
+	float owed_bytes;
+};
+
+/* Under the lock, while pressure is being weighed. */
+struct kvp_standing {
+	uint64_t footprint_bytes;
+	uint64_t floor_bytes;
+};
+
+struct kvp_policy {
+	struct kvp_spec spec;
+	struct kvp_history history;
+	struct kvp_pass pass;
+	struct kvp_standing standing;
+	uint64_t len_bytes;
+	struct kvp_ledger ledgers[]; /* one for each stream; their heads' state follows */
+};
+
+static inline uint32_t kvp_step_end(const struct kvp_seq *seq)
+{
+	return seq->nr_tokens + seq->step_tokens;
+}
+
+/* These need the lock. Enrolling, before admission, makes the plan allow for a sequence's formats.
+ */
+int kvp_policy_enrol(struct kvp_model *model, const struct kvp_spec *spec);
+void kvp_policy_withdraw(struct kvp_model *model, const struct kvp_spec *spec);
+uint64_t kvp_policy_bytes(const struct kvp_model *model, const struct kvp_spec *spec);
+
+/* To an empty sequence. Detaching also withdraws. */
+int kvp_policy_attach(struct kvp_seq *seq, const struct kvp_spec *spec);
+void kvp_policy_detach(struct kvp_seq *seq);
+
+/* A step has begun, or is about to be committed. */
+void kvp_policy_begin(struct kvp_seq *seq);
+void kvp_policy_commit(struct kvp_seq *seq);
+
+int kvp_policy_check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens);
+
+/* The tables have been truncated. */
+void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens);
+
+float kvp_policy_score(const struct kvp_table *table, uint32_t slot);
+
+#endif

@@ -1,0 +1,89 @@
+/* presets.c - the built-in policies, as compositions of shared parts. */
+#include "pager/policy/parts.h"
+
+#define EVICTS (KVP_POLICY_LOSSY | KVP_POLICY_EVICTS)
+#define BUDGETED (EVICTS | KVP_POLICY_TAKES_BUDGET | KVP_POLICY_TAKES_RATIO)
+
+#define RANKED(preset_name, preset_scorer, preset_defaults, ...) \
+	{ \
+		.name = (preset_name), .traits = BUDGETED, .defaults = (preset_defaults), \
+		.scorer = (preset_scorer), .evict = kvp_evict_lowest, .wish = kvp_wish_uniform, \
+		__VA_ARGS__ \
+	}
+
+#define ADAPTIVE "window=32,pool=max,width=7,stride=32,alpha=0.2"
+#define PYRAMID "beta=20,schedule=paper"
+
+static const struct kvp_preset presets[] = {
+	{ .name = "exact", .defaults = "" },
+	{
+		.name = "auto",
+		.traits = EVICTS | KVP_POLICY_TAKES_RATIO,
+		.defaults = "",
+		.scorer = &kvp_scorer_influence,
+		.prepare = kvp_auto_prepare,
+		.wish = kvp_auto_wish,
+		.has_ladder = true,
+	},
+	{ .name = "keep",
+	  .traits = KVP_POLICY_LOSSY,
+	  .defaults = "sinks=0",
+	  .wish = kvp_wish_uniform },
+	{
+		.name = "streaming",
+		.traits = BUDGETED | KVP_POLICY_USES_ROPE,
+		.defaults = "sinks=4,positions=rank",
+		.evict = kvp_evict_lowest,
+		.wish = kvp_wish_uniform,
+	},
+	RANKED("h2o", &kvp_scorer_sum, "recent=half", ),
+	RANKED("tova", &kvp_scorer_last, "recent=0", .scores_by_layer = true),
+	RANKED("snapkv", &kvp_scorer_window, "window=32,pool=avg,width=5,stride=32", ),
+	RANKED("pyramidkv", &kvp_scorer_window, "window=8,pool=max,width=7,stride=32," PYRAMID, ),
+	RANKED("ada-snapkv", &kvp_scorer_window, ADAPTIVE, ),
+	RANKED("ada-pyramid", &kvp_scorer_window, ADAPTIVE "," PYRAMID, ),
+	RANKED("scissorhands", &kvp_scorer_hits, "window=400,recent=10,drop=0.5,growth=0.5", ),
+	{
+		.name = "cascade",
+		.traits = BUDGETED | KVP_POLICY_USES_ROPE,
+		.defaults = "sinks=64,rings=4,gamma=0.9999,positions=rank",
+		.scorer = &kvp_scorer_cascade,
+		.evict = kvp_evict_cascade,
+		.wish = kvp_wish_uniform,
+	},
+	{
+		.name = "fastgen",
+		.traits = EVICTS | KVP_POLICY_NEEDS_CLASSES,
+		.defaults = "recovery=0.95,heavy=0.3,local=0.3",
+		.scorer = &kvp_scorer_recovery,
+		.evict = kvp_evict_fastgen,
+		.wish = kvp_wish_uniform,
+	},
+	{
+		.name = "zipcache",
+		.traits = KVP_POLICY_LOSSY,
+		.defaults = "salient=0.6,probes=0.1,segment=160,quant=int4,residual=0,sinks=0",
+		.scorer = &kvp_scorer_saliency,
+		.wish = kvp_wish_salient,
+		.scheme = KVP_SCHEME_RANGED,
+	},
+	{
+		.name = "kivi",
+		.traits = KVP_POLICY_LOSSY,
+		.defaults = "quant=int2,residual=128",
+		.wish = kvp_wish_kivi,
+		.scheme = KVP_SCHEME_RANGED_32,
+	},
+	RANKED("custom", NULL,
+	       "scorer=,sinks=4,recent=32,window=32,pool=avg,width=1,stride=1,alpha=1,beta=1", ),
+};
+
+const struct kvp_preset *kvp_preset(uint32_t index)
+{
+	return index < ARRAY_SIZE(presets) ? &presets[index] : NULL;
+}
+
+const char *kvp_policy_name(uint32_t index)
+{
+	return kvp_preset(index) ? kvp_preset(index)->name : NULL;
+}

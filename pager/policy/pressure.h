@@ -1,0 +1,15 @@
+/* pressure.h - compress sequences because RAM is running short. */
+#ifndef KVP_PAGER_POLICY_PRESSURE_H
+#define KVP_PAGER_POLICY_PRESSURE_H
+
+#include "pager/budget.h"
+
+/*
+ * Before @demand is admitted: if RAM would be nearly full, compresses the
+ * sequences that are between steps and allow it. @own is the one whose turn the
+ * caller has, or NULL. Returns whether it did; it may then have slept.
+ */
+bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
+			  const struct kvp_demand *demand);
+
+#endif

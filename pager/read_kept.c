@@ -1,0 +1,182 @@
+/* read_kept.c - read back what a lossy policy has kept. */
+#include "pager/read_kept.h"
+
+#include "base/order.h"
+#include "pager/abi.h"
+#include "pager/budget.h"
+#include "pager/gather.h"
+#include "pager/policy/policy.h"
+
+/* One table's tokens by rising position. While it is open, the lock is dropped. */
+struct listing {
+	struct kvp_table *table;
+	struct kvp_scratch scratch;
+	struct kvp_staging staging;
+	uint64_t *picks;
+	uint32_t nr_picks;
+};
+
+static int open_listing(struct listing *listing, struct kvp_table *table,
+			const struct kvp_layout *layout)
+{
+	uint64_t picks_bytes = kvp_round_up((table->nr_slots + UINT64_C(1)) * sizeof(uint64_t), 64);
+	struct kvp_pager *pager = table->seq->pager;
+	int err = kvp_scratch_get(pager, 2 * picks_bytes + kvp_staging_bytes(layout),
+				  &listing->scratch);
+	char *memory;
+
+	if (err)
+		return err;
+	pthread_mutex_unlock(&pager->lock);
+	memory = listing->scratch.data;
+	listing->table = table;
+	listing->picks = (void *)memory;
+	listing->staging = kvp_staging_at(memory + 2 * picks_bytes, layout);
+	listing->nr_picks = kvp_pick_all(table, listing->picks);
+	kvp_sort(listing->picks, (void *)(memory + picks_bytes), listing->nr_picks);
+	return 0;
+}
+
+static void close_listing(const struct listing *listing)
+{
+	struct kvp_pager *pager = listing->table->seq->pager;
+
+	pthread_mutex_lock(&pager->lock);
+	kvp_scratch_put(pager, &listing->scratch);
+}
+
+static void put_rows(struct kvp_rows to, uint32_t first, uint32_t head, const float *from,
+		     uint32_t nr_rows, uint32_t dim)
+{
+	for (uint32_t row = 0; to.data && row < nr_rows; row++)
+		kvp_convert(kvp_rows_at(to, first + row, head).data, to.format,
+			    from + (size_t)row * dim, KVP_FORMAT_F32, dim);
+}
+
+static int check_kept(const struct kvp_table *table, uint32_t head, uint32_t first,
+		      uint32_t nr_tokens)
+{
+	uint32_t nr_kept = 0;
+
+	for (uint32_t slot = 0; slot < table->nr_slots; slot++)
+		nr_kept += table->ledger->positions[slot] - first < nr_tokens;
+	if (nr_kept < nr_tokens)
+		return kvp_fail(
+			-ERANGE,
+			"cannot read %u tokens from position %u: head %u has evicted %u of them",
+			nr_tokens, first, head, nr_tokens - nr_kept);
+	return 0;
+}
+
+int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
+		  uint32_t nr_tokens, struct kvp_rows keys, struct kvp_rows values)
+{
+	struct kvp_table *tables = &seq->tables[layer->first_stream];
+	const struct kvp_layout *layout = &layer->layout;
+	int err = 0;
+
+	for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++)
+		err = check_kept(&tables[head], head, first, nr_tokens);
+	for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++) {
+		const struct kvp_staging *staging;
+		struct listing listing;
+		const uint64_t *picks;
+
+		err = open_listing(&listing, &tables[head], layout);
+		if (err)
+			break;
+		staging = &listing.staging;
+		for (picks = listing.picks; kvp_pick_position(*picks) < first;)
+			picks++;
+		for (uint32_t done = 0; !err && done < nr_tokens; done += layout->page_tokens) {
+			uint32_t nr_rows = kvp_min(nr_tokens - done, layout->page_tokens);
+
+			err = kvp_gather_rows(listing.table, picks + done, nr_rows, staging->page,
+					      staging->keys, staging->values);
+			if (err)
+				break;
+			put_rows(keys, done, head, staging->keys, nr_rows, layout->key_dim);
+			put_rows(values, done, head, staging->values, nr_rows, layout->value_dim);
+		}
+		close_listing(&listing);
+	}
+	return err;
+}
+
+static uint32_t shift_of(const struct kvp_table *table, uint64_t pick)
+{
+	return table->ledger && table->ledger->has_shifts ?
+		       table->ledger->shifts[kvp_pick_slot(pick)] :
+		       0;
+}
+
+/* Needs the lock, for the tier. */
+static struct kvp_kept_token describe(const struct kvp_table *table, uint64_t pick)
+{
+	uint32_t index = kvp_pick_slot(pick) / kvp_page_tokens(table);
+	uint8_t format = table->refs[index].format;
+
+	return (struct kvp_kept_token){
+		.position = kvp_pick_position(pick),
+		.shift = shift_of(table, pick),
+		.score = table->ledger ? kvp_policy_score(table, kvp_pick_slot(pick)) : 0,
+		.key_bits = kvp_code_bits(kvp_format_keys(format), kvp_format_type(format)),
+		.value_bits = kvp_code_bits(kvp_format_values(format), kvp_format_type(format)),
+		.tier = kvp_entry_is_kept(kvp_entry_state(table, index)) ? KVP_TIER_RAM :
+									   KVP_TIER_DISK,
+	};
+}
+
+static int read_head(struct kvp_table *table, const struct kvp_layer *layer,
+		     struct kvp_kept_token *tokens, float *keys, float *values)
+{
+	struct listing listing;
+	int err = open_listing(&listing, table, &layer->layout);
+
+	if (err)
+		return err;
+	pthread_mutex_lock(&table->seq->pager->lock);
+	for (uint32_t i = 0; tokens && i < listing.nr_picks; i++)
+		tokens[i] = describe(table, listing.picks[i]);
+	pthread_mutex_unlock(&table->seq->pager->lock);
+	if (keys || values)
+		err = kvp_gather_rows(table, listing.picks, listing.nr_picks, listing.staging.page,
+				      keys, values);
+	for (uint32_t i = 0; !err && keys && i < listing.nr_picks; i++)
+		if (shift_of(table, listing.picks[i]))
+			kvp_rope_shift(layer->rope, keys + (size_t)i * layer->layout.key_dim,
+				       shift_of(table, listing.picks[i]));
+	close_listing(&listing);
+	return err;
+}
+
+int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32_t capacity,
+		      struct kvp_kept_token *tokens, float *keys, float *values,
+		      uint32_t *nr_tokens)
+{
+	const struct kvp_layer *layer;
+	struct kvp_table *table;
+	int err = kvp_abi_require(nr_tokens, "nr_tokens");
+
+	if (!err)
+		err = kvp_seq_enter(seq);
+	if (err)
+		return err;
+	err = kvp_model_layer(seq->model, index, &layer);
+	if (!err && head >= layer->nr_kv_heads)
+		err = kvp_fail(-EINVAL, "there is no head %u among the %u KV heads of layer %u",
+			       head, layer->nr_kv_heads, index);
+	if (!err)
+		err = kvp_seq_check_intact(seq);
+	if (err)
+		return kvp_seq_leave(seq, err);
+
+	table = &seq->tables[layer->first_stream + head];
+	*nr_tokens = kvp_table_kept_tokens(table);
+	if (!tokens && !keys && !values)
+		return kvp_seq_leave(seq, 0);
+	if (*nr_tokens > capacity)
+		err = kvp_fail(-ERANGE, "the head holds %u tokens, but there is room for %u",
+			       *nr_tokens, capacity);
+	return kvp_seq_leave(seq, err ? err : read_head(table, layer, tokens, keys, values));
+}
