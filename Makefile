@@ -4,7 +4,7 @@
 # make test-asan     the same under ASan and UBSan; test-tsan: under TSan
 # make run-model     a real model with most of its KV cache on disk
 # make test-engines  the Python suites
-# make bench         every speed ratio beside its peer
+# make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
 # make lint          formatters, linters and the type checker
 
 BUILD ?= build
@@ -102,7 +102,7 @@ test-engines: python-package
 
 bench: python-package
 	@$(SUBMAKE) all
-	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap
+	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap $(if $(GGML),--ggml $(GGML))
 	$(VENV)/bin/python -m kvpager bench
 
 lint: lint-c lint-python

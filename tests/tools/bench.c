@@ -33,6 +33,17 @@ START_TEST(test_streaming_is_measured_on_the_given_disk)
 }
 END_TEST
 
+START_TEST(test_lossy_policies_have_rows)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only 4k/f16");
+	assert_contains(child.out, "quantized int4 4k/f16");
+	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only snapkv");
+	assert_contains(child.out, "attention alone");
+}
+END_TEST
+
 START_TEST(test_bad_usage_names_the_choices)
 {
 	struct kvp_child child = { 0 };
@@ -41,6 +52,8 @@ START_TEST(test_bad_usage_names_the_choices)
 	assert_contains(child.err, "needs --disk");
 	kvp_child_run(&child, 2, "bench --working-set 1M --kernel neon");
 	assert_contains(child.err, "auto, scalar or avx2");
+	kvp_child_run(&child, 2, "bench --only ggml --ggml DIR");
+	assert_contains(child.err, "cannot load ggml");
 }
 END_TEST
 
@@ -50,6 +63,7 @@ TCase *kvp_bench_case(void)
 
 	tcase_add_test(tcase, test_rows_name_their_baseline_ratio_and_target);
 	tcase_add_test(tcase, test_streaming_is_measured_on_the_given_disk);
+	tcase_add_test(tcase, test_lossy_policies_have_rows);
 	tcase_add_test(tcase, test_bad_usage_names_the_choices);
 	return tcase;
 }

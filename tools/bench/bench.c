@@ -10,6 +10,15 @@
 #include "tools/options.h"
 #include "tools/text.h"
 
+struct kvp_config kvp_bench_ample_config(const struct kvp_bench *bench, uint32_t nr_threads)
+{
+	struct kvp_config config =
+		KVP_INIT(kvp_config, .nr_threads = nr_threads, .kernel = bench->config.kernel,
+			 .ram_bytes = 2 * bench->config.working_set_bytes + GIB);
+
+	return config;
+}
+
 static void print_table(const struct kvp_bench *bench)
 {
 	printf("%-28s %6s  %-22s %6s %6s %6s\n", "work", "GB/s", "baseline", "GB/s", "ratio",
@@ -54,6 +63,8 @@ int kvp_bench_main(int argc, char **argv)
 		  .string = &config->only },
 		{ "disk", "DIR", "also measure streaming from this folder's disk",
 		  .string = &config->disk_dir },
+		{ "ggml", "DIR", "also race the libggml-cpu.so in this folder",
+		  .string = &config->ggml_dir },
 		{ "kernel", "NAME", "attention kernel: auto, scalar or avx2",
 		  .string = &config->kernel },
 		{ "rounds", "N", "bursts of each contender", .count = &config->nr_rounds, .min = 1,
@@ -70,6 +81,10 @@ int kvp_bench_main(int argc, char **argv)
 		return status;
 	err = kvp_bench_decode(&bench);
 	if (!err)
+		err = kvp_bench_quantized(&bench);
+	if (!err)
+		err = kvp_bench_scoring(&bench);
+	if (!err)
 		err = kvp_bench_streaming(&bench);
 	if (err == -EINVAL)
 		return kvp_usage_error("bench", "%s", kvp_last_error());
@@ -80,7 +95,8 @@ int kvp_bench_main(int argc, char **argv)
 	if (!bench.nr_rows)
 		return kvp_usage_error("bench",
 				       "no row matches --only; names look like \"decode f16 "
-				       "4k, 1 thread\", and \"exact streaming\" needs --disk");
+				       "4k, 1 thread\" or \"steps exact\"; \"quantized int4 4k / "
+				       "ggml\" needs --ggml, and \"exact streaming\" needs --disk");
 	if (json)
 		return print_json(&bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
 	print_table(&bench);

@@ -5,9 +5,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "pager/kvpager.h"
+
+#define KVP_BURST_BYTES (UINT64_C(128) << 20)
+
 struct kvp_bench_config {
 	const char *kernel;
 	const char *disk_dir; /* NULL: no rows about the disk */
+	const char *ggml_dir; /* NULL: no rows against ggml */
 	const char *only; /* a part of the names of the rows to run; NULL: all */
 	uint64_t working_set_bytes;
 	uint32_t nr_rounds;
@@ -17,12 +22,13 @@ struct kvp_bench_row {
 	char name[64];
 	const char *baseline;
 	double target; /* 0: none */
+	bool by_totals; /* for costs that come seldom, which a median would hide */
 	double ratio; /* above 1 is in our favour */
 	double ours_gb_s;
 	double baseline_gb_s;
 };
 
-#define KVP_BENCH_MAX_ROWS 32
+#define KVP_BENCH_MAX_ROWS 64
 
 struct kvp_bench {
 	struct kvp_bench_config config;
@@ -36,17 +42,26 @@ struct kvp_contender {
 	void *context;
 };
 
+/* The CPU time of all the process's threads, which other processes disturb less than the clock. */
+uint64_t kvp_bench_cpu_ns(void);
+
+/* For a pager whose RAM is never short of the working set. */
+struct kvp_config kvp_bench_ample_config(const struct kvp_bench *bench, uint32_t nr_threads);
+
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row);
 
 /*
  * Alternates bursts of the two and adds @row with the median of the rounds'
- * ratios, which holds still while the machine's speed drifts.
+ * ratios, which holds still while the machine's speed drifts, or with the
+ * ratio of their total times.
  */
 int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct kvp_contender ours,
 		      struct kvp_contender baseline);
 
 /* The groups of rows. Errors are left in kvp_last_error(). */
 int kvp_bench_decode(struct kvp_bench *bench);
+int kvp_bench_quantized(struct kvp_bench *bench);
+int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
 
 #endif

@@ -3,9 +3,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/error.h"
 #include "tools/bench/bench.h"
+
+uint64_t kvp_bench_cpu_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
+	return (uint64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
 
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row)
 {
@@ -23,6 +32,16 @@ static double median(double *values, uint32_t count)
 {
 	qsort(values, count, sizeof(*values), by_value);
 	return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
+/* The speed over all the bursts, which are of one size. */
+static double overall(double *speeds, uint32_t count)
+{
+	double time = 0;
+
+	for (uint32_t i = 0; i < count; i++)
+		time += 1 / speeds[i];
+	return count / time;
 }
 
 static int measure(struct kvp_contender contender, double *gb_s)
@@ -59,9 +78,10 @@ int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct 
 	if (!err) {
 		for (uint32_t round = 0; round < nr_rounds; round++)
 			ratios[round] = speeds[0][round] / speeds[1][round];
-		row.ratio = median(ratios, nr_rounds);
-		row.ours_gb_s = median(speeds[0], nr_rounds);
-		row.baseline_gb_s = median(speeds[1], nr_rounds);
+		row.ours_gb_s = (row.by_totals ? overall : median)(speeds[0], nr_rounds);
+		row.baseline_gb_s = (row.by_totals ? overall : median)(speeds[1], nr_rounds);
+		row.ratio = row.by_totals ? row.ours_gb_s / row.baseline_gb_s :
+					    median(ratios, nr_rounds);
 		bench->rows[bench->nr_rows++] = row;
 	}
 	free(samples);

@@ -56,9 +56,8 @@ static int run_shape(struct kvp_bench *bench, struct kvp_memory_reader *memory,
 		     enum kvp_dtype dtype, uint32_t nr_tokens)
 {
 	uint64_t total_bytes = bench->config.working_set_bytes;
-	struct kvp_config config =
-		KVP_INIT(kvp_config, .nr_threads = MAX_THREADS, .kernel = bench->config.kernel,
-			 .ram_bytes = 2 * total_bytes + GIB);
+	struct kvp_config config = kvp_bench_ample_config(bench, MAX_THREADS);
+	struct kvp_decoder_spec spec = { dtype, NULL, 1, nr_tokens, total_bytes, kvp_now_ns };
 	struct kvp_decoder decoder = { 0 };
 	int err = 0;
 
@@ -73,7 +72,7 @@ static int run_shape(struct kvp_bench *bench, struct kvp_memory_reader *memory,
 		if (!memory->buffer)
 			err = kvp_memory_open(memory, total_bytes, MAX_THREADS);
 		if (!err && !decoder.pager)
-			err = kvp_decoder_open(&decoder, &config, dtype, nr_tokens, total_bytes);
+			err = kvp_decoder_open(&decoder, &config, &spec);
 		if (!err)
 			err = run_variant(bench, row, (struct decode_run){ &decoder, &variants[i] },
 					  memory);

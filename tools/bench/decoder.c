@@ -11,106 +11,149 @@
 
 #define CHUNK_TOKENS 512
 #define CHUNK_ELEMENTS ((size_t)CHUNK_TOKENS * KVP_DECODER_KV_HEADS * KVP_DECODER_DIM)
+#define QUERY_ELEMENTS ((size_t)KVP_DECODER_Q_HEADS * KVP_DECODER_DIM)
+/* Of a chunk's queries. Enough to give every token a score; all would take minutes. */
+#define MAX_QUERIES 4
 
-/* Unit variance, so that logits spread as they do for normalized queries and keys. */
-static void fill_random(uint16_t *values, size_t count, enum kvp_dtype dtype, uint64_t *state)
+void kvp_decoder_noise(void *to, enum kvp_dtype dtype, size_t count, uint64_t *state)
 {
 	for (size_t i = 0; i < count; i++) {
 		float value = 3.4641f * (float)(kvp_random_unit(state) - 0.5);
 
-		values[i] = dtype == KVP_F16 ? kvp_float_to_f16(value) : kvp_float_to_bf16(value);
+		if (dtype == KVP_F32)
+			((float *)to)[i] = value;
+		else
+			((uint16_t *)to)[i] = dtype == KVP_F16 ? kvp_float_to_f16(value) :
+								 kvp_float_to_bf16(value);
 	}
 }
 
-/* Each chunk is a window of @noise, at a random offset. */
-static int fill_seq(struct kvp_seq *seq, uint32_t nr_tokens, uint16_t *noise, uint64_t *state)
+static struct kvp_tensor some_noise(struct kvp_decoder *decoder)
+{
+	size_t offset = kvp_random_below(&decoder->state, CHUNK_ELEMENTS);
+
+	return (struct kvp_tensor){ .data = decoder->noise + offset };
+}
+
+static struct kvp_attend_item item_for(struct kvp_decoder *decoder, struct kvp_seq *seq,
+				       uint32_t nr_queries)
+{
+	struct kvp_attend_item item =
+		KVP_INIT(kvp_attend_item, .nr_queries = nr_queries, .seq = seq,
+			 .queries = some_noise(decoder), .output.data = decoder->output);
+
+	return item;
+}
+
+static int attend(struct kvp_decoder *decoder, struct kvp_seq *seq, uint32_t layer,
+		  uint32_t nr_queries)
+{
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
+	struct kvp_attend_item item = item_for(decoder, seq, nr_queries);
+
+	return kvp_attend(&call, &item, 1);
+}
+
+int kvp_decoder_step(struct kvp_decoder *decoder, struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	uint32_t nr_queries = 1;
+	int err = kvp_step_begin(seq, nr_tokens, NULL);
+
+	if (!err && nr_tokens > 1)
+		err = kvp_step_observed_queries(seq, &nr_queries);
+	for (uint32_t layer = 0; !err && layer < decoder->spec.nr_layers; layer++) {
+		struct kvp_tensor keys = some_noise(decoder), values = some_noise(decoder);
+
+		err = kvp_seq_append(seq, layer, nr_tokens, &keys, &values);
+		if (!err && nr_queries)
+			err = attend(decoder, seq, layer, kvp_min(nr_queries, MAX_QUERIES));
+	}
+	return err ? err : kvp_step_commit(seq);
+}
+
+int kvp_decoder_look(struct kvp_decoder *decoder, struct kvp_seq *seq)
 {
 	int err = 0;
 
-	for (uint32_t done = 0; !err && done < nr_tokens; done += CHUNK_TOKENS) {
-		struct kvp_tensor keys = { .data = noise +
-						   kvp_random_below(state, CHUNK_ELEMENTS) };
-		struct kvp_tensor values = { .data = noise +
-						     kvp_random_below(state, CHUNK_ELEMENTS) };
-
-		err = kvp_step_begin(seq, CHUNK_TOKENS, NULL);
-		if (!err)
-			err = kvp_seq_append(seq, 0, CHUNK_TOKENS, &keys, &values);
-		if (!err)
-			err = kvp_step_commit(seq);
-	}
+	for (uint32_t layer = 0; !err && layer < decoder->spec.nr_layers; layer++)
+		err = attend(decoder, seq, layer, 1);
 	return err;
 }
 
-static int fill_all(struct kvp_decoder *decoder, enum kvp_dtype dtype, uint16_t *noise)
+static int add_seq(struct kvp_decoder *decoder, struct kvp_model *model, struct kvp_seq **seq)
 {
+	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = decoder->spec.policy);
+	int err = kvp_seq_create(model, &options, seq);
+
+	if (!err)
+		err = kvp_seq_expect_prompt(*seq, decoder->spec.nr_tokens);
+	for (uint32_t done = 0; !err && done < decoder->spec.nr_tokens; done += CHUNK_TOKENS)
+		err = kvp_decoder_step(decoder, *seq, CHUNK_TOKENS);
+	return err;
+}
+
+static int fill_all(struct kvp_decoder *decoder)
+{
+	const struct kvp_decoder_spec *spec = &decoder->spec;
 	struct kvp_layer_desc layer =
 		KVP_INIT(kvp_layer_desc, .nr_q_heads = KVP_DECODER_Q_HEADS,
 			 .nr_kv_heads = KVP_DECODER_KV_HEADS, .key_dim = KVP_DECODER_DIM);
 	struct kvp_model_desc desc =
-		KVP_INIT(kvp_model_desc, .dtype = dtype, .nr_layers = 1, .layers = &layer);
+		KVP_INIT(kvp_model_desc, .dtype = spec->dtype, .nr_layers = spec->nr_layers,
+			 .layers = &layer, .nr_layer_descs = 1);
 	struct kvp_model *model;
-	uint64_t state = 0;
 	int err = kvp_model_create(decoder->pager, &desc, &model);
 
-	fill_random(noise, 2 * CHUNK_ELEMENTS, dtype, &state);
-	fill_random(decoder->queries, ARRAY_SIZE(decoder->queries), dtype, &state);
-	for (uint32_t i = 0; !err && i < decoder->nr_seqs; i++) {
-		err = kvp_seq_create(model, NULL, &decoder->seqs[i]);
-		if (!err)
-			err = fill_seq(decoder->seqs[i], decoder->nr_tokens, noise, &state);
-	}
+	kvp_decoder_noise(decoder->noise, spec->dtype, 2 * CHUNK_ELEMENTS, &decoder->state);
+	for (uint32_t i = 0; !err && i < decoder->nr_seqs; i++)
+		err = add_seq(decoder, model, &decoder->seqs[i]);
 	return err;
 }
 
 int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *config,
-		     enum kvp_dtype dtype, uint32_t nr_tokens, uint64_t total_bytes)
+		     const struct kvp_decoder_spec *spec)
 {
-	uint16_t *noise = malloc(2 * CHUNK_ELEMENTS * sizeof(*noise));
 	int err;
 
 	*decoder = (struct kvp_decoder){
-		.nr_seqs = kvp_div_up(total_bytes, nr_tokens * KVP_DECODER_TOKEN_BYTES),
-		.nr_tokens = nr_tokens,
-		.mass = calloc(nr_tokens, KVP_DECODER_KV_HEADS * sizeof(float)),
+		.spec = *spec,
+		.noise = calloc(2 * CHUNK_ELEMENTS, sizeof(uint16_t)),
+		.mass = calloc(spec->nr_tokens, KVP_DECODER_KV_HEADS * sizeof(float)),
+		.output = calloc(MAX_QUERIES * QUERY_ELEMENTS, sizeof(uint16_t)),
 	};
+	decoder->nr_seqs = kvp_div_up(spec->total_bytes, kvp_decoder_seq_bytes(decoder));
 	decoder->seqs = calloc(decoder->nr_seqs, sizeof(*decoder->seqs));
-	if (!noise || !decoder->mass || !decoder->seqs)
-		err = kvp_fail(-ENOMEM, "out of memory for the benchmark");
-	else
-		err = kvp_pager_open(config, &decoder->pager);
-	if (!err)
-		err = fill_all(decoder, dtype, noise);
-	free(noise);
-	return err;
+	if (!decoder->noise || !decoder->mass || !decoder->output || !decoder->seqs)
+		return kvp_fail(-ENOMEM, "out of memory for the benchmark");
+	err = kvp_pager_open(config, &decoder->pager);
+	return err ? err : fill_all(decoder);
 }
 
 void kvp_decoder_close(struct kvp_decoder *decoder)
 {
 	kvp_pager_close(decoder->pager);
 	free(decoder->seqs);
+	free(decoder->noise);
 	free(decoder->mass);
+	free(decoder->output);
 }
 
 int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_decoder_mass mass,
 		    uint64_t least_bytes, uint64_t *bytes, uint64_t *elapsed_ns)
 {
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .nr_threads = nr_threads);
-	struct kvp_attend_item item =
-		KVP_INIT(kvp_attend_item, .nr_queries = 1, .queries.data = decoder->queries,
-			 .output.data = decoder->output,
-			 .page_mass = mass == KVP_MASS_PAGES ? decoder->mass : NULL,
-			 .token_mass = mass == KVP_MASS_TOKENS ? decoder->mass : NULL);
-	uint64_t start_ns = kvp_now_ns();
+	struct kvp_attend_item item = item_for(decoder, NULL, 1);
+	const uint64_t seq_bytes = decoder->spec.nr_tokens * KVP_DECODER_TOKEN_BYTES;
+	uint64_t start_ns = decoder->spec.clock_ns();
 	int err = 0;
 
-	least_bytes = kvp_min(least_bytes,
-			      decoder->nr_seqs * (decoder->nr_tokens * KVP_DECODER_TOKEN_BYTES));
-	for (*bytes = 0; !err && *bytes < least_bytes;
-	     *bytes += decoder->nr_tokens * KVP_DECODER_TOKEN_BYTES) {
+	item.page_mass = mass == KVP_MASS_PAGES ? decoder->mass : NULL;
+	item.token_mass = mass == KVP_MASS_TOKENS ? decoder->mass : NULL;
+	least_bytes = kvp_min(least_bytes, decoder->nr_seqs * seq_bytes);
+	for (*bytes = 0; !err && *bytes < least_bytes; *bytes += seq_bytes) {
 		item.seq = decoder->seqs[decoder->next_seq++ % decoder->nr_seqs];
 		err = kvp_attend(&call, &item, 1);
 	}
-	*elapsed_ns = kvp_now_ns() - start_ns;
+	*elapsed_ns = decoder->spec.clock_ns() - start_ns;
 	return err;
 }

@@ -7,8 +7,7 @@
 #include <stdint.h>
 
 #include "kernels/workers.h"
-
-#define KVP_BURST_BYTES (UINT64_C(128) << 20)
+#include "tools/bench/bench.h"
 
 struct kvp_memory_reader {
 	struct kvp_workers *workers;
