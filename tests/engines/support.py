@@ -1,12 +1,14 @@
 """Tiny random models, and comparisons with transformers' own caches."""
 
+import functools
 import os
 import subprocess
 import sys
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 128
 WINDOW = 24
@@ -67,6 +69,26 @@ def tiny_model(family, attention="eager", dtype=torch.float32, **changes):
     return AutoModelForCausalLM.from_config(
         config, attn_implementation=attention, dtype=dtype
     ).eval()
+
+
+@functools.cache
+def tiny_tokenizer():
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<unk>", "<s>"],
+        limit_alphabet=100,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([real_text()], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>")
+
+
+def save_model(folder, tokenizer, family, **changes):
+    tiny_model(family, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def random_ids(nr_rows, nr_columns, seed=0):

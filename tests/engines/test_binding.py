@@ -16,6 +16,7 @@ STRUCTS = {
     "kvp_model_desc": _abi.ModelDesc,
     "kvp_seq_options": _abi.SeqOptions,
     "kvp_seq_stats": _abi.SeqStats,
+    "kvp_kept_token": _abi.KeptToken,
     "kvp_tensor": _abi.Tensor,
     "kvp_attend_call": _abi.AttendCall,
     "kvp_attend_item": _abi.AttendItem,

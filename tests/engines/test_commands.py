@@ -8,9 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvpager.cli.main import main
 from kvpager.cli.swap_folder import default_swap_folder
-from support import REAL_MODELS, SMALL_RAM, real_text, run_python, tiny_model
+from support import REAL_MODELS, SMALL_RAM, real_text, run_python, save_model
 
 TEMPLATE = "{% for m in messages %}Question: {{ m.content }}\n{% endfor %}Answer:"
 
@@ -20,12 +19,6 @@ def tokenizer():
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODELS[1])
     tokenizer.chat_template = TEMPLATE
     return tokenizer
-
-
-def save_model(folder, tokenizer, family, **changes):
-    tiny_model(family, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -39,21 +32,6 @@ def prompt(tmp_path, monkeypatch):
     path = tmp_path / "prompt.txt"
     path.write_text(real_text()[:8000].strip(), encoding="utf-8")
     return path
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        nr_threads = torch.get_num_threads()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        torch.set_num_threads(nr_threads)
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def expected_ids(folder, tokenizer, text, nr_tokens):
@@ -90,6 +68,15 @@ def test_json_from_standard_input_without_the_template(
     assert result["pages_faulted"] > 0
     assert result["resident_peak_bytes"] <= result["budget_bytes"] < result["logical_bytes"]
     assert not list((tmp_path / "swap").iterdir())
+
+
+def test_generate_says_what_a_lossy_policy_kept(command, folder, prompt):
+    arguments = "generate", "--model", folder, "--prompt-file", prompt, "--max-new-tokens", 3
+    status, out, _ = command(*arguments, "--policy", "fastgen")
+    assert status == 0
+    assert "fastgen kept " in out.splitlines()[-1]
+    result = json.loads(command(*arguments, "--policy", "snapkv:budget=100", "--json")[1])
+    assert 0 < result["cache_kept_tokens"] <= 100 * result["cache_streams"]
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,10 @@ def test_an_interrupted_pass_is_rolled_back(llama, exception, where, nr_cached):
 def test_an_interrupt_between_two_rows_commits_is_rolled_back(llama, monkeypatch):
     ids, cache = random_ids(2, 60), PagedCache(llama)
     logits(llama, ids[:, :30], cache)
-    commit, interrupt = _abi.lib.kvp_step_commit, raise_on_call(KeyboardInterrupt, 1)
-    monkeypatch.setattr(_abi.lib, "kvp_step_commit", lambda seq: interrupt() or commit(seq))
+    commit, interrupt = _abi.lib.kvp_step_commit_deferred, raise_on_call(KeyboardInterrupt, 1)
+    monkeypatch.setattr(
+        _abi.lib, "kvp_step_commit_deferred", lambda seq: interrupt() or commit(seq)
+    )
     with pytest.raises(KeyboardInterrupt):
         logits(llama, random_ids(2, 10, seed=1), cache)
     assert cache.stats()["cache_tokens"] == 60

@@ -16,7 +16,8 @@ from .errors import (
     TokensGoneError,
     UnsupportedError,
 )
-from .pager import Pager, check_policy, parse_size
+from .pager import Pager, parse_size
+from .policy import PolicyTraits, check_policy, policy_names, policy_traits
 
 __version__: str = _lib.kvp_version().decode()
 
@@ -30,8 +31,11 @@ __all__ = [
     "InvalidArgumentError",
     "Pager",
     "PagerError",
+    "PolicyTraits",
     "TokensGoneError",
     "UnsupportedError",
     "check_policy",
     "parse_size",
+    "policy_names",
+    "policy_traits",
 ]

@@ -2,17 +2,32 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
-from .errors import from_errno
+from .errors import InvalidArgumentError, from_errno
 
 F32, F16, BF16 = 1, 2, 3
 LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
+POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
+POLICY_NEEDS_CLASSES, POLICY_USES_ROPE = 16, 32
 SEQ_TRIM_WINDOWS = 1
+TIER_RAM, TIER_DISK = 1, 2
+TOKEN_ORDINARY, TOKEN_SPECIAL, TOKEN_PUNCTUATION = 0, 1, 2
 TOKEN_UNKNOWN = -1
 
 LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
@@ -52,14 +67,19 @@ class Stats(Sized):
             swap_file_bytes sequences pages_spilled pages_faulted pages_read_ahead pages_dropped
             pages_copied pages_migrated pages_quantized tokens_evicted disk_reads disk_read_bytes
             disk_writes disk_written_bytes background_reclaims direct_reclaims steps_refused
-            checksum_errors io_errors io_fallbacks""",
+            checksum_errors io_errors io_fallbacks pages_repacked pages_promoted
+            compressions_failed compress_ns""",
         ),
     )
 
 
 class LayerDesc(Sized):
-    _fields_ = _each(
-        c_uint32, "size nr_q_heads nr_kv_heads key_dim value_dim window shares_back reserved"
+    _fields_ = (
+        *_each(
+            c_uint32, "size nr_q_heads nr_kv_heads key_dim value_dim window shares_back reserved"
+        ),
+        ("rope_frequencies", POINTER(c_float)),
+        *_each(c_uint32, "nr_rope_pairs rope_interleaved"),
     )
 
 
@@ -68,6 +88,8 @@ class ModelDesc(Sized):
         *_each(c_uint32, "size dtype page_tokens nr_layers"),
         ("layers", POINTER(LayerDesc)),
         *_each(c_uint32, "nr_layer_descs reserved"),
+        ("token_classes", c_char_p),
+        ("nr_token_classes", c_uint64),
     )
 
 
@@ -79,6 +101,15 @@ class SeqStats(Sized):
     _fields_ = (
         *_each(c_uint32, "size nr_tokens"),
         *_each(c_uint64, "logical_bytes page_bytes resident_bytes metadata_bytes"),
+        *_each(c_uint64, "footprint_bytes dense_16bit_bytes kept_tokens nr_streams"),
+    )
+
+
+class KeptToken(ctypes.Structure):
+    _fields_ = (
+        *_each(c_uint32, "position shift"),
+        ("score", c_float),
+        *_each(c_uint8, "key_bits value_bits tier reserved"),
     )
 
 
@@ -116,6 +147,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_last_error": (c_char_p,),
     "kvp_size_parse": (c_int, c_char_p, POINTER(c_uint64)),
     "kvp_policy_check": (c_int, c_char_p),
+    "kvp_policy_name": (c_char_p, c_uint32),
+    "kvp_policy_traits": (c_int, c_char_p, POINTER(c_uint32)),
     "kvp_pager_open": (c_int, POINTER(Config), _OUT),
     "kvp_pager_close": (None, c_void_p),
     "kvp_pager_set_budget": (c_int, c_void_p, c_uint64),
@@ -130,7 +163,20 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_step_begin": (c_int, c_void_p, c_uint32, c_void_p),
     "kvp_seq_append": (c_int, c_void_p, c_uint32, c_uint32, POINTER(Tensor), POINTER(Tensor)),
     "kvp_step_commit": (c_int, c_void_p),
+    "kvp_step_commit_deferred": (c_int, c_void_p),
+    "kvp_seq_compress": (c_int, c_void_p),
+    "kvp_seq_expect_prompt": (c_int, c_void_p, c_uint32),
+    "kvp_step_observed_queries": (c_int, c_void_p, POINTER(c_uint32)),
     "kvp_step_abort": (c_int, c_void_p),
+    "kvp_seq_read_head": (
+        c_int,
+        c_void_p,
+        *[c_uint32] * 3,
+        POINTER(KeptToken),
+        c_void_p,
+        c_void_p,
+        POINTER(c_uint32),
+    ),
     "kvp_attend": (c_int, POINTER(AttendCall), POINTER(AttendItem), c_uint32),
 }
 
@@ -151,6 +197,13 @@ def _load() -> ctypes.CDLL:
 
 
 lib = _load()
+
+
+def c_string(text: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise InvalidArgumentError(f"{text!r} contains a NUL character")
+    return encoded
 
 
 def check(status: int) -> None:

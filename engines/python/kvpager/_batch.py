@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 
 from . import _abi
@@ -11,6 +11,15 @@ from ._abi import check, lib
 from ._lifetime import Gate
 from .errors import ClosedError
 from .pager import Pager
+from .policy import PolicyTraits, policy_traits
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Radians per position for each pair of a key's first channels, and how channels pair up."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,15 @@ class LayerShape:
     value_dim: int
     window: int = 0
     shares_back: int = 0
+    rope: Rope | None = None
+
+    def describe(self) -> _abi.LayerDesc:
+        desc = _abi.LayerDesc(**{name: x for name, x in vars(self).items() if name != "rope"})
+        if self.rope:
+            desc.nr_rope_pairs = len(self.rope.frequencies)
+            desc.rope_frequencies = (ctypes.c_float * desc.nr_rope_pairs)(*self.rope.frequencies)
+            desc.rope_interleaved = self.rope.interleaved
+        return desc
 
 
 @dataclass
@@ -31,7 +49,7 @@ class _Model:
 
     pager: Pager
     owns_pager: bool
-    options: _abi.SeqOptions
+    flags: int
     handle: ctypes.c_void_p = field(default_factory=ctypes.c_void_p)
     # An entry for each batch beyond the first. Whoever finds it empty is the last.
     forks: list[None] = field(default_factory=list)
@@ -53,8 +71,10 @@ def _release(model: _Model, owned: list[ctypes.c_void_p]) -> None:
 class Batch:
     """One sequence per row. Call its methods, one thread at a time, inside `with batch.use()`."""
 
-    def __init__(self, model: _Model) -> None:
+    def __init__(self, model: _Model, policy: str) -> None:
         self.seqs: list[int] = []
+        self.policy = policy
+        self.is_lossy = PolicyTraits.LOSSY in policy_traits(policy)
         self.pager = model.pager
         self._model = model
         # Every sequence that was made, listed before it exists, so that no interrupt loses one.
@@ -70,15 +90,17 @@ class Batch:
         *,
         policy: str = "exact",
         flags: int = 0,
+        token_classes: bytes = b"",
         owns_pager: bool = False,
     ) -> "Batch":
         """An empty batch. If it `owns_pager`, the last of its forks to close closes that too."""
-        descs = (_abi.LayerDesc * len(layers))(*(_abi.LayerDesc(**asdict(x)) for x in layers))
+        descs = (_abi.LayerDesc * len(layers))(*(layer.describe() for layer in layers))
         desc = _abi.ModelDesc(dtype=dtype, nr_layers=len(layers), layers=descs)
-        model = _Model(pager, owns_pager, _abi.SeqOptions(flags=flags, policy=policy.encode()))
+        desc.token_classes, desc.nr_token_classes = token_classes or None, len(token_classes)
+        model = _Model(pager, owns_pager, flags)
         with pager._gate:
             check(lib.kvp_model_create(pager._handle, desc, model.handle))
-        return cls(model)
+        return cls(model, policy)
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
@@ -89,12 +111,21 @@ class Batch:
     def closed(self) -> bool:
         return self._gate.closed or self.pager.closed
 
+    @property
+    def trims_windows(self) -> bool:
+        return bool(self._model.flags & _abi.SEQ_TRIM_WINDOWS)
+
     def close(self) -> None:
         self._gate.close()
 
-    def fork(self) -> "Batch":
+    def sibling(self, policy: str) -> "Batch":
+        """An empty batch of the same native model."""
+        child = Batch(self._model, policy)
         self._model.forks.append(None)
-        child = Batch(self._model)
+        return child
+
+    def fork(self) -> "Batch":
+        child = self.sibling(self.policy)
         try:
             child.seqs = [child._make(lib.kvp_seq_fork, seq) for seq in self.seqs]
         except BaseException:
@@ -106,7 +137,8 @@ class Batch:
         """Replaces the rows with `nr_rows` empty ones."""
         self.seqs = []
         self._free_unused()
-        create = lib.kvp_seq_create, self._model.handle, self._model.options
+        options = _abi.SeqOptions(flags=self._model.flags, policy=_abi.c_string(self.policy))
+        create = lib.kvp_seq_create, self._model.handle, options
         self.seqs = [self._make(*create) for _ in range(nr_rows)]
 
     def select(self, rows: Sequence[int]) -> None:
@@ -119,12 +151,18 @@ class Batch:
         finally:
             self._free_unused()
 
+    def take(self, other: "Batch") -> None:
+        """Moves a sibling's rows below this batch's. They keep their own policy."""
+        while other._owned:
+            self._owned.append(other._owned.pop())
+        self.seqs, other.seqs = self.seqs + other.seqs, []
+
     def truncate(self, lengths: Sequence[int]) -> None:
         """Keeps each row's first tokens. All or nothing."""
         seqs = self.seqs
         try:
-            # A row with trimmed windows may refuse after others have been cut, so cut forks.
-            if len(seqs) > 1 and self._model.options.flags & _abi.SEQ_TRIM_WINDOWS:
+            # A row that has lost tokens may refuse after others have been cut, so cut forks.
+            if len(seqs) > 1 and (self.is_lossy or self.trims_windows):
                 seqs = [self._make(lib.kvp_seq_fork, seq) for seq in seqs]
             for seq, length in zip(seqs, lengths, strict=True):
                 check(lib.kvp_seq_truncate(seq, length))
@@ -136,12 +174,22 @@ class Batch:
         """Takes a step back, whether a row has yet to begin it, is in it or has committed it."""
         for seq, length in zip(self.seqs, lengths, strict=True):
             check(lib.kvp_step_abort(seq))
-            if _stats(seq).nr_tokens > length:
+            if seq_stats(seq).nr_tokens > length:
                 check(lib.kvp_seq_truncate(seq, length))
+
+    def expect_prompt(self, ends: Sequence[int]) -> None:
+        """Says at how many tokens each row's prompt ends. A row that has them expects none."""
+        for seq, end in zip(self.seqs, ends, strict=True):
+            check(lib.kvp_seq_expect_prompt(seq, end if end > seq_stats(seq).nr_tokens else 0))
+
+    def compress(self) -> None:
+        """Lets the policy act on the committed steps. A failure is counted, and tried again."""
+        for seq in self.seqs:
+            lib.kvp_seq_compress(seq)
 
     def total(self, *fields: str) -> dict[str, int]:
         """Fields of `struct kvp_seq_stats`, summed over the rows."""
-        stats = [_stats(seq) for seq in self.seqs]
+        stats = [seq_stats(seq) for seq in self.seqs]
         return {name: sum(getattr(row, name) for row in stats) for name in fields}
 
     def _make(self, function: Callable[..., int], *arguments: object) -> int:
@@ -157,7 +205,7 @@ class Batch:
                 lib.kvp_seq_free(self._owned.pop(index))
 
 
-def _stats(seq: int) -> _abi.SeqStats:
+def seq_stats(seq: int) -> _abi.SeqStats:
     stats = _abi.SeqStats()
     check(lib.kvp_seq_stats(seq, stats))
     return stats

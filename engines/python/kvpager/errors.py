@@ -63,6 +63,11 @@ _TYPES: dict[int, type[PagerError]] = {
 }
 
 
+def first_line(error: BaseException) -> str:
+    """A foreign exception's message, short enough to quote."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def from_errno(number: int, message: str) -> PagerError:
     """The exception for one of the library's error numbers."""
     error = _TYPES.get(number, PagerError)(message)

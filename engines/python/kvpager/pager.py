@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from . import _abi
-from ._abi import check, lib
+from ._abi import c_string, check, lib
 from ._lifetime import Gate, in_callback
 from .errors import InvalidArgumentError
 
@@ -30,31 +30,17 @@ def _forward_log(_context: int | None, level: int, message: bytes) -> None:
 _LOG = _abi.LogFunction(_forward_log)
 
 
-def _c_string(text: Folder) -> bytes:
-    encoded = os.fsencode(text)
-    if b"\0" in encoded:
-        raise InvalidArgumentError(f"{text!r} contains a NUL character")
-    return encoded
-
-
 def parse_size(size: Size) -> int:
     """Bytes in a size such as 4096, "64M" or "1.5 GiB". K, M, G and T are powers of 1024."""
     if isinstance(size, str):
         parsed = ctypes.c_uint64()
-        check(lib.kvp_size_parse(_c_string(size), parsed))
+        check(lib.kvp_size_parse(c_string(size), parsed))
         return parsed.value
     if isinstance(size, bool) or not hasattr(size, "__index__") or not 0 <= size < 2**64:
         raise InvalidArgumentError(
             f'{size!r} is not a size: give a whole number of bytes or a string such as "256MiB"'
         )
     return operator.index(size)
-
-
-def check_policy(policy: str) -> None:
-    """Raises InvalidArgumentError, with the valid choices, unless the library knows `policy`."""
-    if not isinstance(policy, str):
-        raise InvalidArgumentError(f'a policy is a string such as "exact", not {policy!r}')
-    check(lib.kvp_policy_check(_c_string(policy)))
 
 
 def _positive_size(name: str, size: Size) -> int:
@@ -88,11 +74,11 @@ class Pager:
         io_engine: str = "auto",
         kernel: str = "auto",
     ) -> None:
-        config = _abi.Config(io_engine=_c_string(io_engine), kernel=_c_string(kernel), log=_LOG)
+        config = _abi.Config(io_engine=c_string(io_engine), kernel=c_string(kernel), log=_LOG)
         if ram is not None:
             config.ram_bytes = _positive_size("ram", ram)
         if disk is not None:
-            config.disk_dir = _c_string(os.path.expanduser(disk))
+            config.disk_dir = c_string(os.path.expanduser(disk))
         if disk_size is not None:
             if disk is None:
                 raise InvalidArgumentError("disk_size needs a disk folder")

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import InvalidArgumentError, PagerError
+from ..errors import InvalidArgumentError, PagerError, first_line
 from ..pager import parse_size
+from ..policy import PolicyTraits, policy_traits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,12 +31,35 @@ def count(text: str) -> int:
     return int(text)
 
 
+def count_or_zero(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def format_size(nr_bytes: float) -> str:
     for unit in "B", "KiB", "MiB":
         if nr_bytes < 1024:
             return f"{nr_bytes:.1f} {unit}"
         nr_bytes /= 1024
     return f"{nr_bytes:.1f} GiB"
+
+
+def fit_context(config: Any, nr_prompt: int, max_new_tokens: int, policy: str) -> int:
+    """How many tokens to ask for. Learned positions end at the model's length; rotary ones fade."""
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    if not limit or nr_prompt + max_new_tokens - 1 <= limit:
+        return max_new_tokens
+    if getattr(config, "rope_parameters", None):
+        if PolicyTraits.USES_ROPE not in policy_traits(policy):
+            note(f"the model was trained on {limit} tokens, and its text may degrade beyond them")
+        return max_new_tokens
+    if nr_prompt > limit:
+        raise InvalidArgumentError(
+            f"the prompt has {nr_prompt} tokens, but the model takes at most {limit}"
+        )
+    note(f"the model takes {limit} tokens, which leaves room for {limit - nr_prompt + 1} new ones")
+    return limit - nr_prompt + 1
 
 
 @contextlib.contextmanager
@@ -52,8 +76,7 @@ def _loading(what: str, name: str) -> Iterator[None]:
         raise
     # A bad name or checkpoint raises whatever the hub client or a file parser happens to.
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InvalidArgumentError(f"cannot load {what} {name}: {cause}") from error
+        raise InvalidArgumentError(f"cannot load {what} {name}: {first_line(error)}") from error
 
 
 def load_config(name: str) -> Any:

@@ -7,8 +7,18 @@ import time
 from typing import Any
 
 from ..errors import InvalidArgumentError, PagerError
-from ..pager import Pager, check_policy
-from .common import count, format_size, load_config, load_model, load_tokenizer, note, size
+from ..pager import Pager
+from ..policy import PolicyTraits, check_policy, policy_traits
+from .common import (
+    count,
+    fit_context,
+    format_size,
+    load_config,
+    load_model,
+    load_tokenizer,
+    note,
+    size,
+)
 from .swap_folder import default_swap_folder
 from .text_file import read_text
 
@@ -21,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ram", type=size, metavar="SIZE", help="the cache's budget (default: half of memory)")
     add("--disk", metavar="DIR", help="folder for swap (default: ~/.cache/kvpager/swap)")
     add("--disk-size", type=size, metavar="SIZE", help="most swap (default: 90%% of free space)")
-    add("--policy", default="exact", metavar="SPEC", help="paging policy (default: exact)")
+    add("--policy", default="exact", metavar="SPEC", help="such as auto:ratio=5 (default: exact)")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: 64")
     add("--threads", type=count, metavar="N", help="default: torch's choice")
     add(
@@ -57,9 +67,9 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
     config = load_config(args.model).get_text_config(decoder=True)
     tokenizer = load_tokenizer(args.model)
     ids = _encode(tokenizer, prompt, use_template=not args.no_chat_template)
-    max_new_tokens = _fit_context(config, len(ids), args.max_new_tokens)
+    max_new_tokens = fit_context(config, len(ids), args.max_new_tokens, args.policy)
     model = load_model(args.model, args.dtype)
-    with PagedCache(model, policy=args.policy, pager=pager) as cache:
+    with PagedCache(model, policy=args.policy, pager=pager, tokenizer=tokenizer) as cache:
         progress = _Progress(cache, len(ids))
         model.register_forward_hook(progress)
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -98,22 +108,6 @@ def _encode(tokenizer: Any, prompt: str, use_template: bool) -> list[int]:
     return ids
 
 
-def _fit_context(config: Any, nr_prompt: int, max_new_tokens: int) -> int:
-    """How many tokens to ask for. Learned positions end at the model's length; rotary ones fade."""
-    limit: int | None = getattr(config, "max_position_embeddings", None)
-    if not limit or nr_prompt + max_new_tokens - 1 <= limit:
-        return max_new_tokens
-    if getattr(config, "rope_parameters", None):
-        note(f"the model was trained on {limit} tokens, and its text may degrade beyond them")
-        return max_new_tokens
-    if nr_prompt > limit:
-        raise InvalidArgumentError(
-            f"the prompt has {nr_prompt} tokens, but the model takes at most {limit}"
-        )
-    note(f"the model takes {limit} tokens, which leaves room for {limit - nr_prompt + 1} new ones")
-    return limit - nr_prompt + 1
-
-
 class _Progress:
     """A forward hook that reports on the prompt, and times it."""
 
@@ -139,6 +133,12 @@ def _summary(result: dict[str, Any]) -> str:
         f"tokens; RAM peaked at {format_size(result['resident_peak_bytes'])} of "
         f"{format_size(result['budget_bytes'])}; "
     )
+    if PolicyTraits.LOSSY in policy_traits(result["policy"]):
+        kept = result["cache_kept_tokens"] / (result["cache_streams"] * result["cache_tokens"])
+        line += (
+            f"{result['policy']} kept {kept:.0%} of them in "
+            f"{format_size(result['cache_footprint_bytes'])}; "
+        )
     if not result["pages_spilled"]:
         return line + "nothing went to disk"
     return line + (

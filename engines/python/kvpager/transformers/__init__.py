@@ -1,6 +1,7 @@
 """A KV cache for Hugging Face transformers that lives in the pager."""
 
 try:
+    from ._kept import KeptTokens
     from .cache import PagedCache
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "transformers"):
@@ -11,4 +12,4 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-__all__ = ["PagedCache"]
+__all__ = ["KeptTokens", "PagedCache"]

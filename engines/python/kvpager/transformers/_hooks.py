@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedModel
 
-from ..errors import InvalidArgumentError, UnsupportedError
+from ..errors import ClosedError, InvalidArgumentError, UnsupportedError
 from . import _dispatch
 from ._dispatch import Function
 from ._prefill import prefill
@@ -135,6 +135,7 @@ def _generate(original: Function, model: PreTrainedModel, /, *args: Any, **kwarg
         continues=_continues(cache._store, ids, kwargs),
         chunk_tokens=chunk_tokens or cache._chunk_tokens,
     )
+    speculative = cache._store.speculative
     try:
         with cache._store.use():
             if cache._generating is not None:
@@ -145,7 +146,11 @@ def _generate(original: Function, model: PreTrainedModel, /, *args: Any, **kwarg
         return original(model, *args, **kwargs)
     finally:
         if cache._generating == threading.get_ident():
-            cache._prompt, cache._generating = None, None
+            try:
+                with contextlib.suppress(ClosedError), cache._store.use():
+                    cache._store.end_generation(speculative)
+            finally:
+                cache._prompt, cache._generating = None, None
 
 
 def _setting(model: PreTrainedModel, given: dict[str, Any], name: str) -> Any:

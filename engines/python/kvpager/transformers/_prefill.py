@@ -13,6 +13,9 @@ from ._support import TOKEN_AXES
 
 Inputs = dict[str, Any]
 
+_PAGE_TOKENS = 32
+_CHUNKS_PER_BUDGET = 4
+
 
 def prefill(
     model: PreTrainedModel,
@@ -52,16 +55,50 @@ def prefill(
             (prompt[..., _history.POSITION] >= store.rope.longrope).any(0).nonzero()[0]
         )
     has_repeats = len(rows) < nr_rows
-    while has_repeats or start + chunk_tokens < nr_columns:
+    ends = None
+    if store.batch.is_lossy:
+        ends = _history.stored(prompt).sum(1)
+        if offset and len(store.history) == nr_rows:
+            ends += _history.stored(store.history).sum(1)
+        chunk_tokens = _fit_chunk(store, len(rows), chunk_tokens)
+        store.prompt_ends = ends[rows].tolist()
+    # The last pass is generate()'s own, and cannot be tried again with fewer columns.
+    while (
+        has_repeats
+        or start + chunk_tokens < nr_columns
+        or (store.batch.is_lossy and not _has_room(store, nr_rows, nr_columns - start))
+    ):
         stop = min(max(start + chunk_tokens, min_stop), limit)
         if stop <= start or stop < min_stop:
             break
         chunk = _columns(inputs, offset, start, stop)
-        model(**(_rows(chunk, rows, nr_rows) if has_repeats else chunk))
-        start = stop
+        try:
+            model(**(_rows(chunk, rows, nr_rows) if has_repeats else chunk))
+            start = stop
+        except BudgetError:
+            # A step needs room for all its tokens uncompressed, so a shorter one may fit.
+            if not store.batch.is_lossy or stop <= max(start + 1, min_stop):
+                raise
+            chunk_tokens = (stop - start) // 2
     if has_repeats and start:
         store.select(expansion)
+    if ends is not None:
+        store.prompt_ends = ends.tolist()
     return _columns(inputs, offset, start, nr_columns)
+
+
+def _fit_chunk(store: Store, nr_rows: int, chunk_tokens: int) -> int:
+    """A chunk that took most of the budget would squeeze out what came before it."""
+    room: int = store.batch.pager.stats()["budget_bytes"] // _CHUNKS_PER_BUDGET
+    nr_pages = max(1, room // (nr_rows * _PAGE_TOKENS * store.geometry.token_bytes))
+    return min(chunk_tokens, nr_pages * _PAGE_TOKENS)
+
+
+def _has_room(store: Store, nr_rows: int, nr_columns: int) -> bool:
+    """Whether a pass would fit twice over without any compression."""
+    stats = store.batch.pager.stats()
+    free: int = stats["budget_bytes"] - stats["resident_bytes"]
+    return 2 * nr_rows * (nr_columns + _PAGE_TOKENS) * store.geometry.token_bytes <= free
 
 
 def _distinct_rows(
@@ -97,7 +134,7 @@ def _keep_common_prefix(store: Store, prompt: torch.Tensor) -> int:
             store.truncate(common)
             return common
         except (TokensGoneError, BudgetError):
-            pass  # Trimmed windows, or no room for forks. The prompt can still be recomputed.
+            pass  # Lost tokens, or no room for forks. The prompt can still be recomputed.
     store.reset()
     return 0
 

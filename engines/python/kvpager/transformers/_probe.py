@@ -15,7 +15,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from .. import _abi
 from .._batch import LayerShape
 from .._torch import check_tensor
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, first_line
 from . import _dispatch
 from ._layer import make_layers
 from ._placeholders import PagedMask, PagedStates, check_placeholders
@@ -34,6 +34,16 @@ class Geometry:
     # Where DynamicCache starts to drop tokens that the model's masks leave visible, if it does.
     unmasked_window: int | None
 
+    @property
+    def token_elements(self) -> int:
+        """In the keys and values of one token."""
+        own = (shape for shape in self.layers if not shape.shares_back)
+        return sum(shape.nr_kv_heads * (shape.key_dim + shape.value_dim) for shape in own)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.token_elements * self.dtype.itemsize
+
 
 def cache_argument(model: PreTrainedModel) -> str:
     """The name under which the model's forward takes its cache."""
@@ -44,15 +54,14 @@ def cache_argument(model: PreTrainedModel) -> str:
     raise UnsupportedError("its forward pass takes no KV cache")
 
 
-class _Probe(_dispatch.ForwardPass):
+class Watcher(_dispatch.ForwardPass):
+    """Stands in for an empty cache. It notes what each layer caches, and attends to nothing."""
+
     def __init__(self) -> None:
-        self.layers: list[LayerShape] = []
-        self.sources: list[int] = []
-        self.dtypes: set[torch.dtype] = set()
         self.updated: dict[int, tuple[PagedStates, PagedStates]] = {}
 
     def length(self, layer_idx: int) -> int:
-        return _NR_TOKENS if layer_idx in self.updated else 0
+        return self.updated[layer_idx][0].new.shape[2] if layer_idx in self.updated else 0
 
     def committed_length(self) -> int:
         return 0
@@ -68,6 +77,40 @@ class _Probe(_dispatch.ForwardPass):
     def build_mask(self, **arguments: Any) -> object:
         padding = arguments.get("attention_mask")
         return padding if isinstance(padding, PagedMask) else PagedMask(**arguments)
+
+    def attention_function(self, eager: _dispatch.Function) -> _dispatch.Function:
+        return _attend_to_nothing
+
+
+def _attend_to_nothing(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: PagedStates,
+    value: PagedStates,
+    *_: Any,
+    **__: Any,
+) -> tuple[torch.Tensor, None]:
+    nr_rows, nr_heads, nr_columns, _dim = query.shape
+    return query.new_zeros(nr_rows, nr_columns, nr_heads, value.new.shape[3]), None
+
+
+def watch(model: PreTrainedModel, watcher: Watcher, **inputs: torch.Tensor) -> None:
+    """Runs a forward pass that leaves no trace but in `watcher`."""
+    cache = {cache_argument(model): Cache(layers=make_layers(model, watcher))}
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[], enabled=model.training),
+        torch.autocast("cpu", enabled=False),
+    ):
+        _dispatch.run(watcher, model.forward, **inputs, **cache, use_cache=True)
+
+
+class _Probe(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers: list[LayerShape] = []
+        self.sources: list[int] = []
+        self.dtypes: set[torch.dtype] = set()
 
     def attention_function(self, eager: _dispatch.Function) -> _dispatch.Function:
         return functools.partial(self._attend, eager)
@@ -112,7 +155,7 @@ class _Probe(_dispatch.ForwardPass):
         self.layers.append(shape)
         self.sources.append(source)
         self.dtypes |= {key.new.dtype, value.new.dtype}
-        return query.new_zeros(1, _NR_TOKENS, shape.nr_q_heads, shape.value_dim), None
+        return _attend_to_nothing(module, query, key, value)
 
 
 def _check_formula(
@@ -150,22 +193,12 @@ def _check_formula(
 
 def measure(model: PreTrainedModel) -> Geometry:
     probe = _Probe()
-    inputs = {
-        "input_ids": torch.ones(1, _NR_TOKENS, dtype=torch.long),
-        cache_argument(model): Cache(layers=make_layers(model, probe)),
-        "use_cache": True,
-    }
     try:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[], enabled=model.training),
-            torch.autocast("cpu", enabled=False),
-        ):
-            _dispatch.run(probe, model.forward, **inputs)
+        watch(model, probe, input_ids=torch.ones(1, _NR_TOKENS, dtype=torch.long))
     except UnsupportedError:
         raise
     except Exception as error:
-        detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        detail = f"{type(error).__name__}: {first_line(error)}"
         raise UnsupportedError(
             "it does not leave its cached keys, values and mask to transformers' attention "
             f"interface ({detail})"

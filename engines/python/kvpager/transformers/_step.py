@@ -1,7 +1,7 @@
 """One forward pass as one transaction on every row's sequence."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +32,12 @@ class _NoGradient(torch.autograd.Function):
         raise UnsupportedError("gradients do not flow through a PagedCache; train without one")
 
 
-def run_step(store: Store, forward: _dispatch.Function, inputs: Mapping[str, Any]) -> Any:
+def run_step(
+    store: Store,
+    forward: _dispatch.Function,
+    inputs: Mapping[str, Any],
+    make_step: "Callable[[Store, torch.Tensor, int], Step] | None" = None,
+) -> Any:
     """Calls `forward()`. If that raises anything at all, the cache stays as it was."""
     with store.use():
         start = store.history.shape[1]
@@ -53,7 +58,8 @@ def run_step(store: Store, forward: _dispatch.Function, inputs: Mapping[str, Any
             raise store.rope.switch_error()
         _history.check_padding(store.history, inputs.get("attention_mask"))
         history = torch.cat([store.history, new], dim=1)
-        step = _Step(store, history, start)
+        store.before_step()
+        step = (make_step or Step)(store, history, start)
         try:
             store.unsettled, store.step_columns = True, new.shape[1]
             step.begin()
@@ -64,10 +70,11 @@ def run_step(store: Store, forward: _dispatch.Function, inputs: Mapping[str, Any
             store.step_columns = 0
             store.updated.clear()
             store.settle()
+        store.after_step()
         return outputs
 
 
-class _Step(_dispatch.ForwardPass):
+class Step(_dispatch.ForwardPass):
     """Appends and attends for each layer in turn. The structs are filled once and reused."""
 
     def __init__(self, store: Store, history: torch.Tensor, start: int) -> None:
@@ -107,7 +114,7 @@ class _Step(_dispatch.ForwardPass):
         if self._layer != len(self._geometry.layers):
             raise UnsupportedError(_CHANGED)
         for seq, _ in self._spans:
-            check(lib.kvp_step_commit(seq))
+            check(lib.kvp_step_commit_deferred(seq))
 
     def build_mask(self, **arguments: Any) -> object:
         padding = arguments.get("attention_mask")
@@ -173,10 +180,13 @@ class _Step(_dispatch.ForwardPass):
         for view, first in zip(self._outputs, self._firsts, strict=True):
             view.data, view.dtype = address + first * token_bytes, dtype
         if self._rows:
-            check(lib.kvp_attend(self._call, self._items, len(self._rows)))
+            self._call_attend(queries)
         if self._kept is None:
             return output
         return output.new_zeros(dense).index_put_((self._kept,), output)
+
+    def _call_attend(self, queries: torch.Tensor) -> None:
+        check(lib.kvp_attend(self._call, self._items, len(self._rows)))
 
     def _point(
         self, views: list[_abi.Tensor], tensor: torch.Tensor, nr_heads: int, dim: int

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from .._batch import Batch
-from ..errors import InvalidArgumentError, PagerError
+from ..errors import InvalidArgumentError, PagerError, TokensGoneError
 from . import _history
 from ._placeholders import PagedStates
 from ._probe import Geometry
@@ -28,6 +28,12 @@ class Store:
         self.updated: set[int] = set()
         # The native rows may be ahead of the history.
         self.unsettled = False
+        # The latest pass may yet be cropped, so it is compressed only before the next one.
+        self.speculative = False
+        self._uncompressed = False
+        # The tokens that each row will have at the end of the prompt that is being computed.
+        self.prompt_ends: list[int] | None = None
+        self._announced = False
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
@@ -51,11 +57,41 @@ class Store:
         if not self.unsettled:
             return
         if self.history.shape[1]:
-            self.batch.roll_back(_history.lengths(self.history))
-        else:
-            self.batch.reset(0)
-            self.history = _history.empty()
-        self.unsettled = False
+            # Another cache's want of room may have compressed a row that had committed.
+            with contextlib.suppress(TokensGoneError):
+                self.batch.roll_back(_history.lengths(self.history))
+                self.unsettled = False
+                return
+        self.reset()
+
+    def before_step(self) -> None:
+        self.compress()
+        # Only once: another announcement would start another prompt.
+        if self.prompt_ends is not None and not self._announced:
+            self.batch.expect_prompt(self.prompt_ends)
+
+    def after_step(self) -> None:
+        """Runs once the step stands: what is compressed cannot be taken back."""
+        self._uncompressed = self.batch.is_lossy or self.batch.trims_windows
+        if self.prompt_ends is not None and self.prompt_ends == _history.lengths(self.history):
+            self.prompt_ends = None
+        self._announced = self.prompt_ends is not None
+        if not self.speculative:
+            self.compress()
+
+    def compress(self) -> None:
+        if self._uncompressed:
+            self.batch.compress()
+            self._uncompressed = False
+
+    def end_generation(self, speculative: bool) -> None:
+        """Withdraws an unfinished prompt, and compresses what speculation left."""
+        self.speculative = speculative
+        if self.prompt_ends is not None:
+            self.prompt_ends, self._announced, self._uncompressed = None, False, True
+            self.batch.expect_prompt([0] * len(self.batch.seqs))
+        if not speculative:
+            self.compress()
 
     def committed_length(self) -> int:
         return self.history.shape[1]
@@ -103,7 +139,18 @@ class Store:
             self.reset()
             raise
 
+    def sibling(self, policy: str) -> "Store":
+        """An empty store whose rows may share a forward pass with this one's."""
+        return Store(self.batch.sibling(policy), self.geometry, self.rope)
+
+    def take(self, other: "Store") -> None:
+        """Moves the rows of a sibling that has as many columns below this store's."""
+        history = torch.cat([self.history, other.history]) if len(self.history) else other.history
+        self.batch.take(other.batch)
+        self.history, self.long_rope, other.history = history, other.long_rope, _history.empty()
+
     def fork(self) -> "Store":
         child = Store(self.batch.fork(), self.geometry, self.rope)
         child.history, child.long_rope = self.history, self.long_rope
+        child.speculative, child._uncompressed = self.speculative, self._uncompressed
         return child

@@ -5,15 +5,30 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from .. import _abi
-from .._batch import Batch
-from .._torch import DTYPES
-from ..errors import InvalidArgumentError, TokensGoneError, UnsupportedError
-from ..pager import Folder, Pager, Size, check_policy
-from . import _hooks, _probe
+from ..errors import InvalidArgumentError, TokensGoneError
+from ..pager import Folder, Pager, Size
+from ..policy import policy_traits
+from . import _hooks
+from ._description import describe
+from ._kept import KeptTokens, read_kept
 from ._layer import make_layers
 from ._store import Store
-from ._support import RopeLimits, check_model, refusal
+from ._token_classes import check_tokenizer
+
+_ROW_STATS = (
+    "logical_bytes",
+    "page_bytes",
+    "resident_bytes",
+    "metadata_bytes",
+    "footprint_bytes",
+    "dense_16bit_bytes",
+    "kept_tokens",
+)
+_CROP_TRIMMED = "A cache made without trim_windows crops to any length"
+_CROP_LOSSY = (
+    "The policy has evicted tokens that a shorter cache would hold. Keep a copy.deepcopy() to go "
+    "back to, or call activate_past_recording() to keep the latest pass croppable"
+)
 
 
 class PagedCache(_hooks.HookedCache):
@@ -22,7 +37,8 @@ class PagedCache(_hooks.HookedCache):
     Args:
         model: a causal language model on the CPU. The cache serves this object only.
         ram, disk, disk_size, threads: for a pager of the cache's own; see `kvpager.Pager`.
-        policy: what happens to pages under pressure. "exact" only moves them.
+        policy: what the cache may lose, such as "auto:ratio=5". "exact" only moves pages.
+        tokenizer: for a policy that needs token classes. Default: loaded by the model's name.
         pager: a pager to share with other caches, instead of one of its own.
         chunk_tokens: how many columns of a prompt `generate` computes in one pass.
         trim_windows: free the tokens that have left a sliding window. `crop` then reaches back
@@ -44,28 +60,29 @@ class PagedCache(_hooks.HookedCache):
         threads: int | None = None,
         chunk_tokens: int = 512,
         trim_windows: bool = False,
+        tokenizer: Any = None,
     ) -> None:
-        check_policy(policy)
+        traits = policy_traits(policy)
+        check_tokenizer(tokenizer)
         if pager is not None and any(x is not None for x in (ram, disk, disk_size, threads)):
             raise InvalidArgumentError("give ram, disk, disk_size and threads to the shared pager")
         if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
             raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
         model = _unwrap(model)
-        try:
-            check_model(model)
-            _hooks.install(model)
-            geometry = _probe.measure(model)
-        except UnsupportedError as cause:
-            raise refusal(model, cause) from cause.__cause__
-        batch = Batch.create(
+        description = describe(model, traits, tokenizer)
+        store = description.open(
             pager or Pager(ram, disk, disk_size=disk_size, threads=threads),
-            geometry.layers,
-            DTYPES[geometry.dtype],
-            policy=policy,
-            flags=_abi.SEQ_TRIM_WINDOWS if trim_windows else 0,
+            policy,
+            trim_windows=trim_windows,
             owns_pager=pager is None,
         )
-        self._attach(model, Store(batch, geometry, RopeLimits.of(model)), chunk_tokens)
+        self._attach(model, store, chunk_tokens)
+
+    @classmethod
+    def _around(cls, model: PreTrainedModel, store: Store, chunk_tokens: int) -> "PagedCache":
+        cache = object.__new__(cls)
+        cache._attach(model, store, chunk_tokens)
+        return cache
 
     def _attach(self, model: PreTrainedModel, store: Store, chunk_tokens: int) -> None:
         super().__init__(layers=make_layers(model, store))
@@ -79,13 +96,29 @@ class PagedCache(_hooks.HookedCache):
     def batch_size(self) -> int:
         return len(self._store.history) or -1
 
+    @property
+    def kv_heads(self) -> tuple[int, ...]:
+        """How many each attention layer has."""
+        return tuple(shape.nr_kv_heads for shape in self._store.geometry.layers)
+
     def stats(self) -> dict[str, Any]:
         """The pager's `stats()`, and this cache's part in them under keys that begin `cache_`."""
         batch = self._store.batch
         with self._store.hold():
-            own = batch.total("nr_tokens", "logical_bytes", "page_bytes", "resident_bytes")
-            own["tokens"], own["rows"] = own.pop("nr_tokens"), len(batch.seqs)
+            own = batch.total("nr_tokens", "nr_streams", *_ROW_STATS)
+            own["tokens"], own["streams"] = own.pop("nr_tokens"), own.pop("nr_streams")
+            own["rows"] = len(batch.seqs)
             return batch.pager.stats() | {f"cache_{name}": value for name, value in own.items()}
+
+    def kept(self, layer: int, head: int, row: int = 0, *, states: bool = False) -> KeptTokens:
+        """The tokens that one KV head holds. With `states`, their keys and values too."""
+        with self._store.use():
+            return read_kept(self._store, layer, head, row, states)
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """From now on a pass is compressed just before the next, so `crop` can take it back."""
+        with self._store.use():
+            self._store.speculative = True
 
     def reset(self) -> None:
         """Empties the cache. It may then take a batch of any size."""
@@ -101,7 +134,8 @@ class PagedCache(_hooks.HookedCache):
             try:
                 self._store.truncate(max(0, self._store.committed_length() + count))
             except TokensGoneError as error:
-                error.args = (f"{error}. A cache made without trim_windows crops to any length",)
+                advice = _CROP_LOSSY if self._store.batch.is_lossy else _CROP_TRIMMED
+                error.args = (f"{error}. {advice}",)
                 raise
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -133,10 +167,8 @@ class PagedCache(_hooks.HookedCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         """Forks the cache: the two share the model, the pager and, until written, the pages."""
-        fork = object.__new__(type(self))
         with self._store.use():
-            fork._attach(self._model, self._store.fork(), self._chunk_tokens)
-        return fork
+            return self._around(self._model, self._store.fork(), self._chunk_tokens)
 
     def __copy__(self) -> "PagedCache":
         return self.__deepcopy__({})
