@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InvalidArgumentError, PagerError, UnsupportedError
-from . import bench, generate
+from . import bench, evaluate, generate, plot
 from .common import note
 
 _FAILURE, _BAD_USAGE = 1, 2
+_COMMANDS = {"generate": generate, "eval": evaluate, "plot": plot, "bench": bench}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvpager {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in ("generate", generate), ("bench", bench):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON object")
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(error)
         return _BAD_USAGE
     except ModuleNotFoundError as error:
-        note(f"{error}; install the `transformers` extra, as in pip install '.[transformers]'")
+        extra = "plot" if (error.name or "").startswith("matplotlib") else "transformers"
+        note(f"{error}; install the `{extra}` extra, as in pip install '.[{extra}]'")
         return _FAILURE
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain.

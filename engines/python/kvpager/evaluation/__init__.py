@@ -1,0 +1,1 @@
+"""Measures what cache policies cost in quality, for `python -m kvpager eval`."""

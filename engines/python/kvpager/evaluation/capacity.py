@@ -1,0 +1,66 @@
+"""Fills a RAM budget with sequences, and times how fast they decode together."""
+
+import time
+from typing import Any
+
+import torch
+
+from .._batch import seq_stats
+from ..errors import BudgetError
+from ..transformers._store import Store
+from .engine import Engine
+from .passages import Passage
+from .replay import Recording, replay
+
+
+@torch.no_grad()
+def measure_capacity(
+    engine: Engine, recording: Recording, passage: Passage, policy: str
+) -> dict[str, Any]:
+    """`engine` has an empty pager. Each sequence has the same prompt, in pages of its own."""
+    with engine.store() as batch:
+        _admit(engine, recording, batch, policy)
+        seconds, nr_tokens = 0.0, 0
+        for token in passage.stream[: passage.task.continuation]:
+            started = time.perf_counter()
+            _step(engine, batch, token)
+            seconds += time.perf_counter() - started
+            nr_tokens += len(batch.history)
+        return {
+            "policy": policy,
+            "sequences": len(batch.history),
+            "tokens_per_second": nr_tokens / seconds,
+            "resident_peak_bytes": engine.pager.stats()["resident_peak_bytes"],
+        }
+
+
+def _admit(engine: Engine, recording: Recording, batch: Store, policy: str) -> None:
+    """Adds sequences while a prompt fits uncompressed, so that none is squeezed past its ratio."""
+    nr_needed = 0
+    while True:
+        before = engine.pager.stats()
+        if before["resident_bytes"] + nr_needed > before["budget_bytes"]:
+            return
+        with engine.store(policy) as store:
+            try:
+                replay(recording, store)
+                nr_needed = seq_stats(store.batch.seqs[0]).footprint_bytes
+                engine.compress(store)
+            except BudgetError:
+                return
+            with batch.use():
+                batch.take(store)
+
+
+def _step(engine: Engine, batch: Store, token: int) -> None:
+    """As a server would, preempts sequences until the step fits."""
+    while nr_rows := len(batch.history):
+        try:
+            engine.decode(batch, torch.full((nr_rows, 1), token))
+        except BudgetError:
+            with batch.use():
+                batch.select(range(nr_rows - 1))
+        else:
+            with batch.use():
+                batch.batch.compress()
+            return
