@@ -43,7 +43,7 @@ static void reset_state(const struct kvp_task *task)
 	memset(task->state, 0, task->nr_rows * pitch * sizeof(float));
 	/* Finite, so that a logit of minus infinity gives a weight of zero and not NaN. */
 	for (uint32_t r = 0; r < task->nr_rows; r++)
-		task->state[r * pitch + attn->layout.value_pitch + KVP_STATE_MAX] = -FLT_MAX;
+		task->state[r * pitch + attn->layout.state_values + KVP_STATE_MAX] = -FLT_MAX;
 }
 
 /* The first page from @page on that belongs to @lane. */

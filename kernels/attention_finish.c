@@ -30,7 +30,7 @@ static void add_scaled(float *restrict to, const float *restrict from, float fac
 static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 				size_t row, float *restrict output)
 {
-	uint32_t pitch = attn->layout.value_pitch;
+	uint32_t pitch = attn->layout.state_values;
 	/* A lane's state is set up by its first page. */
 	uint32_t nr_lanes = unit->end_page > unit->first_page ? unit->nr_lanes : 0;
 	float sink =
@@ -105,9 +105,15 @@ static void settle_records(const struct kvp_attn *attn, const struct kvp_attn_un
 static void finish_row(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row)
 {
 	uint32_t query = row / attn->group, head = row % attn->group;
-	float merged[KVP_LAYOUT_MAX_DIM] = { 0 }, output[KVP_LAYOUT_MAX_DIM] = { 0 };
+	float merged[2 * KVP_LAYOUT_MAX_DIM] = { 0 }, output[KVP_LAYOUT_MAX_DIM] = { 0 };
 	struct total total = merge_lanes(attn, unit, row, merged);
 
+	if (attn->layout.state_values > attn->layout.value_pitch) {
+		float *rotated = merged + attn->layout.value_pitch;
+
+		kvp_coding_scalar.rotate(rotated, attn->layout.value_dim);
+		add_scaled(merged, rotated, 1, attn->layout.value_dim);
+	}
 	if (total.sum != 0)
 		add_scaled(output, merged, 1 / total.sum, attn->layout.value_dim);
 	kvp_convert(kvp_rows_at(unit->output, query, head).data, unit->output.format, output,

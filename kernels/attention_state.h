@@ -32,7 +32,7 @@ static inline size_t kvp_unit_rows(const struct kvp_attn *attn, const struct kvp
 
 static inline size_t kvp_state_pitch(const struct kvp_attn *attn)
 {
-	return attn->layout.value_pitch + KVP_STATE_EXTRA;
+	return attn->layout.state_values + KVP_STATE_EXTRA;
 }
 
 static inline float *kvp_row_state(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,

@@ -139,7 +139,7 @@ static void record_block(const struct kvp_task *task, const struct kvp_block *bl
 			 size_t unit_page)
 {
 	const size_t pitch = kvp_unit_pages(task->unit) * KVP_RECORD_FLOATS;
-	const float *maxes = block->state + task->attn->layout.value_pitch + KVP_STATE_MAX;
+	const float *maxes = block->state + task->attn->layout.state_values + KVP_STATE_MAX;
 	float *records = task->records + row * pitch + unit_page * KVP_RECORD_FLOATS;
 
 	for (size_t r = 0; r < block->nr_rows; r++)

@@ -117,10 +117,10 @@ static void restore(float *restrict values, const float *offsets, const float *s
 		values[c] = offsets[c] + scales[c] * values[c];
 }
 
-static void rotate(const struct kvp_codec *codec, float *key)
+static void rotate(const struct kvp_codec *codec, float *token, uint32_t dim)
 {
 	if (codec->sides->keys.scheme == KVP_SCHEME_ROTATED)
-		codec->ops->rotate(key, codec->layout->key_dim);
+		codec->ops->rotate(token, dim);
 }
 
 void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key)
@@ -138,7 +138,7 @@ void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key)
 	}
 	kvp_key_unpack(codec->layout, keys, slot, codes);
 	read_off(grid_at(keys, slot), codes, key, dim);
-	rotate(codec, key);
+	rotate(codec, key, dim);
 	restore(key, codec->channels->key_offset, codec->channels->key_scale, dim);
 }
 
@@ -156,7 +156,7 @@ void kvp_key_encode(const struct kvp_codec *codec, uint32_t slot, const float *k
 		return;
 	}
 	normalize(stored, key, codec->channels->key_offset, codec->channels->key_scale, dim);
-	rotate(codec, stored);
+	rotate(codec, stored, dim);
 	encode_span(codec->ops, keys, slot, stored, codes, dim);
 	kvp_key_pack(codec->layout, keys, slot, codes);
 }
@@ -178,6 +178,7 @@ void kvp_value_decode(const struct kvp_codec *codec, uint32_t slot, float *value
 	for (uint32_t c = 0, index = slot; c < dim; c += span, index += layout->page_tokens)
 		read_off(grid_at(values, index), codes + c, value + c, kvp_min(span, dim - c));
 	restore(value, codec->channels->value_offset, codec->channels->value_scale, dim);
+	rotate(codec, value, dim);
 }
 
 void kvp_value_encode(const struct kvp_codec *codec, uint32_t slot, const float *value)
@@ -186,14 +187,16 @@ void kvp_value_encode(const struct kvp_codec *codec, uint32_t slot, const float 
 	const struct kvp_side *values = &codec->sides->values;
 	uint32_t dim = layout->value_dim, span = kvp_span_channels(values->scheme);
 	uint16_t codes[KVP_LAYOUT_MAX_DIM];
-	float stored[KVP_LAYOUT_MAX_DIM];
+	float turned[KVP_LAYOUT_MAX_DIM], stored[KVP_LAYOUT_MAX_DIM];
 
 	if (!values->code) {
 		codec->ops->convert(kvp_value_at(layout, values->data, values->type, slot),
 				    values->type, value, KVP_FORMAT_F32, dim);
 		return;
 	}
-	normalize(stored, value, codec->channels->value_offset, codec->channels->value_scale, dim);
+	memcpy(turned, value, dim * sizeof(*value));
+	rotate(codec, turned, dim);
+	normalize(stored, turned, codec->channels->value_offset, codec->channels->value_scale, dim);
 	for (uint32_t c = 0, index = slot; c < dim; c += span, index += layout->page_tokens)
 		encode_span(codec->ops, values, index, stored + c, codes + c,
 			    kvp_min(span, dim - c));

@@ -4,6 +4,7 @@
  * A row is one head of one query. Its running softmax is an array of floats:
  *
  *	[value_pitch]	sum of 2^(logit - max) * value
+ *	[value_pitch]	optional: the same, for values that have yet to be rotated back
  *	[8]		sum of 2^(logit - max), in any split over the eight
  *	[1]		max: no less than any logit so far
  *
@@ -27,7 +28,7 @@ _Static_assert(KVP_LAYOUT_MAX_TOKENS <= KVP_BLOCK_PITCH, "a row holds a page's w
 /* One core gets a fifth more out of memory with two streams than with one. Four add little. */
 #define KVP_PREFETCH_STREAMS 2
 
-/* Offsets after a row's value_pitch. A whole cache line keeps rows aligned. */
+/* Offsets after a row's state_values. A whole cache line keeps rows aligned. */
 #define KVP_STATE_SUMS 0
 #define KVP_STATE_MAX 8
 #define KVP_STATE_EXTRA 16
@@ -61,7 +62,7 @@ struct kvp_block {
 	float softcap; /* in base 2; 0: none */
 	const float *queries; /* [nr_rows][KVP_BLOCK_PITCH], scaled */
 	const struct kvp_coded_query *coded_queries; /* [nr_rows], if the keys are quantized */
-	float *state; /* [nr_rows][value_pitch + KVP_STATE_EXTRA], 32-byte aligned */
+	float *state; /* [nr_rows][state_values + KVP_STATE_EXTRA], 32-byte aligned */
 	/* Output [nr_rows][KVP_BLOCK_PITCH]: 2^(logit - max) for the visible slots. */
 	float *weights;
 	/* Optional output [nr_rows][kept_pitch]: the same again, and at most zeros elsewhere. */

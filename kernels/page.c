@@ -8,8 +8,9 @@
 
 struct kvp_layout kvp_layout_make(uint32_t page_tokens, uint32_t key_dim, uint32_t value_dim)
 {
-	return (struct kvp_layout){ page_tokens, key_dim, value_dim,
-				    kvp_round_up(value_dim, KVP_VALUE_ALIGN) };
+	uint32_t value_pitch = kvp_round_up(value_dim, KVP_VALUE_ALIGN);
+
+	return (struct kvp_layout){ page_tokens, key_dim, value_dim, value_pitch, 2 * value_pitch };
 }
 
 /* A loop for each format, so that each can be vectorized. */

@@ -31,6 +31,7 @@ struct kvp_layout {
 	uint32_t key_dim;
 	uint32_t value_dim;
 	uint32_t value_pitch;
+	uint32_t state_values; /* twice value_pitch, or once if no page is rotated: see kernel.h */
 };
 
 /* One entry of the flat table that kernels read. */

@@ -8,7 +8,7 @@
  * With b bits, a code is in [0, top], top = 2^b - 1, and mid = top / 2:
  *
  *  ROTATED	key   = offset[c] + scale[c] * hadamard(step[t] * (code - mid))[c]
- *		value = offset[c] + scale[c] * step[t] * (code - mid)
+ *		value = hadamard(offset + scale * step[t] * (code - mid))[c]
  *  RANGED	key   = offset[c] + scale[c] * code / top
  *		value = scale[c] * (low[t] + step[t] * code)
  *  RANGED_32	key   as RANGED

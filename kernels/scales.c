@@ -6,6 +6,7 @@
  */
 #include <math.h>
 
+#include "kernels/coding.h"
 #include "kernels/floats.h"
 #include "kernels/quant.h"
 
@@ -138,13 +139,22 @@ static void fit_rotated_keys(const struct sample *keys, const float *query_power
 		scales[c] = scale_to_f16((float)sqrt(variance * deviations[c] / queries[c]));
 }
 
+/* An error counts the same in every channel of a value, so one scale serves them all. */
 static void fit_rotated_values(const struct sample *values, uint16_t *offsets, uint16_t *scales)
 {
-	float deviations[KVP_LAYOUT_MAX_DIM];
+	float deviations[KVP_LAYOUT_MAX_DIM], means[KVP_LAYOUT_MAX_DIM];
+	double variance = 0;
 
 	fit_moments(values, offsets, deviations);
-	for (uint32_t c = 0; c < values->dim; c++)
-		scales[c] = scale_to_f16(deviations[c]);
+	for (uint32_t c = 0; c < values->dim; c++) {
+		means[c] = kvp_f16_to_float(offsets[c]);
+		variance += (double)deviations[c] * deviations[c] / values->dim;
+	}
+	kvp_coding_scalar.rotate(means, values->dim);
+	for (uint32_t c = 0; c < values->dim; c++) {
+		offsets[c] = kvp_float_to_f16(within_f16(means[c]));
+		scales[c] = scale_to_f16((float)sqrt(variance));
+	}
 }
 
 /* Each channel's extremes over the finite tokens; 0 if there are none. */

@@ -94,6 +94,14 @@ static int import_items(struct kvp_batch *batch)
 	return 0;
 }
 
+static bool any_lossy(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++)
+		if (kvp_batch_item(batch, i)->seq->policy)
+			return true;
+	return false;
+}
+
 static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *given)
 {
 	struct kvp_attend_call call;
@@ -120,6 +128,8 @@ static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *gi
 		.softcap = call.softcap,
 		.rope = batch->layer->rope,
 	};
+	if (!any_lossy(batch))
+		batch->attn.layout.state_values = batch->attn.layout.value_pitch;
 	batch->sink_logits = call.sink_logits;
 	batch->executor = (struct kvp_executor){
 		.run = call.executor ? call.executor : kvp_workers_run,

@@ -109,10 +109,17 @@ static bool is_sound(const struct kvp_recoder *recoder, const struct kvp_new_pag
 					given ? given : error_limits[values]);
 }
 
-static uint8_t rung_above(const struct kvp_ladder *ladder, uint8_t format)
+static uint8_t fallback(const struct kvp_recoder *recoder, const struct kvp_new_page *page)
 {
+	uint8_t source = recoder->table->refs[entry_of(recoder->table, page->picks[0])].format;
+	const struct kvp_ladder *ladder = recoder->ladder;
+
+	/* Keys that were coded ahead of their values cannot regain what they lost. */
+	if (source != page->format && kvp_format_keys(source) && !kvp_format_values(source) &&
+	    kvp_format_keys(source) == kvp_format_keys(page->format))
+		return source;
 	for (uint32_t rung = 1; rung < ladder->nr_rungs; rung++)
-		if (ladder->formats[rung] == format)
+		if (ladder->formats[rung] == page->format)
 			return ladder->formats[rung - 1];
 	return ladder->formats[0];
 }
@@ -131,7 +138,7 @@ static int stage(const struct kvp_recoder *recoder, struct kvp_new_page *page)
 
 		if (err || !quantized || is_sound(recoder, page, errors))
 			return err;
-		page->format = rung_above(recoder->ladder, page->format);
+		page->format = fallback(recoder, page);
 		page->refused = true;
 	}
 }

@@ -278,7 +278,7 @@ KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *pre
 	const size_t pitch = block->page.layout->value_pitch, first = kvp_tiles_first(block);
 	const size_t span_channels = kvp_span_channels(values->scheme);
 	struct coded_weights weights;
-	float *state = block->state;
+	float *state = block->state + (values->scheme == KVP_SCHEME_ROTATED ? pitch : 0);
 	struct product product = {
 		.left = weights.elements[0] + first,
 		.left_pitch = KVP_BLOCK_PITCH,
@@ -294,9 +294,9 @@ KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *pre
 
 			multiply(sums, product, prefetch, bits, nr_rows);
 			product.right += GROUP_COLUMNS;
-			add_channels(state + c, pitch + KVP_STATE_EXTRA, sums, &weights,
-				     channels->value_scale + c, channels->value_offset + c,
-				     nr_rows);
+			add_channels(state + c, block->page.layout->state_values + KVP_STATE_EXTRA,
+				     sums, &weights, channels->value_scale + c,
+				     channels->value_offset + c, nr_rows);
 		}
 	}
 }

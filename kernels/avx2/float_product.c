@@ -161,7 +161,7 @@ KVP_TEMPLATE struct product outputs_of(const struct kvp_block *block, enum kvp_f
 		.depth = block->end_slot - block->first_slot,
 		.nr_groups = layout->value_pitch / GROUP_COLUMNS,
 		.out = block->state,
-		.out_pitch = layout->value_pitch + KVP_STATE_EXTRA,
+		.out_pitch = layout->state_values + KVP_STATE_EXTRA,
 		.accumulate = true,
 	};
 }

@@ -48,9 +48,9 @@ static void mask_logits(const struct kvp_block *block, uint32_t first, uint32_t 
 }
 
 /* The sums follow the values, so one pass shrinks both. */
-static void raise_max(float *state, size_t value_pitch, __m256 top)
+static void raise_max(float *state, size_t state_values, __m256 top)
 {
-	float *old_max = state + value_pitch + KVP_STATE_MAX;
+	float *old_max = state + state_values + KVP_STATE_MAX;
 	__m256 max = kvp_vec_max(top);
 	__m256 shrink = kvp_vec_exp2(_mm256_sub_ps(_mm256_broadcast_ss(old_max), max));
 
@@ -63,9 +63,9 @@ static void raise_max(float *state, size_t value_pitch, __m256 top)
 KVP_TEMPLATE void weigh_rows(const struct kvp_block *block, size_t first, size_t end,
 			     size_t nr_rows)
 {
-	const size_t value_pitch = block->page.layout->value_pitch;
-	const size_t state_pitch = value_pitch + KVP_STATE_EXTRA;
-	float *const weights = block->weights, *const extra = block->state + value_pitch;
+	const size_t state_values = block->page.layout->state_values;
+	const size_t state_pitch = state_values + KVP_STATE_EXTRA;
+	float *const weights = block->weights, *const extra = block->state + state_values;
 	float *const kept = block->kept;
 	const size_t kept_pitch = block->kept_pitch;
 	__m256 tops[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS];
@@ -87,7 +87,7 @@ KVP_TEMPLATE void weigh_rows(const struct kvp_block *block, size_t first, size_t
 	if (__builtin_expect(any_risen, 0))
 		UNROLLED(r, nr_rows)
 			if (risen[r])
-				raise_max(block->state + r * state_pitch, value_pitch, tops[r]);
+				raise_max(block->state + r * state_pitch, state_values, tops[r]);
 
 	for (size_t slot = first; slot < end; slot += 8) {
 		UNROLLED(r, nr_rows) {

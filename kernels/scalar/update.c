@@ -24,7 +24,7 @@ static void score(const struct kvp_block *block)
 /* Turns one row's logits into weights, moving its state to the new maximum. */
 static void weigh(const struct kvp_block *block, float *weights, float *state)
 {
-	float *extra = state + block->page.layout->value_pitch;
+	float *extra = state + block->page.layout->state_values;
 	float max = extra[KVP_STATE_MAX];
 	float shrink, sum = 0;
 
@@ -48,7 +48,7 @@ static void weigh(const struct kvp_block *block, float *weights, float *state)
 static void update(const struct kvp_block *block)
 {
 	const struct kvp_layout *layout = block->page.layout;
-	size_t state_floats = layout->value_pitch + KVP_STATE_EXTRA;
+	size_t state_floats = layout->state_values + KVP_STATE_EXTRA;
 	float value[KVP_LAYOUT_MAX_DIM];
 
 	if (!block->scored)

@@ -18,6 +18,7 @@
 #define NEIGHBOUR_DECAY 0.7f
 #define NEIGHBOUR_SHARE (0.5f * (1 - NEIGHBOUR_DECAY) / (1 + NEIGHBOUR_DECAY))
 #define NEIGHBOUR_REACH 32
+#define VALUE_NOISE_SHARE 3
 #define PRIOR_SHARE 1.5f
 #define PRIOR_LEAD 64
 
@@ -317,7 +318,8 @@ uint32_t kvp_influence_forecast(const struct kvp_pass *pass, const struct kvp_ta
 		float attention = attention_of(word) * per_query;
 
 		own[i] = attention * distance_of(word);
-		scores[i] = (1 + NEIGHBOUR_SHARE) * own[i] + attention * ledger->spread.values +
+		scores[i] = (1 + NEIGHBOUR_SHARE) * own[i] +
+			    VALUE_NOISE_SHARE * attention * ledger->spread.values +
 			    PRIOR_SHARE * prior_at(&prior, table->nr_tokens -
 								   kvp_pick_position(picks[i]) +
 								   PRIOR_LEAD);
