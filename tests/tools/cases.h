@@ -8,6 +8,7 @@ TCase *kvp_options_case(void);
 TCase *kvp_measures_case(void);
 TCase *kvp_scheduler_case(void);
 TCase *kvp_verify_case(void);
+TCase *kvp_loss_case(void);
 TCase *kvp_load_case(void);
 TCase *kvp_load_failures_case(void);
 TCase *kvp_bench_case(void);

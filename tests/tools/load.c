@@ -199,6 +199,82 @@ START_TEST(test_every_preset_runs)
 }
 END_TEST
 
+static const char *const lossy_policies[] = {
+	"auto:ratio=3",
+	"keep:kquant=int8,vquant=int2",
+	"streaming:budget=70",
+	"h2o:budget=100,quant=int4",
+	"tova:budget=50",
+	"snapkv:ratio=2",
+	"pyramidkv:budget=80",
+	"ada-snapkv:budget=128,quant=int8",
+	"ada-pyramid:budget=100",
+	"scissorhands:budget=64,window=32",
+	"cascade:budget=100,sinks=4",
+	"fastgen:recovery=0.6",
+	"zipcache",
+	"kivi",
+	"custom:scorer=marks,budget=64",
+};
+
+/* Every second one has a disk, and too little RAM. */
+START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
+{
+	static const char *const dtypes[] = { "f16", "bf16", "f32" };
+	char options[512];
+
+	ck_assert_ptr_null(kvp_policy_name(1 + ARRAY_SIZE(lossy_policies)));
+	snprintf(options, sizeof(options),
+		 "--policy %s --model tiny --dtype %s --sequences 5 --context 300 --output 8 "
+		 "--turns 2 --follow-up 40 --think 1ms --fork-rate 0.5 --truncate-rate 0.3 "
+		 "--chunk 128 --verify-rate 0.2 --threads 2 --workers 2 %s",
+		 lossy_policies[_i], dtypes[_i % 3],
+		 _i % 2 ? "--ram 512K --disk DIR --idle-advice pageout" : "");
+	load_until("sequences_finished", 3, options);
+	ck_assert_double_gt(number("tokens_evicted") + number("pages_quantized"), 0);
+	ck_assert_double_gt(number("truncations") + number("drafts"), 0);
+	ck_assert_double_gt(number("verified_policy"), number("sequences_finished"));
+	ck_assert_double_eq(number("compressions_failed"), 0);
+	ck_assert_int_eq(number("pages_faulted") > 0, _i % 2);
+}
+END_TEST
+
+START_TEST(test_refused_truncations_become_speculative_steps)
+{
+	char options[512];
+
+	snprintf(options, sizeof(options),
+		 "--policy h2o:budget=48 --model tiny --context 100 --output 20 --sequences 2 "
+		 "--window 70 --full-every 2 --truncate-rate 0.5 --fork-rate 0.5 %s",
+		 _i ? "--trim-windows" : "");
+	load_until("sequences_finished", 4, options);
+	ck_assert_double_gt(number("drafts"), 0);
+	ck_assert_double_ge(number("truncations_refused"), number("drafts"));
+}
+END_TEST
+
+START_TEST(test_lossy_policy_holds_more_than_ram_without_a_disk)
+{
+	static const char *const policies[] = { "auto", "snapkv:ratio=6", "keep:quant=int2" };
+
+	load("--policy %s --model tiny --ram 2M --sequences 8 --context 1024 --seconds 0 "
+	     "--threads 1",
+	     policies[_i]);
+	ck_assert_double_eq(number("logical_peak_bytes"), 8 * 1025 * TINY_TOKEN_BYTES);
+	ck_assert_double_gt(number("compression"), _i == 1 ? 6 : 2.7);
+}
+END_TEST
+
+START_TEST(test_report_says_what_a_policy_saved)
+{
+	kvp_child_run(&child, 0,
+		      "load --policy streaming:budget=100,quant=int4 --model tiny --context 299 "
+		      "--sequences 1 --seconds 0");
+	assert_contains(child.out, "times against a dense 16-bit cache");
+	assert_contains(child.out, "evicted      800 tokens");
+}
+END_TEST
+
 START_TEST(test_seed_decides_the_load)
 {
 	static const int seeds[] = { 5, 5, 6 };
@@ -300,6 +376,12 @@ TCase *kvp_load_case(void)
 	tcase_add_test(tcase, test_arrivals_start_from_one_sequence);
 	tcase_add_loop_test(tcase, test_threads_are_shared_between_workers_and_attention, 0, 3);
 	tcase_add_test(tcase, test_every_preset_runs);
+	tcase_add_loop_test(tcase,
+			    test_lossy_policy_stays_correct_through_turns_forks_and_truncations, 0,
+			    ARRAY_SIZE(lossy_policies));
+	tcase_add_loop_test(tcase, test_refused_truncations_become_speculative_steps, 0, 2);
+	tcase_add_loop_test(tcase, test_lossy_policy_holds_more_than_ram_without_a_disk, 0, 3);
+	tcase_add_test(tcase, test_report_says_what_a_policy_saved);
 	tcase_add_test(tcase, test_seed_decides_the_load);
 	tcase_add_test(tcase, test_path_stays_text_in_both_reports);
 	tcase_add_test(tcase, test_report_goes_to_stdout_and_progress_to_stderr);

@@ -79,6 +79,17 @@ START_TEST(test_one_wrong_token_fails_the_run)
 }
 END_TEST
 
+START_TEST(test_one_wrong_token_fails_a_lossy_run)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 1,
+		      "load --policy keep:quant=int4,residual=0 --model tiny --context 260 "
+		      "--sequences 1 --seconds 0 --wrong-token");
+	assert_contains(child.err, "KV head 1: the value at position 259 is further off");
+}
+END_TEST
+
 TCase *kvp_load_failures_case(void)
 {
 	TCase *tcase = tcase_create("load-failures");
@@ -89,5 +100,6 @@ TCase *kvp_load_failures_case(void)
 	tcase_add_test(tcase, test_disk_that_refuses_writes_fails_the_run_cleanly);
 	/* Once in a sequence that ends during the run, once in one that is left at the end. */
 	tcase_add_loop_test(tcase, test_one_wrong_token_fails_the_run, 0, 2);
+	tcase_add_test(tcase, test_one_wrong_token_fails_a_lossy_run);
 	return tcase;
 }

@@ -145,6 +145,8 @@ static const struct {
 	{ "load --dtype int3", "choose from f32, f16, bf16" },
 	{ "load --model gpt5\033", "'gpt5\\x1b': choose from smollm2-135m, " },
 	{ "load --policy lucky", "exact" },
+	{ "load --policy h2o:window=3", "recent" },
+	{ "load --policy custom:scorer=lucky", "marks" },
 	{ "load --kernel mmx", "scalar" },
 	{ "load --disk DIR --io-engine aio", "io_uring" },
 	{ "load --disk /dev/null/swap --json", "/dev/null/swap" },

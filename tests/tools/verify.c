@@ -232,13 +232,13 @@ START_TEST(test_step_with_a_slightly_wrong_or_nan_answer_is_caught)
 	prepare(KVP_BF16);
 	store();
 	answer = attend(1);
-	kvp_verify_step(&verifier, &subject, &answer);
+	ck_assert_int_eq(kvp_verify_step(&verifier, &subject, &answer), 0);
 	ck_assert_uint_eq(kvp_verdicts_failed(&verdicts), 0);
 
 	/* Whichever KV head is picked, its last query head is flawed. */
 	for (int head = 1; head < Q_HEADS; head += 2)
 		*(_i / 2 ? &log_sum_exp[head] : &output[head][DIM - 1]) += flaw;
-	kvp_verify_step(&verifier, &subject, &answer);
+	ck_assert_int_eq(kvp_verify_step(&verifier, &subject, &answer), 0);
 	ck_assert_uint_eq(verdicts.made[KVP_CHECK_STEP], 2);
 	ck_assert_uint_eq(verdicts.failed[KVP_CHECK_STEP], 1);
 }

@@ -11,6 +11,7 @@
 
 #define MAX_SEQUENCES 65536
 #define MIN_SOFTCAP 0.01
+#define POLICIES_PER_LINE 8
 /* The longest draw must fit a sequence. */
 #define MAX_LENGTH ((double)KVP_MAX_TOKENS / KVP_LENGTH_TAIL)
 /* Beyond this, threads go to attention instead: each worker costs buffers. */
@@ -37,7 +38,10 @@ static const struct kvp_load_config defaults = {
 
 static void print_presets(FILE *out)
 {
-	fputs("\nModels:\n", out);
+	fputs("\nPolicies:", out);
+	for (uint32_t i = 0; kvp_policy_name(i); i++)
+		fprintf(out, "%s%s", i % POLICIES_PER_LINE ? " " : "\n  ", kvp_policy_name(i));
+	fputs("\n\nModels:\n", out);
 	for (const struct kvp_geometry *preset = kvp_geometry_presets; preset->name; preset++)
 		fprintf(out, "  %-14s%s\n", preset->name, kvp_geometry_describe(preset).text);
 	fputs("\nExit status: 0 if all comparisons agreed, 1 for a failure, 2 for bad usage.\n",
@@ -62,7 +66,8 @@ static bool parse(struct kvp_load_config *config, struct names *names, int argc,
 		  .string = &config->disk_dir },
 		{ "disk-size", "SIZE", "most that swap may grow to", .size = &config->disk_bytes,
 		  .min = 1 },
-		{ "policy", "SPEC", "replacement policy", .string = &config->policy },
+		{ "policy", "SPEC", "a policy from the list below, as NAME or NAME:key=value,...",
+		  .string = &config->policy },
 		{ "io-engine", "NAME", "auto, io_uring or threads", .string = &config->io_engine },
 		{ "kernel", "NAME", "auto, scalar or avx2", .string = &config->kernel },
 		{ "trim-windows", NULL, "free pages that have left a sliding window",
@@ -187,7 +192,7 @@ static void resolve_defaults(struct kvp_load_config *config, const struct names 
 		kvp_min(config->batch, kvp_div_up(config->nr_sequences, config->nr_workers));
 }
 
-static int check(const struct kvp_load_config *config)
+static int check(struct kvp_load_config *config)
 {
 	const struct kvp_geometry *geometry = &config->geometry;
 
@@ -202,7 +207,7 @@ static int check(const struct kvp_load_config *config)
 	if (config->nr_workers > config->nr_threads)
 		return kvp_usage_error("load", "--workers (%u) cannot exceed --threads (%u)",
 				       config->nr_workers, config->nr_threads);
-	if (kvp_policy_check(config->policy))
+	if (kvp_promise_read(&config->promise, config->policy))
 		return kvp_usage_error("load", "--policy: %s", kvp_last_error());
 	return 0;
 }

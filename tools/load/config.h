@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "tools/load/geometry.h"
+#include "tools/load/promise.h"
 
 #define KVP_LOAD_MAX_BATCH 256
 #define KVP_LOAD_MAX_CHUNK 8192
@@ -23,6 +23,7 @@ struct kvp_load_config {
 	const char *io_engine;
 	const char *kernel;
 	const char *policy;
+	struct kvp_promise promise;
 	bool trim_windows;
 
 	struct kvp_geometry geometry;

@@ -1,10 +1,14 @@
 /* geometry.c - the shapes of real models' KV caches. */
 #include "tools/load/geometry.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/util.h"
+
+#define ROPE_BASE 1e6
+#define PUNCTUATION_ONE_IN 12
 
 #define SHAPE(layers, q_heads, kv_heads, dim) \
 	.nr_layers = (layers), .nr_q_heads = (q_heads), .nr_kv_heads = (kv_heads), .key_dim = (dim)
@@ -46,14 +50,36 @@ uint32_t kvp_geometry_first_visible(const struct kvp_geometry *geometry, uint32_
 	return window ? kvp_excess(position + 1, window) : 0;
 }
 
+float kvp_geometry_rope_frequency(uint32_t key_dim, uint32_t pair)
+{
+	uint32_t nr_pairs = key_dim / 2;
+
+	return (float)pow(ROPE_BASE, -(double)(nr_pairs - 1 - pair) / nr_pairs);
+}
+
+static enum kvp_token_class class_of(uint32_t token_id)
+{
+	if (token_id < KVP_SPECIAL_TOKENS)
+		return KVP_TOKEN_SPECIAL;
+	return token_id % PUNCTUATION_ONE_IN ? KVP_TOKEN_ORDINARY : KVP_TOKEN_PUNCTUATION;
+}
+
 int kvp_geometry_create_model(const struct kvp_geometry *geometry, struct kvp_pager *pager,
 			      struct kvp_model **out)
 {
+	uint32_t nr_pairs = kvp_min(geometry->key_dim, KVP_MAX_HEAD_DIM) / 2;
 	struct kvp_layer_desc layers[KVP_MAX_LAYERS];
-	struct kvp_model_desc desc = KVP_INIT(kvp_model_desc, .dtype = geometry->dtype,
-					      .page_tokens = geometry->page_tokens,
-					      .nr_layers = geometry->nr_layers, .layers = layers);
+	float frequencies[KVP_MAX_HEAD_DIM / 2];
+	uint8_t classes[KVP_VOCABULARY];
+	struct kvp_model_desc desc = KVP_INIT(
+		kvp_model_desc, .dtype = geometry->dtype, .page_tokens = geometry->page_tokens,
+		.nr_layers = geometry->nr_layers, .layers = layers, .token_classes = classes,
+		.nr_token_classes = KVP_VOCABULARY);
 
+	for (uint32_t i = 0; i < nr_pairs; i++)
+		frequencies[i] = kvp_geometry_rope_frequency(geometry->key_dim, i);
+	for (uint32_t i = 0; i < KVP_VOCABULARY; i++)
+		classes[i] = class_of(i);
 	for (uint32_t i = 0; i < kvp_min(geometry->nr_layers, KVP_MAX_LAYERS); i++)
 		layers[i] = (struct kvp_layer_desc){
 			.size = sizeof(layers[i]),
@@ -62,6 +88,8 @@ int kvp_geometry_create_model(const struct kvp_geometry *geometry, struct kvp_pa
 			.key_dim = geometry->key_dim,
 			.value_dim = geometry->value_dim,
 			.window = layer_window(geometry, i),
+			.rope_frequencies = frequencies,
+			.nr_rope_pairs = nr_pairs,
 		};
 	return kvp_model_create(pager, &desc, out);
 }

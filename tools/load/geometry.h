@@ -7,6 +7,10 @@
 
 #include "pager/kvpager.h"
 
+/* Special tokens come first. Small, because the classes are charged to the budget. */
+#define KVP_VOCABULARY 2048
+#define KVP_SPECIAL_TOKENS 16
+
 struct kvp_geometry {
 	const char *name;
 	enum kvp_dtype dtype;
@@ -34,6 +38,10 @@ const struct kvp_geometry *kvp_geometry_find(const char *name);
 uint32_t kvp_geometry_first_visible(const struct kvp_geometry *geometry, uint32_t layer,
 				    uint32_t position);
 
+/* RoPE turns all of a key, in halves. Pair 0 is the slowest, as real keys' outliers are. */
+float kvp_geometry_rope_frequency(uint32_t key_dim, uint32_t pair);
+
+/* With RoPE and the classes of the token ids. */
 int kvp_geometry_create_model(const struct kvp_geometry *geometry, struct kvp_pager *pager,
 			      struct kvp_model **out);
 

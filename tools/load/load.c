@@ -32,7 +32,7 @@ static void print_hint(const struct kvp_load_config *config, int err)
 	else if (err == -ENOMEM && config->disk_dir)
 		remedy = "raise --ram, which also holds the tables of pages on disk";
 	else if (err == -ENOMEM)
-		remedy = "add --disk DIR, raise --ram";
+		remedy = "add --disk DIR, choose a --policy that keeps less, raise --ram";
 	else
 		return;
 	fprintf(stderr,

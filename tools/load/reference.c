@@ -23,6 +23,9 @@
 /* For tanh(), whose error the cap multiplies. */
 #define CAP_TOLERANCE (2 * FLT_EPSILON)
 
+/* On quantized pages the kernels work in integers, and so round queries and weights. */
+#define QUANTIZED_TOLERANCE 2e-3
+
 /* Rows are padded with zeros to this, which lets the compiler vectorize the loops. */
 #define LANES 8
 
@@ -33,6 +36,7 @@ struct kvp_reference_head {
 	double weight_sum;
 	double squared_weight_sum;
 	uint32_t nr_tokens;
+	bool quantized;
 };
 
 int kvp_reference_init(struct kvp_reference *reference, const struct kvp_geometry *geometry)
@@ -125,6 +129,29 @@ void kvp_reference_add(struct kvp_reference *reference, const struct kvp_span *s
 	}
 }
 
+void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_kept *kept,
+			    uint32_t first)
+{
+	const struct kvp_geometry *geometry = reference->geometry;
+	double key[KVP_MAX_HEAD_DIM] = { 0 }, value[KVP_MAX_HEAD_DIM] = { 0 };
+	uint32_t group = kvp_geometry_group(geometry);
+	struct kvp_reference_head *heads = &reference->heads[kept->head * group];
+
+	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
+		const struct kvp_kept_token *token = &kept->tokens[i];
+
+		if (token->position < first)
+			continue;
+		widen(KVP_F32, kept->keys, i, geometry->key_dim, key);
+		widen(KVP_F32, kept->values, i, geometry->value_dim, value);
+		for (struct kvp_reference_head *head = heads; head < heads + group; head++) {
+			attend_to_token(geometry, head, key, value);
+			head->quantized |= kvp_bits_are_quantized(token->key_bits) ||
+					   kvp_bits_are_quantized(token->value_bits);
+		}
+	}
+}
+
 static double distance(double got, double expected)
 {
 	double difference = fabs(got - expected);
@@ -137,10 +164,14 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 {
 	const struct kvp_reference_head *head = &reference->heads[q_head];
 	double tolerance = BASE_TOLERANCE + SUM_TOLERANCE * sqrt(head->nr_tokens) +
-			   CAP_TOLERANCE * reference->geometry->softcap;
+			   CAP_TOLERANCE * reference->geometry->softcap +
+			   QUANTIZED_TOLERANCE * head->quantized;
 	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
 	double worst = distance(log_sum_exp, log(head->weight_sum));
 
+	/* A policy may have evicted all that a window shows. */
+	if (!head->nr_tokens)
+		return log_sum_exp == -INFINITY ? 0 : INFINITY;
 	for (uint32_t i = 0; i < reference->geometry->value_dim; i++) {
 		double expected = head->weighted_values[i] / head->weight_sum;
 

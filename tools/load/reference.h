@@ -7,6 +7,7 @@
 #ifndef KVP_TOOLS_LOAD_REFERENCE_H
 #define KVP_TOOLS_LOAD_REFERENCE_H
 
+#include "tools/load/kept.h"
 #include "tools/load/synth.h"
 
 struct kvp_reference {
@@ -24,6 +25,10 @@ void kvp_reference_begin(struct kvp_reference *reference, const float *queries);
 /* Attends to the tokens of @span, which @piece holds. */
 void kvp_reference_add(struct kvp_reference *reference, const struct kvp_span *span,
 		       const struct kvp_piece *piece);
+
+/* Attends to what @kept holds from position @first on. */
+void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_kept *kept,
+			    uint32_t first);
 
 /*
  * How far a query head's @output, [value_dim], and @log_sum_exp are off, in units of

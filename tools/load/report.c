@@ -39,6 +39,11 @@ double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run)
 	return ratio(run->tokens_filled * token_bytes, run->phase_ns[KVP_PHASE_FILL]) * 1e9;
 }
 
+double kvp_report_compression(const struct kvp_load_run *run)
+{
+	return ratio(run->counts.dense_16bit_bytes, run->counts.footprint_bytes);
+}
+
 uint64_t kvp_report_peak_rss_bytes(void)
 {
 	FILE *status = fopen("/proc/self/status", "re");
@@ -121,6 +126,26 @@ static void print_disk(const struct kvp_load_run *run, FILE *out)
 		final->background_reclaims, final->direct_reclaims);
 }
 
+static void print_losses(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_stats *final = &run->final;
+
+	fprintf(out, "compression  %.2f times against a dense 16-bit cache, in %.2f s\n",
+		kvp_report_compression(run), (double) final->compress_ns / 1e9);
+	fprintf(out, "quantized    %" PRIu64 " pages, %" PRIu64 " left more precise\n",
+		final->pages_quantized, final->pages_promoted);
+	fprintf(out,
+		"evicted      %" PRIu64 " tokens from single heads, %" PRIu64 " pages repacked\n",
+		final->tokens_evicted, final->pages_repacked);
+	if (run->counts.truncations_refused)
+		fprintf(out,
+			"refused      %" PRIu64 " truncations; %" PRIu64
+			" speculative steps instead\n",
+			run->counts.truncations_refused, run->counts.drafts);
+	if (final->compressions_failed)
+		fprintf(out, "put off      %" PRIu64 " compressions\n", final->compressions_failed);
+}
+
 static void print_memory(const struct kvp_load_run *run, FILE *out)
 {
 	const struct kvp_stats *loaded = &run->loaded, *final = &run->final;
@@ -132,6 +157,8 @@ static void print_memory(const struct kvp_load_run *run, FILE *out)
 		SIZE(loaded->metadata_bytes), SIZE(final->resident_peak_bytes),
 		SIZE(final->budget_bytes));
 	fprintf(out, "process      peak RSS %s\n", SIZE(kvp_report_peak_rss_bytes()));
+	if (run->config->promise.lossy)
+		print_losses(run, out);
 	if (run->config->disk_dir)
 		print_disk(run, out);
 	fputc('\n', out);
@@ -145,11 +172,13 @@ static void print_verdict(const struct kvp_load_run *run, FILE *out)
 		run->counts.sequences_audited, run->counts.sequences_started);
 	fprintf(out,
 		"verified     %" PRIu64 " comparisons: %" PRIu64 " steps, %" PRIu64
-		" probes, %" PRIu64 " read-backs\n",
+		" probes, %" PRIu64 " read-backs",
 		kvp_verdicts_made(verdicts), verdicts->made[KVP_CHECK_STEP],
 		verdicts->made[KVP_CHECK_PROBE],
 		verdicts->made[KVP_CHECK_READ] + verdicts->made[KVP_CHECK_TOKENS]);
-	fprintf(out, "mismatches   %" PRIu64 "\n", kvp_verdicts_failed(verdicts));
+	if (run->config->promise.lossy)
+		fprintf(out, ", %" PRIu64 " of the policy", verdicts->made[KVP_CHECK_POLICY]);
+	fprintf(out, "\nmismatches   %" PRIu64 "\n", kvp_verdicts_failed(verdicts));
 	fprintf(out, "result       %s%s\n", kvp_report_failure(run) ? "FAILED" : "ok",
 		run->interrupted ? " (interrupted)" : "");
 }

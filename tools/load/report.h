@@ -18,6 +18,7 @@ int kvp_report_print_json(const struct kvp_load_run *run, FILE *out);
 
 double kvp_report_tokens_per_second(const struct kvp_load_run *run);
 double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run);
+double kvp_report_compression(const struct kvp_load_run *run);
 uint64_t kvp_report_peak_rss_bytes(void);
 
 #endif

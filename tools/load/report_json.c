@@ -67,6 +67,7 @@ static void put_verdict(struct builder *builder, const struct kvp_load_run *run)
 	put_count(builder, "verified_probes", verdicts->made[KVP_CHECK_PROBE]);
 	put_count(builder, "verified_reads",
 		  verdicts->made[KVP_CHECK_READ] + verdicts->made[KVP_CHECK_TOKENS]);
+	put_count(builder, "verified_policy", verdicts->made[KVP_CHECK_POLICY]);
 	put(builder, "worst_error", json_real(verdicts->worst_error));
 	put_count(builder, "sequences_audited", run->counts.sequences_audited);
 	put_count(builder, "layers_audited", run->counts.layers_audited);
@@ -79,6 +80,8 @@ static void put_traffic(struct builder *builder, const struct kvp_load_counts *c
 	put_count(builder, "turns", counts->turns);
 	put_count(builder, "forks", counts->forks);
 	put_count(builder, "truncations", counts->truncations);
+	put_count(builder, "truncations_refused", counts->truncations_refused);
+	put_count(builder, "drafts", counts->drafts);
 	put_count(builder, "tokens_prefilled", counts->tokens_prefilled);
 	put_count(builder, "tokens_decoded", counts->tokens_decoded);
 }
@@ -117,6 +120,7 @@ static void put_speed(struct builder *builder, const struct kvp_load_run *run)
 static void put_memory(struct builder *builder, const struct kvp_load_run *run)
 {
 	put_count(builder, "peak_rss_bytes", kvp_report_peak_rss_bytes());
+	put(builder, "compression", json_real(kvp_report_compression(run)));
 	PUT_STAT(builder, run->final, budget_bytes);
 	PUT_STAT(builder, run->loaded, logical_bytes);
 	PUT_STAT(builder, run->final, logical_peak_bytes);
@@ -149,6 +153,10 @@ static void put_counters(struct builder *builder, const struct kvp_load_run *run
 	PUT_STAT(builder, run->final, checksum_errors);
 	PUT_STAT(builder, run->final, io_errors);
 	PUT_STAT(builder, run->final, io_fallbacks);
+	PUT_STAT(builder, run->final, pages_repacked);
+	PUT_STAT(builder, run->final, pages_promoted);
+	PUT_STAT(builder, run->final, compressions_failed);
+	PUT_STAT(builder, run->final, compress_ns);
 }
 
 int kvp_report_print_json(const struct kvp_load_run *run, FILE *out)

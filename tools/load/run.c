@@ -34,6 +34,19 @@ void kvp_load_fail(struct kvp_load_run *run, int err, const char *doing)
 		kvp_scheduler_stop(&run->scheduler);
 }
 
+int kvp_load_create_seq(struct kvp_load_run *run, struct kvp_seq **out)
+{
+	const struct kvp_load_config *config = run->config;
+	struct kvp_seq_options options =
+		KVP_INIT(kvp_seq_options, .flags = config->trim_windows ? KVP_SEQ_TRIM_WINDOWS : 0,
+			 .policy = config->policy);
+	int err = kvp_seq_create(run->model, &options, out);
+
+	if (err)
+		kvp_load_fail(run, err, "cannot create a sequence");
+	return err;
+}
+
 static void log_message(void *context, enum kvp_log_level level, const char *message)
 {
 	struct kvp_load_run *run = context;
@@ -53,7 +66,7 @@ static void complain(void *context, const char *message)
 			earlier < MAX_COMPLAINTS ? message : "further mismatches are only counted");
 }
 
-static struct kvp_stats read_stats(struct kvp_load_run *run)
+struct kvp_stats kvp_load_stats(struct kvp_load_run *run)
 {
 	struct kvp_stats stats = { .size = sizeof(stats) };
 	int err = kvp_pager_stats(run->pager, &stats);
@@ -99,7 +112,7 @@ static void describe_phase(struct kvp_load_run *run, uint64_t elapsed_ns, char *
 
 static void show_progress(struct kvp_load_run *run, uint64_t elapsed_ns, bool news)
 {
-	struct kvp_stats stats = read_stats(run);
+	struct kvp_stats stats = kvp_load_stats(run);
 	char phase[80], line[160];
 
 	describe_phase(run, elapsed_ns, phase, sizeof(phase));
@@ -174,7 +187,7 @@ static void run_phases(struct kvp_load_run *run, struct kvp_worker *workers)
 	run->tokens_filled = run->counts.tokens_prefilled;
 	if (!run->scheduler.stopped)
 		run_decode_phase(run, workers);
-	run->loaded = read_stats(run);
+	run->loaded = kvp_load_stats(run);
 	run_phase(run, workers, KVP_PHASE_AUDIT);
 }
 
@@ -193,7 +206,7 @@ static int run_with_workers(struct kvp_load_run *run)
 		err = kvp_worker_init(&workers[i], run, i);
 	if (!err)
 		run_phases(run, workers);
-	run->final = read_stats(run);
+	run->final = kvp_load_stats(run);
 	for (uint32_t i = 0; i < nr_workers; i++)
 		kvp_worker_destroy(&workers[i]);
 	kvp_scheduler_destroy(&run->scheduler);
@@ -221,6 +234,25 @@ static int open_pager(struct kvp_load_run *run)
 	return kvp_pager_open(&pager_config, &run->pager);
 }
 
+/* Also tries the policy, so that one which does not suit the model counts as bad input. */
+static int prepare_model(struct kvp_load_run *run)
+{
+	const struct kvp_scorer scorer =
+		KVP_INIT(kvp_scorer, .name = "marks", .first_score = kvp_synth_score_marks);
+	struct kvp_seq *trial = NULL;
+	int err = kvp_geometry_create_model(&run->config->geometry, run->pager, &run->model);
+
+	if (!err)
+		err = kvp_pager_add_scorer(run->pager, &scorer);
+	if (err) {
+		kvp_load_fail(run, err, "cannot describe the model");
+		return err;
+	}
+	err = kvp_load_create_seq(run, &trial);
+	kvp_seq_free(trial);
+	return err;
+}
+
 void kvp_load_run(struct kvp_load_run *run)
 {
 	int err;
@@ -233,11 +265,8 @@ void kvp_load_run(struct kvp_load_run *run)
 		kvp_load_fail(run, err, "cannot open the pager");
 		goto destroy_progress;
 	}
-	err = kvp_geometry_create_model(&run->config->geometry, run->pager, &run->model);
-	if (err) {
-		kvp_load_fail(run, err, "cannot describe the model");
+	if (prepare_model(run))
 		goto close_pager;
-	}
 	err = run_with_workers(run);
 	if (err)
 		record_failure(run, err, "cannot allocate the load's buffers", "out of memory");

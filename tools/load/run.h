@@ -25,6 +25,11 @@ struct kvp_load_counts {
 	_Atomic uint64_t turns;
 	_Atomic uint64_t forks;
 	_Atomic uint64_t truncations;
+	_Atomic uint64_t truncations_refused;
+	_Atomic uint64_t drafts;
+	/* Summed over the audited sequences. */
+	_Atomic uint64_t dense_16bit_bytes;
+	_Atomic uint64_t footprint_bytes;
 };
 
 /* The first error of the run. */
@@ -64,6 +69,12 @@ struct kvp_load_run {
 
 /* Opens a pager, goes through the phases and closes it. The outcome is in @run. */
 void kvp_load_run(struct kvp_load_run *run);
+
+/* A sequence with the run's policy. On an error it fails the run. */
+int kvp_load_create_seq(struct kvp_load_run *run, struct kvp_seq **out);
+
+/* The pager's counters. On an error it fails the run and gives zeros. */
+struct kvp_stats kvp_load_stats(struct kvp_load_run *run);
 
 /* Ends the run for the pager's @err, which this thread got while @doing something. */
 void kvp_load_fail(struct kvp_load_run *run, int err, const char *doing);

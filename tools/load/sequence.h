@@ -3,8 +3,9 @@
 #define KVP_TOOLS_LOAD_SEQUENCE_H
 
 #include "base/list.h"
+#include "base/random.h"
 #include "pager/kvpager.h"
-#include "tools/load/history.h"
+#include "tools/load/witness.h"
 
 /* VACANT -> PREFILL -> DECODE -> VACANT, or between turns DECODE -> THINK -> PREFILL. */
 enum kvp_stage {
@@ -31,8 +32,17 @@ struct kvp_load_seq {
 	uint32_t turns_left;
 	uint32_t prompt_left;
 	uint32_t output_left;
+	uint32_t nr_drafted; /* for a speculative step that comes before its next one */
 	uint32_t floor; /* a truncation keeps at least this many tokens */
 	struct kvp_history history;
+	struct kvp_witness witness;
 };
+
+/* Keeps the first @nr_tokens, as the pager just has, and starts a branch for the later ones. */
+static inline void kvp_load_seq_branch(struct kvp_load_seq *seq, uint32_t nr_tokens)
+{
+	kvp_history_branch(&seq->history, nr_tokens, (uint32_t)kvp_random(&seq->rng));
+	kvp_witness_truncate(&seq->witness, nr_tokens);
+}
 
 #endif

@@ -10,9 +10,10 @@ struct kvp_stepper {
 	struct kvp_piece piece;
 	int32_t *token_ids; /* [chunk] */
 	struct kvp_attend_item *items; /* [batch] */
-	/* Each is [batch], then the shape that kvp_attend() takes. */
+	/* In the shapes that kvp_attend() takes, for a batch or for what a policy observes of a
+	 * chunk. */
 	float *queries, *outputs;
-	float *kept_outputs, *kept_log_sum_exps;
+	float *kept_outputs, *kept_log_sum_exps; /* for a batch */
 };
 
 #define KVP_NO_LAYER UINT32_MAX
@@ -21,16 +22,21 @@ struct kvp_stepper {
 int kvp_stepper_init(struct kvp_stepper *stepper, struct kvp_load_run *run);
 void kvp_stepper_destroy(struct kvp_stepper *stepper);
 
-/* On an error these two fail the run, and take back what they have not committed. */
+/* On an error these fail the run, and take back what they have not committed. */
 
-/* Appends @nr_tokens, at most a chunk, to every layer. */
+/* Appends @nr_tokens, at most a chunk, to every layer, and attends as far as the policy needs. */
 int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens);
+
+/* The same for @seq->nr_drafted tokens, of which it then rejects at least the last. */
+int kvp_stepper_speculate(struct kvp_stepper *stepper, struct kvp_load_seq *seq);
 
 /*
  * Appends a token to each sequence and attends, layer by layer. Where @answers[i].layer
- * is not KVP_NO_LAYER, fills in the rest of it, valid until the next step.
+ * is not KVP_NO_LAYER, fills in the rest of it, valid until the next step. The steps
+ * stay open, for verification, but the histories already count their tokens.
  */
 int kvp_stepper_decode(struct kvp_stepper *stepper, struct kvp_load_seq **batch, uint32_t count,
 		       struct kvp_answer *answers);
+int kvp_stepper_commit(struct kvp_stepper *stepper, struct kvp_load_seq **batch, uint32_t count);
 
 #endif

@@ -18,10 +18,10 @@
 #include "base/half.h"
 #include "base/random.h"
 #include "base/util.h"
+#include "kernels/page.h"
 
 #define PIECE_BYTES (192 * KIB)
 #define PIECE_ALIGN_TOKENS 32
-#define VOCABULARY 49152
 
 #define SINK_CHANNEL 0
 #define HEAVY_CHANNEL 1
@@ -151,6 +151,18 @@ void kvp_synth_fill(const struct kvp_geometry *geometry, const struct kvp_span *
 	}
 }
 
+void kvp_synth_token(const struct kvp_geometry *geometry, const struct kvp_span *span, float *key,
+		     float *value)
+{
+	float stored_key[KVP_MAX_HEAD_DIM], stored_value[KVP_MAX_HEAD_DIM];
+	struct kvp_piece piece = { .keys.data = stored_key, .values.data = stored_value };
+	enum kvp_format type = (enum kvp_format)geometry->dtype;
+
+	kvp_synth_fill(geometry, span, &piece);
+	kvp_convert(key, KVP_FORMAT_F32, stored_key, type, geometry->key_dim);
+	kvp_convert(value, KVP_FORMAT_F32, stored_value, type, geometry->value_dim);
+}
+
 void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_history *history,
 		       uint32_t layer, uint32_t position, double skew, float *queries)
 {
@@ -167,7 +179,15 @@ void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_his
 	}
 }
 
+float kvp_synth_score_marks(void *context, const struct kvp_arrival *arrival)
+{
+	(void)context;
+	return arrival->key[SINK_CHANNEL] + arrival->key[HEAVY_CHANNEL];
+}
+
 int32_t kvp_synth_token_id(const struct kvp_history *history, uint32_t position)
 {
-	return (int32_t)(row_key(token_key(history, position), ROLE_TOKEN_ID, 0, 0) % VOCABULARY);
+	uint64_t hash = row_key(token_key(history, position), ROLE_TOKEN_ID, 0, 0);
+
+	return (int32_t)(hash % (position < KVP_SYNTH_SINKS ? KVP_SPECIAL_TOKENS : KVP_VOCABULARY));
 }

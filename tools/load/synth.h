@@ -34,6 +34,10 @@ bool kvp_span_next(struct kvp_span *rest, const struct kvp_piece *piece, struct 
 void kvp_synth_fill(const struct kvp_geometry *geometry, const struct kvp_span *span,
 		    const struct kvp_piece *piece);
 
+/* The same as floats, for a @span of one token and one head. */
+void kvp_synth_token(const struct kvp_geometry *geometry, const struct kvp_span *span, float *key,
+		     float *value);
+
 /*
  * Writes [nr_q_heads][key_dim] for the token at @position. With @skew 1 the sinks
  * draw about a third of the attention and the heavy hitters about half. With 0,
@@ -42,6 +46,10 @@ void kvp_synth_fill(const struct kvp_geometry *geometry, const struct kvp_span *
 void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_history *history,
 		       uint32_t layer, uint32_t position, double skew, float *queries);
 
+/* A scorer that knows the sinks and heavy hitters by their keys. */
+float kvp_synth_score_marks(void *context, const struct kvp_arrival *arrival);
+
+/* The sinks are special tokens. */
 int32_t kvp_synth_token_id(const struct kvp_history *history, uint32_t position);
 
 #endif

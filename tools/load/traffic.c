@@ -1,11 +1,14 @@
 /* traffic.c - what happens to a sequence between its steps. */
 #include "tools/load/traffic.h"
 
+#include <errno.h>
+
 #include "base/random.h"
 #include "tools/load/distribution.h"
 
 /* More than a page, so that some truncations free one and others cut into one. */
 #define MAX_TAKEN_BACK 48
+#define MAX_DRAFTED 8
 /* The pager is warned of a returning user for the last 1/n of the pause: the typing. */
 #define WARNING_FRACTION 10
 
@@ -20,16 +23,20 @@ static bool loses_old_tokens(const struct kvp_load_config *config)
 	return config->trim_windows && config->geometry.window;
 }
 
-static void branch(struct kvp_load_seq *seq, uint32_t nr_tokens)
-{
-	kvp_history_branch(&seq->history, nr_tokens, (uint32_t)kvp_random(&seq->rng));
-}
-
 static int checked(struct kvp_load_run *run, int err, const char *doing)
 {
 	if (err)
 		kvp_load_fail(run, err, doing);
 	return err;
+}
+
+/* Whether @err only says that the policy has evicted what a truncation would need. */
+static bool is_refusal(struct kvp_load_run *run, int err)
+{
+	bool refused = err == -ERANGE && run->config->promise.evicts;
+
+	run->counts.truncations_refused += refused;
+	return refused;
 }
 
 static void start_turn(struct kvp_load_run *run, struct kvp_load_seq *seq, uint32_t prompt)
@@ -46,15 +53,14 @@ static void start_turn(struct kvp_load_run *run, struct kvp_load_seq *seq, uint3
 
 static int create(struct kvp_load_run *run, struct kvp_load_seq *seq, uint32_t prompt)
 {
-	const struct kvp_load_config *config = run->config;
-	struct kvp_seq_options options =
-		KVP_INIT(kvp_seq_options, .flags = config->trim_windows ? KVP_SEQ_TRIM_WINDOWS : 0,
-			 .policy = config->policy);
-	int err = kvp_seq_create(run->model, &options, &seq->seq);
+	const struct kvp_geometry *geometry = &run->config->geometry;
+	int err = kvp_load_create_seq(run, &seq->seq);
 
 	if (err)
-		return checked(run, err, "cannot create a sequence");
-	branch(seq, 0);
+		return err;
+	seq->witness.layer = seq->id % geometry->nr_layers;
+	seq->witness.head = seq->id / geometry->nr_layers % geometry->nr_kv_heads;
+	kvp_load_seq_branch(seq, 0);
 	start_turn(run, seq, prompt);
 	return 0;
 }
@@ -91,11 +97,17 @@ static int fork_from(struct kvp_load_run *run, struct kvp_load_seq *seq,
 	if (err)
 		return checked(run, err, "cannot fork");
 	seq->history = parent->history;
+	seq->witness = parent->witness;
 	if (shared < parent->history.nr_tokens)
 		err = kvp_seq_truncate(seq->seq, shared);
+	if (is_refusal(run, err)) {
+		kvp_seq_free(seq->seq);
+		seq->seq = NULL;
+		return create(run, seq, prompt);
+	}
 	if (err)
 		return checked(run, err, "cannot truncate a fork");
-	branch(seq, shared);
+	kvp_load_seq_branch(seq, shared);
 	start_turn(run, seq, kvp_excess(prompt, shared));
 	run->counts.forks++;
 	return 0;
@@ -145,9 +157,14 @@ int kvp_traffic_before_decode(struct kvp_load_run *run, struct kvp_load_seq *seq
 		return 0;
 	kept -= 1 + kvp_random_below(&seq->rng, most);
 	err = kvp_seq_truncate(seq->seq, kept);
+	if (is_refusal(run, err)) {
+		seq->nr_drafted =
+			1 + kvp_random_below(&seq->rng, kvp_min(run->config->chunk, MAX_DRAFTED));
+		return 0;
+	}
 	if (err)
 		return checked(run, err, "cannot truncate");
-	branch(seq, kept);
+	kvp_load_seq_branch(seq, kept);
 	run->counts.truncations++;
 	return 0;
 }

@@ -15,7 +15,10 @@ int kvp_traffic_arrive(struct kvp_load_run *run, struct kvp_load_seq *seq);
 void kvp_traffic_after_prefill(struct kvp_load_run *run, struct kvp_load_seq *seq,
 			       uint32_t nr_tokens);
 
-/* May take tokens back, as after a rejected draft or an edit. */
+/*
+ * May take tokens back, as after an edit. Where eviction forbids that, it asks for
+ * a speculative step instead, by @seq->nr_drafted.
+ */
 int kvp_traffic_before_decode(struct kvp_load_run *run, struct kvp_load_seq *seq);
 
 void kvp_traffic_after_decode(struct kvp_load_run *run, struct kvp_load_seq *seq);

@@ -5,6 +5,9 @@
  * and concurrent, but its skew hides cold tokens. A flat probe weighs them all, but
  * attention ignores their order. Reading back sees order and single bits, but does
  * not go through the kernel.
+ *
+ * The seed cannot say what a lossy policy has kept. There, attention is compared
+ * with what reads back, and what reads back with the seed.
  */
 #include "tools/load/verify.h"
 
@@ -45,6 +48,7 @@ int kvp_verifier_init(struct kvp_verifier *verifier, const struct kvp_geometry *
 	*verifier = (struct kvp_verifier){
 		.geometry = geometry,
 		.verdicts = verdicts,
+		.kept.geometry = geometry,
 		.queries = calloc(geometry->nr_q_heads, geometry->key_dim * sizeof(float)),
 		.output = calloc(geometry->nr_q_heads, geometry->value_dim * sizeof(float)),
 		.log_sum_exp = calloc(geometry->nr_q_heads, sizeof(float)),
@@ -61,6 +65,7 @@ int kvp_verifier_init(struct kvp_verifier *verifier, const struct kvp_geometry *
 
 void kvp_verifier_destroy(struct kvp_verifier *verifier)
 {
+	kvp_kept_destroy(&verifier->kept);
 	kvp_piece_destroy(&verifier->got);
 	kvp_piece_destroy(&verifier->expected);
 	kvp_reference_destroy(&verifier->reference);
@@ -113,14 +118,56 @@ static struct kvp_span visible_span(const struct kvp_geometry *geometry,
 				  .nr_heads = geometry->nr_kv_heads };
 }
 
-static void compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
-			   const struct kvp_subject *subject, const struct kvp_answer *answer,
-			   enum kvp_audit_depth depth)
+static void report_flaw(struct kvp_verifier *verifier, enum kvp_check check,
+			const struct kvp_subject *subject, const struct kvp_flaw *flaw)
+{
+	mismatch(verifier, check, subject, "layer %u, KV head %u: the %s at position %u %s",
+		 verifier->kept.layer, verifier->kept.head, flaw->what, flaw->position, flaw->how);
+}
+
+static void refer_to_seed(struct kvp_verifier *verifier, struct kvp_span span)
+{
+	struct kvp_span part;
+
+	while (kvp_span_next(&span, &verifier->expected, &part)) {
+		kvp_synth_fill(verifier->geometry, &part, &verifier->expected);
+		kvp_reference_add(&verifier->reference, &part, &verifier->expected);
+	}
+}
+
+/* Also gives the verdict on what it reads. */
+static int refer_to_kept(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+			 struct kvp_span span)
+{
+	struct kvp_kept *kept = &verifier->kept;
+	bool flawed = false;
+	struct kvp_flaw flaw;
+
+	for (uint32_t i = 0; i < span.nr_heads; i++) {
+		int err = kvp_kept_read(kept, subject->seq, span.layer, span.first_head + i);
+
+		if (err)
+			return err;
+		kvp_reference_add_kept(&verifier->reference, kept, span.first);
+		if (flawed)
+			continue;
+		flawed = kvp_loss_find_flaw(kept, span.history, subject->promise.evicts, &flaw);
+		if (flawed)
+			report_flaw(verifier, KVP_CHECK_READ, subject, &flaw);
+	}
+	verifier->verdicts->made[KVP_CHECK_READ] += !flawed;
+	return 0;
+}
+
+static int compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
+			  const struct kvp_subject *subject, const struct kvp_answer *answer,
+			  enum kvp_audit_depth depth)
 {
 	const struct kvp_geometry *geometry = verifier->geometry;
-	struct kvp_span span = visible_span(geometry, subject->history, answer->layer), part;
+	struct kvp_span span = visible_span(geometry, subject->history, answer->layer);
 	uint32_t position = subject->history->nr_tokens - 1;
 	uint32_t group = kvp_geometry_group(geometry);
+	int err = 0;
 
 	if (depth == KVP_AUDIT_SAMPLE) {
 		span.first_head = kvp_random_below(&verifier->rng, geometry->nr_kv_heads);
@@ -129,10 +176,12 @@ static void compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
 	kvp_synth_queries(geometry, subject->history, answer->layer, position, answer->skew,
 			  verifier->queries);
 	kvp_reference_begin(&verifier->reference, verifier->queries);
-	while (kvp_span_next(&span, &verifier->expected, &part)) {
-		kvp_synth_fill(geometry, &part, &verifier->expected);
-		kvp_reference_add(&verifier->reference, &part, &verifier->expected);
-	}
+	if (subject->promise.lossy)
+		err = refer_to_kept(verifier, subject, span);
+	else
+		refer_to_seed(verifier, span);
+	if (err)
+		return err;
 	for (uint32_t i = 0; i < span.nr_heads * group; i++) {
 		uint32_t head = span.first_head * group + i;
 		double error = kvp_reference_error(&verifier->reference, head,
@@ -146,17 +195,18 @@ static void compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
 				 answer->layer, head,
 				 check == KVP_CHECK_STEP ? "the decode step" : "the flat probe",
 				 position, error);
-			return;
+			return 0;
 		}
 		note_error(verifier->verdicts, error);
 	}
 	verifier->verdicts->made[check]++;
+	return 0;
 }
 
-void kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
-		     const struct kvp_answer *answer)
+int kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		    const struct kvp_answer *answer)
 {
-	compare_answer(verifier, KVP_CHECK_STEP, subject, answer, KVP_AUDIT_SAMPLE);
+	return compare_answer(verifier, KVP_CHECK_STEP, subject, answer, KVP_AUDIT_SAMPLE);
 }
 
 static int probe(struct kvp_verifier *verifier, const struct kvp_subject *subject, uint32_t layer,
@@ -179,9 +229,7 @@ static int probe(struct kvp_verifier *verifier, const struct kvp_subject *subjec
 	kvp_synth_queries(geometry, subject->history, layer, subject->history->nr_tokens - 1,
 			  answer.skew, verifier->queries);
 	err = kvp_attend(&call, &item, 1);
-	if (!err)
-		compare_answer(verifier, KVP_CHECK_PROBE, subject, &answer, depth);
-	return err;
+	return err ? err : compare_answer(verifier, KVP_CHECK_PROBE, subject, &answer, depth);
 }
 
 /* The first of @nr_rows rows that differs, or @nr_rows. */
@@ -252,7 +300,7 @@ int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *su
 {
 	int err = probe(verifier, subject, layer, depth);
 
-	return err ? err : read_back(verifier, subject, layer, depth);
+	return err || subject->promise.lossy ? err : read_back(verifier, subject, layer, depth);
 }
 
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject)
@@ -284,5 +332,34 @@ int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *s
 		}
 	}
 	verifier->verdicts->made[KVP_CHECK_TOKENS]++;
+	return 0;
+}
+
+int kvp_verify_policy(struct kvp_verifier *verifier, const struct kvp_subject *subject)
+{
+	struct kvp_seq_stats stats = { .size = sizeof(stats) };
+	struct kvp_witness *witness = subject->witness;
+	uint64_t max_tokens, max_bytes;
+	struct kvp_flaw flaw;
+	int err = kvp_seq_stats(subject->seq, &stats);
+
+	if (!err)
+		err = kvp_kept_list(&verifier->kept, subject->seq, witness->layer, witness->head);
+	if (err)
+		return err;
+	max_tokens = kvp_promise_max_tokens(&subject->promise, &stats);
+	max_bytes = kvp_promise_max_footprint(&subject->promise, verifier->geometry, &stats);
+	if (kvp_witness_find_revival(witness, &verifier->kept, stats.nr_tokens, &flaw))
+		report_flaw(verifier, KVP_CHECK_POLICY, subject, &flaw);
+	else if (stats.kept_tokens > max_tokens)
+		mismatch(verifier, KVP_CHECK_POLICY, subject,
+			 "whose heads keep %" PRIu64 " tokens where the budget allows %" PRIu64,
+			 stats.kept_tokens, max_tokens);
+	else if (stats.footprint_bytes > max_bytes)
+		mismatch(verifier, KVP_CHECK_POLICY, subject,
+			 "which takes %" PRIu64 " bytes where the ratio allows %" PRIu64,
+			 stats.footprint_bytes, max_bytes);
+	else
+		verifier->verdicts->made[KVP_CHECK_POLICY]++;
 	return 0;
 }

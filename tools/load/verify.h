@@ -2,13 +2,16 @@
 #ifndef KVP_TOOLS_LOAD_VERIFY_H
 #define KVP_TOOLS_LOAD_VERIFY_H
 
+#include "tools/load/promise.h"
 #include "tools/load/reference.h"
+#include "tools/load/witness.h"
 
 enum kvp_check {
 	KVP_CHECK_STEP, /* the output of a decode step */
 	KVP_CHECK_PROBE, /* the output for a flat query */
-	KVP_CHECK_READ, /* keys and values, bit for bit */
+	KVP_CHECK_READ, /* keys and values, bit for bit or within their bits */
 	KVP_CHECK_TOKENS, /* the length and the token ids */
+	KVP_CHECK_POLICY, /* its bound holds, and no evicted token is back */
 	KVP_NR_CHECKS,
 };
 
@@ -45,6 +48,8 @@ struct kvp_subject {
 	struct kvp_seq *seq;
 	const struct kvp_history *history;
 	bool trimmed; /* it holds only what its windows see */
+	struct kvp_promise promise;
+	struct kvp_witness *witness; /* for kvp_verify_policy() */
 };
 
 /* One thread's scratch space. */
@@ -53,6 +58,7 @@ struct kvp_verifier {
 	struct kvp_verdicts *verdicts;
 	struct kvp_reference reference;
 	struct kvp_piece expected, got;
+	struct kvp_kept kept;
 	float *queries, *output, *log_sum_exp;
 	uint64_t rng;
 };
@@ -62,16 +68,21 @@ int kvp_verifier_init(struct kvp_verifier *verifier, const struct kvp_geometry *
 		      struct kvp_verdicts *verdicts, uint64_t seed);
 void kvp_verifier_destroy(struct kvp_verifier *verifier);
 
-/* Checks a decode step's answer for one random KV head. Does not call the pager. */
-void kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
-		     const struct kvp_answer *answer);
-
 /*
- * The parts of an audit, for a sequence that is not empty and not in a step. They
- * return the pager's errors; a mismatch is a verdict, not an error.
+ * All of these return the pager's errors; a mismatch is a verdict, not an error.
+ *
+ * Checks a decode step's answer for one random KV head. Under a lossy policy the
+ * step must still be open, since its commit changes what is kept.
  */
+int kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		    const struct kvp_answer *answer);
+
+/* The parts of an audit, for a sequence that is not empty and not in a step. */
 int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *subject,
 		     uint32_t layer, enum kvp_audit_depth depth);
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject);
+
+/* For a sequence that its policy has just compressed. */
+int kvp_verify_policy(struct kvp_verifier *verifier, const struct kvp_subject *subject);
 
 #endif

@@ -30,15 +30,30 @@ void kvp_worker_destroy(struct kvp_worker *worker)
 	kvp_stepper_destroy(&worker->stepper);
 }
 
-static struct kvp_subject subject_of(const struct kvp_worker *worker,
-				     const struct kvp_load_seq *seq)
+static struct kvp_subject subject_of(const struct kvp_worker *worker, struct kvp_load_seq *seq)
 {
-	return (struct kvp_subject){ seq->id, seq->seq, &seq->history,
-				     worker->run->config->trim_windows };
+	const struct kvp_load_config *config = worker->run->config;
+
+	return (struct kvp_subject){ .id = seq->id,
+				     .seq = seq->seq,
+				     .history = &seq->history,
+				     .trimmed = config->trim_windows,
+				     .promise = config->promise,
+				     .witness = &seq->witness };
+}
+
+static int count_footprint(struct kvp_load_run *run, struct kvp_seq *seq)
+{
+	struct kvp_seq_stats stats = { .size = sizeof(stats) };
+	int err = kvp_seq_stats(seq, &stats);
+
+	run->counts.dense_16bit_bytes += stats.dense_16bit_bytes;
+	run->counts.footprint_bytes += stats.footprint_bytes;
+	return err;
 }
 
 /* One signal makes audits shallow, and a second skips them. */
-static void audit(struct kvp_worker *worker, const struct kvp_load_seq *seq)
+static void audit(struct kvp_worker *worker, struct kvp_load_seq *seq)
 {
 	struct kvp_load_run *run = worker->run;
 	struct kvp_subject subject = subject_of(worker, seq);
@@ -55,6 +70,9 @@ static void audit(struct kvp_worker *worker, const struct kvp_load_seq *seq)
 	}
 	if (!err)
 		err = kvp_verify_tokens(&worker->verifier, &subject);
+	/* A policy waits for the end of a prompt. */
+	if (!err && !seq->prompt_left)
+		err = count_footprint(run, seq->seq);
 	if (err)
 		kvp_load_fail(run, err, "cannot audit a sequence");
 	else
@@ -79,25 +97,57 @@ static uint32_t draw_checked_layer(struct kvp_worker *worker, const struct kvp_l
 	return kvp_random_below(&worker->rng, config->geometry.nr_layers);
 }
 
-static void verify_batch(struct kvp_worker *worker, struct kvp_load_seq **batch, uint32_t count,
-			 const struct kvp_answer *answers)
+static void verify_open_steps(struct kvp_worker *worker, struct kvp_load_seq **batch,
+			      uint32_t count, const struct kvp_answer *answers)
 {
-	bool any = false;
-
-	for (uint32_t i = 0; i < count; i++)
-		any |= answers[i].layer != KVP_NO_LAYER || kvp_traffic_is_over(batch[i]);
-	if (!any)
-		return;
 	kvp_gate_pause(&worker->run->gate);
 	for (uint32_t i = 0; i < count; i++) {
 		struct kvp_subject subject = subject_of(worker, batch[i]);
+		int err = 0;
 
 		if (answers[i].layer != KVP_NO_LAYER)
-			kvp_verify_step(&worker->verifier, &subject, &answers[i]);
-		if (kvp_traffic_is_over(batch[i]))
-			audit(worker, batch[i]);
+			err = kvp_verify_step(&worker->verifier, &subject, &answers[i]);
+		if (err)
+			kvp_load_fail(worker->run, err, "cannot verify a step");
 	}
 	kvp_gate_resume(&worker->run->gate);
+}
+
+static void verify_policy(struct kvp_worker *worker, struct kvp_load_seq *seq)
+{
+	struct kvp_subject subject = subject_of(worker, seq);
+	int err;
+
+	/* A compression that found no room leaves its bound for later. */
+	if (kvp_load_stats(worker->run).compressions_failed) {
+		subject.promise.budget = 0;
+		subject.promise.ratio = 0;
+	}
+	err = kvp_verify_policy(&worker->verifier, &subject);
+	if (err)
+		kvp_load_fail(worker->run, err, "cannot verify the policy");
+}
+
+static void verify_committed(struct kvp_worker *worker, struct kvp_load_seq **batch, uint32_t count,
+			     const struct kvp_answer *answers)
+{
+	bool lossy = worker->run->config->promise.lossy, paused = false;
+
+	for (uint32_t i = 0; i < count; i++) {
+		bool over = kvp_traffic_is_over(batch[i]);
+
+		if (!over && !(lossy && answers[i].layer != KVP_NO_LAYER))
+			continue;
+		if (!paused)
+			kvp_gate_pause(&worker->run->gate);
+		paused = true;
+		if (lossy)
+			verify_policy(worker, batch[i]);
+		if (over)
+			audit(worker, batch[i]);
+	}
+	if (paused)
+		kvp_gate_resume(&worker->run->gate);
 }
 
 static void decode_batch(struct kvp_worker *worker, struct kvp_load_seq **batch, uint32_t count)
@@ -105,19 +155,31 @@ static void decode_batch(struct kvp_worker *worker, struct kvp_load_seq **batch,
 	struct kvp_answer answers[KVP_LOAD_MAX_BATCH];
 	struct kvp_load_run *run = worker->run;
 	uint64_t start_ns = kvp_now_ns();
+	bool any_checked = false;
 
 	for (uint32_t i = 0; i < count; i++) {
 		answers[i].layer = draw_checked_layer(worker, batch[i]);
+		any_checked |= answers[i].layer != KVP_NO_LAYER;
 		if (kvp_traffic_before_decode(run, batch[i]))
+			return;
+		if (batch[i]->nr_drafted && kvp_stepper_speculate(&worker->stepper, batch[i]))
 			return;
 	}
 	if (kvp_stepper_decode(&worker->stepper, batch, count, answers))
+		return;
+	if (any_checked) {
+		uint64_t paused_ns = kvp_now_ns();
+
+		verify_open_steps(worker, batch, count, answers);
+		start_ns += kvp_now_ns() - paused_ns;
+	}
+	if (kvp_stepper_commit(&worker->stepper, batch, count))
 		return;
 	kvp_histogram_add(&run->step_ns, kvp_now_ns() - start_ns);
 
 	for (uint32_t i = 0; i < count; i++)
 		kvp_traffic_after_decode(run, batch[i]);
-	verify_batch(worker, batch, count, answers);
+	verify_committed(worker, batch, count, answers);
 	for (uint32_t i = 0; i < count; i++)
 		if (!batch[i]->output_left)
 			kvp_traffic_end_turn(run, batch[i]);
@@ -170,7 +232,7 @@ static void audit_survivors(struct kvp_worker *worker)
 	uint32_t index;
 
 	while ((index = run->next_to_audit++) < run->config->nr_sequences) {
-		const struct kvp_load_seq *seq = &run->scheduler.sequences[index];
+		struct kvp_load_seq *seq = &run->scheduler.sequences[index];
 
 		if (seq->seq && seq->history.nr_tokens)
 			audit(worker, seq);

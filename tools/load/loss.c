@@ -1,0 +1,144 @@
+/*
+ * loss.c - judge whether a head has lost no more than its policy may.
+ *
+ * A float must come back as it was written, or as its rounding to 16 bits. A code
+ * must be near what was written. Elements lie within 2 of zero, so b bits over
+ * their range make steps of 4 / (2^b - 1), which is the unit of the bounds here.
+ */
+#include "tools/load/loss.h"
+
+#include <math.h>
+
+#include "base/half.h"
+#include "tools/load/synth.h"
+
+#define ELEMENT_RANGE 4.0
+/* Bounds on a row's RMS error, in steps. A heavy hitter's mark coarsens all of its key. */
+#define VALUE_STEPS 0.75
+#define KEY_STEPS 2.0
+/* For turning a key in single precision. */
+#define SHIFT_TOLERANCE 2e-5
+
+struct row {
+	uint32_t dim;
+	uint8_t bits;
+	uint32_t shift;
+	double max_steps;
+	const float *written;
+	const float *got;
+};
+
+static float unchanged(float value)
+{
+	return value;
+}
+
+static float as_bf16(float value)
+{
+	return kvp_bf16_to_float(kvp_float_to_bf16(value));
+}
+
+static float as_f16(float value)
+{
+	return kvp_f16_to_float(kvp_float_to_f16(value));
+}
+
+/* The RMS distance from what was written, once that is stored by @store and shifted. */
+static double distance(const struct row *row, float (*store)(float))
+{
+	uint32_t nr_pairs = row->shift ? row->dim / 2 : 0;
+	double expected[KVP_MAX_HEAD_DIM], sum = 0;
+
+	for (uint32_t i = 0; i < row->dim; i++)
+		expected[i] = store(row->written[i]);
+	for (uint32_t i = 0; i < nr_pairs; i++) {
+		double angle = (double)kvp_geometry_rope_frequency(row->dim, i) * row->shift;
+		double x = store(row->written[i]), y = store(row->written[i + nr_pairs]);
+
+		expected[i] = x * cos(angle) - y * sin(angle);
+		expected[i + nr_pairs] = x * sin(angle) + y * cos(angle);
+	}
+	for (uint32_t i = 0; i < row->dim; i++)
+		sum += (row->got[i] - expected[i]) * (row->got[i] - expected[i]);
+	return sqrt(sum / row->dim);
+}
+
+/* Written so that NaN fails. */
+static bool is_faithful(const struct row *row, enum kvp_dtype dtype)
+{
+	double slack = row->shift ? SHIFT_TOLERANCE : 0;
+
+	if (kvp_bits_are_quantized(row->bits))
+		return distance(row, unchanged) <=
+		       row->max_steps * ELEMENT_RANGE / ((1 << row->bits) - 1);
+	if (dtype == KVP_F32 && row->bits == 16)
+		return distance(row, as_bf16) <= slack || distance(row, as_f16) <= slack;
+	return distance(row, unchanged) <= slack;
+}
+
+static bool report(struct kvp_flaw *flaw, const char *what, uint32_t position, const char *how)
+{
+	*flaw = (struct kvp_flaw){ what, position, how };
+	return true;
+}
+
+static bool find_wrong_row(const struct kvp_kept *kept, const struct kvp_history *history,
+			   uint32_t index, struct kvp_flaw *flaw)
+{
+	const struct kvp_geometry *geometry = kept->geometry;
+	const struct kvp_kept_token *token = &kept->tokens[index];
+	struct kvp_span span = { history, kept->layer, token->position, 1, kept->head, 1 };
+	float key[KVP_MAX_HEAD_DIM], value[KVP_MAX_HEAD_DIM];
+	const struct row rows[] = {
+		{ geometry->key_dim, token->key_bits, token->shift, KEY_STEPS, key,
+		  kvp_kept_key(kept, index) },
+		{ geometry->value_dim, token->value_bits, 0, VALUE_STEPS, value,
+		  kvp_kept_value(kept, index) },
+	};
+
+	kvp_synth_token(geometry, &span, key, value);
+	for (int i = 0; i < 2; i++)
+		if (!is_faithful(&rows[i], geometry->dtype))
+			return report(flaw, i ? "value" : "key", token->position,
+				      kvp_bits_are_quantized(rows[i].bits) ?
+					      "is further off than its bits explain" :
+					      "reads back changed");
+	return false;
+}
+
+/* Positions by cache rank close every gap up to the newest token. Otherwise nothing shifts. */
+static bool find_wrong_shift(const struct kvp_kept *kept, uint32_t nr_seen, struct kvp_flaw *flaw)
+{
+	bool by_rank = false;
+
+	for (uint32_t i = 0; i < kept->nr_tokens; i++)
+		by_rank |= kept->tokens[i].shift != 0;
+	for (uint32_t i = 0; by_rank && i < kept->nr_tokens; i++)
+		if (kept->tokens[i].position + kept->tokens[i].shift !=
+		    nr_seen - kept->nr_tokens + i)
+			return report(flaw, "key", kept->tokens[i].position,
+				      "is not shifted to its rank");
+	return false;
+}
+
+bool kvp_loss_find_flaw(const struct kvp_kept *kept, const struct kvp_history *history,
+			bool may_evict, struct kvp_flaw *flaw)
+{
+	uint32_t owed =
+		kvp_geometry_first_visible(kept->geometry, kept->layer, history->nr_tokens - 1);
+
+	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
+		uint32_t position = kept->tokens[i].position;
+
+		if (position >= history->nr_tokens)
+			return report(flaw, "token", position, "is past the sequence's end");
+		if (i && position <= kept->tokens[i - 1].position)
+			return report(flaw, "token", position, "is listed twice or out of order");
+		if (find_wrong_row(kept, history, i, flaw))
+			return true;
+		owed += position == owed;
+	}
+	if (!may_evict && owed < history->nr_tokens)
+		return report(flaw, "token", owed, "is missing");
+	return find_wrong_shift(kept, history->nr_tokens, flaw);
+}
