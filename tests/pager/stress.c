@@ -15,14 +15,6 @@ struct actor {
 	unsigned int nr_steps;
 };
 
-/* KVP_TEST_SEED runs other seeds than CI's. */
-static uint64_t seed_for(int index)
-{
-	const char *base = getenv("KVP_TEST_SEED");
-
-	return kvp_mix64((base ? strtoull(base, NULL, 10) * 1000 : 0) + index);
-}
-
 static uint32_t below(struct actor *actor, uint32_t bound)
 {
 	return kvp_random_below(&actor->state, bound);
@@ -173,7 +165,7 @@ START_TEST(test_random_operations_keep_every_invariant)
 	struct rig_model second = second_model(rig, setup->mixed_sizes);
 	struct actor actor;
 
-	actor_init(&actor, rig, &second, seed_for(_i), 400);
+	actor_init(&actor, rig, &second, test_seed(_i), 400);
 	actor.alone = true;
 	actor.may_fragment = setup->mixed_sizes && setup->disk_bytes == 512 * KIB;
 	act(&actor);
@@ -191,7 +183,7 @@ START_TEST(test_random_operations_from_threads_that_share_pages)
 	pthread_t threads[NR_THREADS];
 
 	for (int i = 0; i < NR_THREADS; i++) {
-		actor_init(&actors[i], rig, &second, seed_for(100 + _i * NR_THREADS + i), 150);
+		actor_init(&actors[i], rig, &second, test_seed(100 + _i * NR_THREADS + i), 150);
 		shadow_free(actors[i].shadows[0]);
 		require_ok(shadow_fork(prompt, &actors[i].shadows[0]));
 	}

@@ -25,9 +25,10 @@ struct rig_model rig_default_model(void)
 
 void rig_add_model(struct rig *rig, struct rig_model *model)
 {
-	struct kvp_model_desc desc =
-		KVP_INIT(kvp_model_desc, .dtype = model->dtype, .page_tokens = model->page_tokens,
-			 .nr_layers = model->nr_layers, .layers = model->layers);
+	struct kvp_model_desc desc = KVP_INIT(
+		kvp_model_desc, .dtype = model->dtype, .page_tokens = model->page_tokens,
+		.nr_layers = model->nr_layers, .layers = model->layers,
+		.token_classes = model->token_classes, .nr_token_classes = model->nr_token_classes);
 
 	require_ok(kvp_model_create(rig->pager, &desc, &model->handle));
 }

@@ -29,6 +29,8 @@ struct rig_model {
 	uint32_t page_tokens;
 	uint32_t nr_layers;
 	struct kvp_layer_desc layers[RIG_MAX_LAYERS]; /* with no default left open */
+	const uint8_t *token_classes;
+	uint32_t nr_token_classes;
 };
 
 struct rig {

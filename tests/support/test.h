@@ -52,6 +52,14 @@ static inline const char *test_dir(void)
 	return dir ? dir : "build/scratch";
 }
 
+/* KVP_TEST_SEED runs other seeds than CI's. */
+static inline uint64_t test_seed(int index)
+{
+	const char *base = getenv("KVP_TEST_SEED");
+
+	return kvp_mix64((base ? strtoull(base, NULL, 10) * 1000 : 0) + index);
+}
+
 static inline TCase *test_case(Suite *suite, const char *name)
 {
 	TCase *tcase = tcase_create(name);

@@ -1,0 +1,236 @@
+/* stress.c - seeded random operations under mixed policies, alone and from several threads. */
+#include <stdio.h>
+
+#include "tests/policy/cases.h"
+
+#define NR_ROLES 3
+#define NR_THREADS 4
+#define LENGTH 420
+#define PROMPT 150
+
+/* Each has a script of its own, which is rewritten wherever tokens are taken back. */
+struct role {
+	struct player player;
+	struct script *script;
+};
+
+struct actor {
+	struct role roles[NR_ROLES];
+	uint64_t state;
+	int nr_operations;
+	bool alone;
+	unsigned int nr_steps;
+};
+
+static uint32_t below(struct actor *actor, uint32_t bound)
+{
+	return kvp_random_below(&actor->state, bound);
+}
+
+static void require_room_or_refusal(int err)
+{
+	require_msg(!err || err == -ENOMEM, "%d: %s", err, kvp_error_message());
+}
+
+static void rewrite(struct actor *actor, struct role *role)
+{
+	script_rewrite(role->script, role->player.nr_tokens, kvp_random(&actor->state));
+}
+
+static void retire(struct role *role)
+{
+	if (!role->script)
+		return;
+	require_faithful(&role->player);
+	kvp_seq_free(role->player.seq);
+	script_free(role->script);
+}
+
+static int create(struct actor *actor, struct kvp_seq **out)
+{
+	static const char *const quants[] = { "", ",quant=int8", ",quant=int4", ",quant=int2" };
+	uint32_t choice = below(actor, NR_LOSSY_POLICIES + 3), budget = 40 + below(actor, 120);
+	char policy[128];
+	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = policy);
+
+	if (choice < NR_LOSSY_POLICIES)
+		snprintf(policy, sizeof(policy), "%s%s", stage_policy(choice, budget).text,
+			 quants[choice < NR_EVICTORS ? below(actor, ARRAY_SIZE(quants)) : 0]);
+	else
+		options.policy = choice == NR_LOSSY_POLICIES ? "exact" : "auto";
+	return kvp_seq_create(stage.model.handle, &options, out);
+}
+
+static void restart(struct actor *actor, struct role *role)
+{
+	struct kvp_seq *seq;
+	int err = create(actor, &seq);
+
+	require(!err || role->script);
+	require_room_or_refusal(err);
+	if (err)
+		return;
+	retire(role);
+	role->script = script_create(stage.model.nr_layers, LENGTH, kvp_random(&actor->state));
+	role->player = (struct player){ .seq = seq, .model = &stage.model, .script = role->script };
+}
+
+static void become_fork(struct actor *actor, struct role *role, const struct player *parent)
+{
+	struct role child = { .player = *parent };
+	int err = kvp_seq_fork(parent->seq, &child.player.seq);
+
+	require_room_or_refusal(err);
+	if (err)
+		return;
+	child.script = script_copy(parent->script);
+	child.player.script = child.script;
+	rewrite(actor, &child);
+	retire(role);
+	*role = child;
+}
+
+static void take_step(struct actor *actor, struct role *role)
+{
+	uint32_t nr_tokens = 1 + below(actor, below(actor, 3) ? 3 : 130), ending = below(actor, 8);
+	struct player *player = &role->player;
+	int err;
+
+	if (player->nr_tokens + nr_tokens > LENGTH) {
+		restart(actor, role);
+		return;
+	}
+	err = player_forward(player, nr_tokens);
+	require_room_or_refusal(err);
+	if (err)
+		return;
+	if (ending > 1) {
+		player_commit(player);
+		actor->nr_steps++;
+		return;
+	}
+	if (ending) {
+		player_abort(player);
+	} else {
+		player_commit_deferred(player);
+		require_ok(
+			player_truncate(player, player->nr_tokens - below(actor, nr_tokens + 1)));
+		require_room_or_refusal(kvp_seq_compress(player->seq));
+	}
+	rewrite(actor, role);
+}
+
+static void operate(struct actor *actor)
+{
+	struct role *role = &actor->roles[below(actor, NR_ROLES)];
+	uint32_t choice = below(actor, 100), length = role->player.nr_tokens;
+	struct kvp_seq *seq = role->player.seq;
+
+	if (choice < 68) {
+		take_step(actor, role);
+	} else if (choice < 74) {
+		become_fork(actor, role, &actor->roles[below(actor, NR_ROLES)].player);
+	} else if (choice < 80) {
+		int err = player_truncate(&role->player, below(actor, length + 1));
+
+		require_msg(!err || err == -ERANGE, "%d: %s", err, kvp_error_message());
+		rewrite(actor, role);
+	} else if (choice < 88) {
+		require_room_or_refusal(kvp_seq_advise(seq, KVP_ADVICE_WILLNEED + below(actor, 3)));
+	} else if (choice < 91) {
+		require_ok(kvp_seq_expect_prompt(seq, length + 1 + below(actor, 200)));
+	} else if (choice < 93) {
+		require_room_or_refusal(kvp_seq_pin(seq));
+	} else if (choice < 97) {
+		kvp_seq_unpin(seq);
+	} else {
+		restart(actor, role);
+	}
+}
+
+static void *act(void *arg)
+{
+	struct actor *actor = arg;
+
+	for (int i = 0; i < actor->nr_operations; i++) {
+		operate(actor);
+		if (actor->alone)
+			validate_pager(stage.rig->pager);
+	}
+	for (int i = 0; i < NR_ROLES; i++)
+		retire(&actor->roles[i]);
+	return NULL;
+}
+
+static void actor_init(struct actor *actor, uint64_t seed, int nr_operations)
+{
+	*actor = (struct actor){ .state = seed, .nr_operations = nr_operations };
+	for (int i = 0; i < NR_ROLES; i++)
+		restart(actor, &actor->roles[i]);
+}
+
+/* Each backend with a disk, and then without. */
+static void open_stage(int index, uint64_t ram_bytes)
+{
+	struct rig_model model = stage_model(2);
+
+	model.layers[1].window = index % 2 ? 100 : 0;
+	stage_open_on(
+		rig_open(index % NR_RIG_KINDS, ram_bytes, index < NR_RIG_KINDS ? 0 : RIG_NO_DISK),
+		model, LENGTH);
+}
+
+static void require_all_was_lossy_and_is_gone(void)
+{
+	struct kvp_stats stats;
+
+	settle_pager(stage.rig->pager);
+	stats = rig_stats(stage.rig);
+	ck_assert(stats.tokens_evicted && stats.pages_quantized);
+	ck_assert_uint_eq(stats.swap_bytes + stats.pinned_bytes + stats.logical_bytes, 0);
+	ck_assert_uint_le(stats.resident_peak_bytes, stats.budget_bytes);
+}
+
+START_TEST(test_random_operations_keep_every_invariant)
+{
+	struct actor actor;
+
+	open_stage(_i, 512 * KIB);
+	actor_init(&actor, test_seed(200 + _i), 250);
+	actor.alone = true;
+	act(&actor);
+	ck_assert_uint_gt(actor.nr_steps, 30);
+	require_all_was_lossy_and_is_gone();
+}
+END_TEST
+
+START_TEST(test_random_operations_from_threads_that_share_pages)
+{
+	struct actor actors[NR_THREADS];
+	pthread_t threads[NR_THREADS];
+	struct player prompt;
+
+	open_stage(_i, 900 * KIB);
+	prompt = stage_player("h2o:budget=100,quant=int8");
+	player_step(&prompt, PROMPT);
+	for (int i = 0; i < NR_THREADS; i++) {
+		actor_init(&actors[i], test_seed(300 + _i * NR_THREADS + i), 80);
+		become_fork(&actors[i], &actors[i].roles[0], &prompt);
+	}
+	for (int i = 0; i < NR_THREADS; i++)
+		require(!pthread_create(&threads[i], NULL, act, &actors[i]));
+	for (int i = 0; i < NR_THREADS; i++)
+		require(!pthread_join(threads[i], NULL));
+	require_faithful(&prompt);
+	kvp_seq_free(prompt.seq);
+	require_all_was_lossy_and_is_gone();
+}
+END_TEST
+
+void add_stress_tests(TCase *tcase)
+{
+	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
+			    2 * NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_pages, 0,
+			    2 * NR_RIG_KINDS);
+}
