@@ -10,10 +10,9 @@
 static inline uint32_t kvp_float_order(float value)
 {
 	uint32_t bits = kvp_float_bits(value + 0.0f);
+	uint32_t order = bits ^ (-(bits >> 31) | 1u << 31);
 
-	if (value != value)
-		return 0;
-	return bits >> 31 ? ~bits : bits | 1u << 31;
+	return kvp_choose((int32_t)(bits & INT32_MAX) > 0x7f800000, 0, order);
 }
 
 /* Merges rising runs, so it is fast on keys that are nearly sorted. @spare is as long as @keys. */

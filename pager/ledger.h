@@ -52,6 +52,7 @@ struct kvp_ledger {
 	uint32_t observed_end; /* the position after the latest of them, */
 	uint16_t observed_layer; /* and its layer */
 	uint8_t rule; /* the policy's own verdict on this head */
+	uint8_t nr_sweeps; /* over the shifts, in the compression under way */
 	bool has_shifts;
 };
 

@@ -81,24 +81,6 @@ static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 	}
 }
 
-/* A token moves up by as many positions as have been evicted after it. */
-static void shift_to_ranks(const struct kvp_pass *pass, struct kvp_table *table)
-{
-	const struct kvp_ledger *ledger = table->ledger;
-	const uint64_t *picks = pass->workspace->picks;
-	uint32_t nr_picks = kvp_pass_list(pass, table, pass->workspace->picks);
-	uint32_t page_tokens = kvp_page_tokens(table);
-
-	for (uint32_t i = 0; i < nr_picks; i++)
-		ledger->shifts[kvp_pick_slot(picks[i])] =
-			table->nr_tokens - nr_picks + i - kvp_pick_position(picks[i]);
-	/* A hole takes the next token's, so that shifts never rise within a page. */
-	for (uint32_t first = 0; first < table->nr_slots; first += page_tokens)
-		for (uint32_t slot = first + page_tokens, shift = 0; slot-- > first;
-		     ledger->shifts[slot] = shift)
-			shift = ledger->positions[slot] & KVP_HOLE ? shift : ledger->shifts[slot];
-}
-
 static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_workspace *workspace = pass->workspace;
@@ -121,7 +103,6 @@ static void compress_layer(struct kvp_pass *pass, const struct kvp_layer *layer,
 			   struct kvp_first_error *failure)
 {
 	struct kvp_table *tables = &pass->seq->tables[layer->first_stream];
-	uint64_t nr_evicted = pass->nr_evicted;
 
 	for (uint32_t head = 0; head < layer->nr_kv_heads; head++)
 		drop_behind_window(pass, &tables[head]);
@@ -130,8 +111,7 @@ static void compress_layer(struct kvp_pass *pass, const struct kvp_layer *layer,
 	for (uint32_t head = 0; head < layer->nr_kv_heads; head++) {
 		int err;
 
-		if (tables[head].ledger->has_shifts && pass->nr_evicted != nr_evicted)
-			shift_to_ranks(pass, &tables[head]);
+		kvp_pass_settle_shifts(pass, &tables[head]);
 		err = repack_table(pass, &tables[head]);
 		pass->err = err ? err : pass->err;
 		kvp_first_error_note(failure, err);

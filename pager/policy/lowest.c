@@ -1,7 +1,11 @@
 /* lowest.c - evict the tokens with the lowest scores, head by head or across a layer. */
+#include <assert.h>
 #include <math.h>
+#include <wchar.h>
 
 #include "pager/policy/parts.h"
+
+static_assert(sizeof(wchar_t) == sizeof(int32_t), "wmemchr() is a fast search for a word");
 
 /* One head's tokens that may go. */
 struct sheet {
@@ -101,13 +105,47 @@ static uint32_t batch_of(const struct rule *rule, uint32_t excess)
 	return excess;
 }
 
+/* The same as going by a sheet, for the usual step: one token goes, by a plain score or by age. */
+static void evict_one(const struct rule *rule, struct kvp_table *table)
+{
+	const int32_t *positions = (const int32_t *)table->ledger->positions;
+	const float *scores = table->ledger->state;
+	int32_t *restrict orders = (void *)rule->pass->workspace->keys;
+	int32_t first = (int32_t)rule->first, end = (int32_t)rule->end, lowest = INT32_MAX;
+	size_t nr_slots = table->nr_slots, victim = nr_slots;
+
+	if (rule->pass->spec->scorer)
+		for (size_t slot = 0; slot < nr_slots; slot++)
+			orders[slot] = (int32_t)(kvp_float_order(scores[slot]) ^ 1u << 31);
+	else
+		memcpy(orders, positions, nr_slots * sizeof(*orders));
+	for (size_t slot = 0; slot < nr_slots; slot++) {
+		orders[slot] = (positions[slot] >= first) & (positions[slot] < end) ? orders[slot] :
+										      INT32_MAX;
+		lowest = orders[slot] < lowest ? orders[slot] : lowest;
+	}
+	if (lowest == INT32_MAX)
+		return;
+	for (const wchar_t *at = (wchar_t *)orders;
+	     (at = wmemchr(at, lowest, (wchar_t *)orders + nr_slots - at)); at++)
+		if (victim == nr_slots || positions[at - (wchar_t *)orders] < positions[victim])
+			victim = at - (wchar_t *)orders;
+	kvp_pass_evict(rule->pass, table, victim);
+}
+
 static void evict_head(const struct rule *rule, struct kvp_table *table)
 {
 	struct sheet sheet = { rule->pass->workspace->picks, rule->pass->workspace->scores, 0, 0 };
 	uint32_t excess = kvp_excess(table->ledger->nr_tokens, rule->budget);
+	const struct kvp_spec *spec = rule->pass->spec;
 
 	if (!excess)
 		return;
+	if (batch_of(rule, excess) == 1 && spec->width == 1 &&
+	    !(spec->scorer && spec->scorer->score)) {
+		evict_one(rule, table);
+		return;
+	}
 	fill_sheet(rule, table, &sheet);
 	sheet.nr_kept = kvp_excess(sheet.nr_picks, batch_of(rule, excess));
 	evict_from(rule->pass, table, &sheet);

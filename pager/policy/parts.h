@@ -70,7 +70,9 @@ struct kvp_workspace {
 /* Leaves the table's tokens in @picks by rising position. Uses the workspace's keys. */
 uint32_t kvp_pass_list(const struct kvp_pass *pass, const struct kvp_table *table, uint64_t *picks);
 
+/* Positions by cache rank are right again once the shifts are settled, which uses the workspace. */
 void kvp_pass_evict(struct kvp_pass *pass, struct kvp_table *table, uint32_t slot);
+void kvp_pass_settle_shifts(const struct kvp_pass *pass, struct kvp_table *table);
 
 /* The wishes for @table, with none made yet. */
 uint8_t *kvp_pass_wishes(const struct kvp_pass *pass, const struct kvp_table *table);

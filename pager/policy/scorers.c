@@ -6,14 +6,16 @@
 
 static void add_later_rows(const struct kvp_sight *sight)
 {
+	size_t nr_slots = sight->nr_slots, nr_left = sight->nr_rows - 1;
+	const float *restrict rows = sight->weights + nr_slots;
 	float *restrict sum = sight->weights;
 
-	for (size_t row = 1; row < sight->nr_rows; row++) {
-		const float *restrict weights = sight->weights + row * sight->nr_slots;
-
-		for (size_t slot = 0; slot < sight->nr_slots; slot++)
-			sum[slot] += weights[slot];
-	}
+	for (; nr_left >= 3; nr_left -= 3, rows += 3 * nr_slots)
+		for (size_t slot = 0; slot < nr_slots; slot++)
+			sum[slot] += rows[slot] + rows[nr_slots + slot] + rows[2 * nr_slots + slot];
+	for (; nr_left; nr_left--, rows += nr_slots)
+		for (size_t slot = 0; slot < nr_slots; slot++)
+			sum[slot] += rows[slot];
 }
 
 const float *kvp_sight_mean(const struct kvp_sight *sight)
