@@ -55,6 +55,9 @@ static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
 			kvp_min(plan->smallest_frame_bytes, class->frame_bytes);
 		plan->largest_frame_bytes = kvp_max(plan->largest_frame_bytes, class->frame_bytes);
 	}
+	/* Before the first model, the capacity must not be rounded to frames that nobody uses. */
+	if (!plan->largest_frame_bytes)
+		plan->smallest_frame_bytes = 4 * KIB;
 }
 
 static void plan_swap(const struct kvp_pager *pager, struct kvp_plan *plan)
@@ -197,30 +200,36 @@ void kvp_metadata_free(struct kvp_pager *pager, void *block, uint64_t len_bytes)
 	pager->metadata_bytes -= kvp_metadata_cost(len_bytes);
 }
 
-static uint64_t *scratch_account(struct kvp_pager *pager, const struct kvp_scratch *scratch)
+/* Takes as much as the allowance has, and admits the rest. */
+static int charge_scratch(struct kvp_pager *pager, struct kvp_scratch *scratch)
 {
-	return scratch->as_metadata ? &pager->metadata_bytes : &pager->scratch_bytes;
+	struct kvp_demand demand = { .from_reserve = true, .holds_scratch = true };
+	uint64_t allowed_bytes;
+	int err;
+
+	for (;; kvp_pager_sleep(pager)) {
+		allowed_bytes = kvp_min(scratch->len_bytes, pager->plan.scratch_bytes);
+		if (pager->scratch_bytes + allowed_bytes <= pager->plan.scratch_bytes)
+			break;
+	}
+	pager->scratch_bytes += allowed_bytes;
+	demand.metadata_bytes = scratch->excess_bytes = scratch->len_bytes - allowed_bytes;
+	err = scratch->excess_bytes ? kvp_budget_admit(pager, &demand) : 0;
+	pager->metadata_bytes += scratch->excess_bytes;
+	return err;
 }
 
 int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out)
 {
 	struct kvp_scratch scratch = { .len_bytes = len_bytes };
+	int err = charge_scratch(pager, &scratch);
 
-	while (len_bytes <= pager->plan.scratch_bytes &&
-	       pager->scratch_bytes + len_bytes > pager->plan.scratch_bytes)
-		kvp_pager_sleep(pager);
-	scratch.as_metadata = len_bytes > pager->plan.scratch_bytes;
-	if (scratch.as_metadata) {
-		struct kvp_demand demand = { .metadata_bytes = len_bytes, .from_reserve = true };
-		int err = kvp_budget_admit(pager, &demand);
-
-		if (err)
-			return err;
+	if (!err)
+		scratch.data = aligned_alloc(64, len_bytes);
+	if (!scratch.data) {
+		kvp_scratch_put(pager, &scratch);
+		return err ? err : system_refused(len_bytes);
 	}
-	scratch.data = aligned_alloc(64, len_bytes);
-	if (!scratch.data)
-		return system_refused(len_bytes);
-	*scratch_account(pager, &scratch) += len_bytes;
 	kvp_budget_note_peak(pager);
 	*out = scratch;
 	return 0;
@@ -229,6 +238,7 @@ int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scra
 void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
 {
 	free(scratch->data);
-	*scratch_account(pager, scratch) -= scratch->len_bytes;
+	pager->scratch_bytes -= scratch->len_bytes - scratch->excess_bytes;
+	pager->metadata_bytes -= scratch->excess_bytes;
 	pthread_cond_broadcast(&pager->progress);
 }

@@ -10,8 +10,8 @@
  *      has begun can be completed, unless pages of different sizes have
  *      fragmented a file that cannot grow.
  *  B3. Pinned pages fit the capacity.
- *  B4. Dirty pages fit the capacity, give or take one for each appending
- *      thread. The window can thus be had without a write, and sequences can
+ *  B4. Dirty pages fit the capacity and reserve, give or take one for each
+ *      appending thread. The window can thus be had without a write, and sequences can
  *      still be read when the disk is full or failing.
  */
 #ifndef KVP_PAGER_BUDGET_H
@@ -78,7 +78,7 @@ static inline uint32_t kvp_array_capacity(uint32_t capacity, uint32_t needed)
 struct kvp_scratch {
 	void *data;
 	uint64_t len_bytes;
-	bool as_metadata; /* it is larger than the allowance */
+	uint64_t excess_bytes; /* beyond the allowance, and counted as metadata */
 };
 
 int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);

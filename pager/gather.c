@@ -39,21 +39,13 @@ uint32_t kvp_pick_all(const struct kvp_table *table, uint64_t *picks)
 {
 	uint32_t nr_picks = 0;
 
-	for (uint32_t slot = table->first_page * kvp_page_tokens(table); slot < table->nr_slots;
-	     slot++) {
-		uint32_t position = kvp_slot_position(table, slot);
+	for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
+		uint32_t position = table->ledger->positions[slot];
 
 		picks[nr_picks] = kvp_pick(position, slot);
 		nr_picks += !(position & KVP_HOLE);
 	}
 	return nr_picks;
-}
-
-static const struct kvp_layout *layout_of(const struct kvp_table *table)
-{
-	const struct kvp_model *model = table->seq->model;
-
-	return &model->layers[model->streams[table - table->seq->tables].layer].layout;
 }
 
 struct gatherer {
@@ -70,10 +62,10 @@ static int move_tokens(struct kvp_scan *scan, const struct kvp_run *runs, uint32
 
 	move->from = (struct kvp_coded_page){
 		table->refs[index].data,
-		table->ledger ? table->ledger->extras[index].scales : NULL,
+		table->ledger->extras[index].scales,
 		table->refs[index].format,
 	};
-	return backend->ops->move(backend, &scan->order, layout_of(table), move);
+	return backend->ops->move(backend, &scan->order, &table->ledger->layer->layout, move);
 }
 
 /* A page at a time, so that one free frame is enough however the picks are scattered. */
@@ -90,7 +82,7 @@ int kvp_gather(struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks
 	struct kvp_move *move = &gatherer.move;
 	int err = 0;
 
-	memset(to->data, 0, kvp_coded_page_bytes(layout_of(table), to->format));
+	memset(to->data, 0, kvp_coded_page_bytes(&table->ledger->layer->layout, to->format));
 	for (uint32_t i = 0; i < nr_picks; i++)
 		by_slot[i] = (uint64_t)kvp_pick_slot(picks[i]) << 32 | i;
 	kvp_sort(by_slot, spare, nr_picks);
@@ -123,7 +115,7 @@ int kvp_gather_rows(struct kvp_table *table, const uint64_t *picks, uint32_t nr_
 		    float *keys, float *values)
 {
 	const struct kvp_coded_page decoded = { .data = page, .format = KVP_FORMAT_F32 };
-	const struct kvp_layout *layout = layout_of(table);
+	const struct kvp_layout *layout = &table->ledger->layer->layout;
 
 	for (uint32_t done = 0; done < nr_picks; done += layout->page_tokens) {
 		struct kvp_page_io io = {

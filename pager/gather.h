@@ -1,5 +1,5 @@
 /*
- * gather.h - collect tokens from any slots of a table, in any tier, into host memory.
+ * gather.h - collect tokens of a table that has a ledger, from any tier, into host memory.
  *
  * A pick names a token: its position in the upper half, so that picks sort by
  * age, and its slot in the lower. These are called with the sequence's turn
@@ -38,7 +38,7 @@ struct kvp_staging {
 uint64_t kvp_staging_bytes(const struct kvp_layout *layout);
 struct kvp_staging kvp_staging_at(void *memory, const struct kvp_layout *layout);
 
-/* Lists the tokens of any table, in slot order. Returns how many. */
+/* Lists the table's tokens, in slot order. Returns how many. */
 uint32_t kvp_pick_all(const struct kvp_table *table, uint64_t *picks);
 
 /* Makes @to a page of up to page_tokens picks, in their order. @errors may be NULL. */

@@ -1,6 +1,7 @@
 /* read.c - copy a sequence's contents back out. */
+#include "pager/read.h"
+
 #include "pager/abi.h"
-#include "pager/read_kept.h"
 #include "pager/scan.h"
 
 #define BATCH_PAGES 32
@@ -70,33 +71,44 @@ static int check_held(uint32_t first, uint32_t nr_tokens, uint32_t held_first, u
 	return 0;
 }
 
+int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct kvp_layout *layout,
+		      const struct kvp_reading *reading)
+{
+	struct reader reader = {
+		.scan = { .pager = tables->seq->pager, .visit = load_runs },
+		.layout = layout,
+		.first_table = tables,
+		.first_token = reading->first,
+		.end_token = reading->first + reading->nr_tokens,
+		.keys = reading->keys,
+		.values = reading->values,
+	};
+	int err = kvp_scan_tables(&reader.scan, tables, nr_tables, reader.first_token,
+				  reader.end_token);
+
+	return kvp_scan_complete(&reader.scan, err);
+}
+
 static int read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
 		      uint32_t nr_tokens, const struct kvp_tensor *keys,
 		      const struct kvp_tensor *values)
 {
 	struct kvp_table *tables = &seq->tables[layer->first_stream];
-	struct reader reader = {
-		.scan = { .pager = seq->pager, .visit = load_runs },
-		.layout = &layer->layout,
-		.first_table = tables,
-		.first_token = first,
-		.end_token = first + nr_tokens,
-	};
+	struct kvp_reading reading = { .first = first, .nr_tokens = nr_tokens };
 	int err = check_held(first, nr_tokens, tables->first_page * seq->model->page_tokens,
 			     tables->nr_tokens);
 
 	if (!err && keys)
 		err = kvp_abi_rows(keys, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.key_dim, "key", &reader.keys);
+				   layer->layout.key_dim, "key", &reading.keys);
 	if (!err && values)
 		err = kvp_abi_rows(values, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.value_dim, "value", &reader.values);
+				   layer->layout.value_dim, "value", &reading.values);
 	if (err || !nr_tokens)
 		return err;
 	if (seq->policy)
-		return kvp_read_kept(seq, layer, first, nr_tokens, reader.keys, reader.values);
-	err = kvp_scan_tables(&reader.scan, tables, layer->nr_kv_heads, first, reader.end_token);
-	return kvp_scan_complete(&reader.scan, err);
+		return kvp_read_kept(seq, layer, &reading);
+	return kvp_read_in_order(tables, layer->nr_kv_heads, &layer->layout, &reading);
 }
 
 int kvp_seq_read(struct kvp_seq *seq, uint32_t index, uint32_t first, uint32_t nr_tokens,

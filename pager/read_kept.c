@@ -1,11 +1,10 @@
 /* read_kept.c - read back what a lossy policy has kept. */
-#include "pager/read_kept.h"
-
 #include "base/order.h"
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/gather.h"
 #include "pager/policy/policy.h"
+#include "pager/read.h"
 
 /* One table's tokens by rising position. While it is open, the lock is dropped. */
 struct listing {
@@ -68,9 +67,10 @@ static int check_kept(const struct kvp_table *table, uint32_t head, uint32_t fir
 	return 0;
 }
 
-int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
-		  uint32_t nr_tokens, struct kvp_rows keys, struct kvp_rows values)
+int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer,
+		  const struct kvp_reading *reading)
 {
+	uint32_t first = reading->first, nr_tokens = reading->nr_tokens;
 	struct kvp_table *tables = &seq->tables[layer->first_stream];
 	const struct kvp_layout *layout = &layer->layout;
 	int err = 0;
@@ -95,8 +95,10 @@ int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t f
 					      staging->keys, staging->values);
 			if (err)
 				break;
-			put_rows(keys, done, head, staging->keys, nr_rows, layout->key_dim);
-			put_rows(values, done, head, staging->values, nr_rows, layout->value_dim);
+			put_rows(reading->keys, done, head, staging->keys, nr_rows,
+				 layout->key_dim);
+			put_rows(reading->values, done, head, staging->values, nr_rows,
+				 layout->value_dim);
 		}
 		close_listing(&listing);
 	}
@@ -125,6 +127,24 @@ static struct kvp_kept_token describe(const struct kvp_table *table, uint64_t pi
 		.tier = kvp_entry_is_kept(kvp_entry_state(table, index)) ? KVP_TIER_RAM :
 									   KVP_TIER_DISK,
 	};
+}
+
+/* Takes no scratch, so it works however full the pager is. */
+static int read_exact_head(struct kvp_table *table, const struct kvp_layout *layout,
+			   struct kvp_kept_token *tokens, float *keys, float *values)
+{
+	const struct kvp_reading reading = {
+		.first = table->first_page * layout->page_tokens,
+		.nr_tokens = kvp_table_kept_tokens(table),
+		.keys = { keys, layout->key_dim, 0, KVP_FORMAT_F32 },
+		.values = { values, layout->value_dim, 0, KVP_FORMAT_F32 },
+	};
+
+	for (uint32_t i = 0; tokens && i < reading.nr_tokens; i++)
+		tokens[i] = describe(table, kvp_pick(reading.first + i, reading.first + i));
+	return reading.nr_tokens && (keys || values) ?
+		       kvp_read_in_order(table, 1, layout, &reading) :
+		       0;
 }
 
 static int read_head(struct kvp_table *table, const struct kvp_layer *layer,
@@ -178,5 +198,9 @@ int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32
 	if (*nr_tokens > capacity)
 		err = kvp_fail(-ERANGE, "the head holds %u tokens, but there is room for %u",
 			       *nr_tokens, capacity);
-	return kvp_seq_leave(seq, err ? err : read_head(table, layer, tokens, keys, values));
+	else if (table->ledger)
+		err = read_head(table, layer, tokens, keys, values);
+	else
+		err = read_exact_head(table, &layer->layout, tokens, keys, values);
+	return kvp_seq_leave(seq, err);
 }

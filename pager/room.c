@@ -15,7 +15,8 @@ static uint64_t dirty_excess(const struct kvp_pager *pager, const struct kvp_nee
 	if (!pager->swap || need->may_borrow || (need->class && !need->dirty_bytes))
 		return 0;
 	excess = (int64_t)(pager->dirty_bytes + need->dirty_bytes) -
-		 kvp_budget_capacity(pager, need->metadata_bytes);
+		 kvp_budget_capacity(pager, need->metadata_bytes) -
+		 (int64_t)pager->plan.reserve_bytes;
 	return excess > 0 ? excess : 0;
 }
 

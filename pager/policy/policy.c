@@ -151,7 +151,7 @@ int kvp_seq_expect_prompt(struct kvp_seq *seq, uint32_t end_tokens)
 			       "a prompt cannot end at %u tokens: the sequence has %u, and the "
 			       "limit is %u",
 			       end_tokens, seq->nr_tokens, KVP_MAX_TOKENS);
-	if (!err && seq->policy) {
+	if (!err && seq->policy && end_tokens != seq->policy->history.expected_end) {
 		seq->policy->history.expected_end = end_tokens;
 		seq->policy->history.span_start = seq->nr_tokens;
 	}

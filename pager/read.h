@@ -1,0 +1,22 @@
+/* read.h - copy tokens out by position, once the arguments are checked. These may sleep. */
+#ifndef KVP_PAGER_READ_H
+#define KVP_PAGER_READ_H
+
+#include "pager/seq.h"
+
+struct kvp_reading {
+	uint32_t first;
+	uint32_t nr_tokens; /* above 0 */
+	struct kvp_rows keys; /* either may have no data */
+	struct kvp_rows values;
+};
+
+/* From tables without ledgers, */
+int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct kvp_layout *layout,
+		      const struct kvp_reading *reading);
+
+/* and from a layer's tables with them. */
+int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer,
+		  const struct kvp_reading *reading);
+
+#endif
