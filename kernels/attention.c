@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "kernels/attention_task.h"
+#include "kernels/floats.h"
 
 /* Consecutive pages that one lane takes. */
 #define SPAN_PAGES 8
@@ -75,6 +76,22 @@ static struct kvp_ahead part_of(const struct kvp_task *task, const struct kvp_pa
 	return (struct kvp_ahead){ (char *)ref->data + part * len_bytes, len_bytes };
 }
 
+/* Forced inline: GCC takes a function that only prefetches for one without effect. */
+KVP_TEMPLATE void prefetch_entry(const struct kvp_task *task, const struct kvp_attn_piece *piece,
+				 uint32_t page)
+{
+	size_t index = page - piece->first_page, page_tokens = task->attn->layout.page_tokens;
+
+	if (index >= piece->nr_pages)
+		return;
+	__builtin_prefetch(&piece->pages[index]);
+	if (!piece->extras)
+		return;
+	__builtin_prefetch(&piece->extras[index]);
+	__builtin_prefetch(&piece->positions[index * page_tokens]);
+	__builtin_prefetch(&piece->positions[(index + 1) * page_tokens - 1]);
+}
+
 /*
  * While a page is read, each of the next few gives a part, the nearest its
  * last. Every page is thus one long stream, however the pages are scattered.
@@ -85,11 +102,11 @@ static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piec
 	uint32_t coming[KVP_PREFETCH_STREAMS + 1] = { page };
 	struct kvp_ahead parts[KVP_PREFETCH_STREAMS];
 
+	for (int i = 0; i < 2 * SPAN_PAGES; i++)
+		prefetch_entry(task, piece, page + i);
 	for (int i = 1; i < KVP_PREFETCH_STREAMS; i++)
 		coming[i] = next_in_lane(task->unit, coming[i - 1]);
 	while ((page = coming[0]) < end) {
-		size_t later = kvp_min(page + 2 * SPAN_PAGES, end - 1) - piece->first_page;
-
 		coming[KVP_PREFETCH_STREAMS] =
 			next_in_lane(task->unit, coming[KVP_PREFETCH_STREAMS - 1]);
 		for (int i = 0; i < KVP_PREFETCH_STREAMS; i++) {
@@ -100,15 +117,7 @@ static void attend_lane(struct kvp_task *task, const struct kvp_attn_piece *piec
 			parts[i] =
 				part_of(task, &piece->pages[index], KVP_PREFETCH_STREAMS - 1 - i);
 		}
-		__builtin_prefetch(&piece->pages[later]);
-		if (piece->extras) {
-			const uint32_t *positions =
-				piece->positions + later * task->attn->layout.page_tokens;
-
-			__builtin_prefetch(&piece->extras[later]);
-			__builtin_prefetch(positions);
-			__builtin_prefetch(positions + task->attn->layout.page_tokens - 1);
-		}
+		prefetch_entry(task, piece, page + 2 * SPAN_PAGES);
 		kvp_task_attend(task, piece, page, parts);
 	}
 }

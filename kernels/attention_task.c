@@ -31,8 +31,8 @@ static void load_rows(struct kvp_task *task)
 		task->kernel->coding->convert(row, KVP_FORMAT_F32,
 					      kvp_rows_at(unit->queries, query, head).data,
 					      unit->queries.format, key_dim);
-		for (uint32_t d = 0; d < key_dim; d++)
-			row[d] *= scale;
+		kvp_floats_scale(row, row, scale, key_dim);
+		memset(row + key_dim, 0, (KVP_BLOCK_PITCH - KVP_LAYOUT_MAX_DIM) * sizeof(*row));
 		task->first_visible[r] = kvp_attn_first_visible(attn, unit, query);
 		task->end_visible[r] = unit->position + query + 1;
 		task->common_first = kvp_max(task->common_first, task->first_visible[r]);
@@ -115,9 +115,11 @@ static uint32_t rows_alike(const struct kvp_task *task, const struct slots *slot
 static void take_rows(const struct kvp_task *task, struct kvp_block *block, uint32_t row,
 		      uint32_t nr_left)
 {
+	uint32_t most = kvp_format_is_quantized(block->page.sides->format) ? KVP_CODED_BLOCK_ROWS :
+									     KVP_BLOCK_ROWS;
+
 	/* Eight rows run faster as 4 + 4 than as 6 + 2. */
-	block->nr_rows =
-		nr_left <= KVP_BLOCK_ROWS ? nr_left : kvp_min(KVP_BLOCK_ROWS, (nr_left + 1) / 2);
+	block->nr_rows = nr_left <= most ? nr_left : kvp_min(most, (nr_left + 1) / 2);
 	block->queries = task->queries + row * KVP_BLOCK_PITCH;
 	block->coded_queries = task->coded_queries + row;
 	block->state = task->state + row * kvp_state_pitch(task->attn);

@@ -18,6 +18,8 @@
 #include "kernels/rope.h"
 
 #define KVP_BLOCK_ROWS 6
+/* On a quantized page. Unpacking takes registers: int4 runs a fifth slower with six. */
+#define KVP_CODED_BLOCK_ROWS 4
 /*
  * Floats from one row of queries or weights to the next. A constant saves the
  * inner loop a register for each row; the extra line spreads rows over the cache.
@@ -60,7 +62,7 @@ struct kvp_block {
 	uint32_t end_slot; /* above first_slot; other slots may hold anything */
 	uint32_t nr_rows;
 	float softcap; /* in base 2; 0: none */
-	const float *queries; /* [nr_rows][KVP_BLOCK_PITCH], scaled */
+	const float *queries; /* [nr_rows][KVP_BLOCK_PITCH], scaled, with 16 zeros after each */
 	const struct kvp_coded_query *coded_queries; /* [nr_rows], if the keys are quantized */
 	float *state; /* [nr_rows][state_values + KVP_STATE_EXTRA], 32-byte aligned */
 	/* Output [nr_rows][KVP_BLOCK_PITCH]: 2^(logit - max) for the visible slots. */

@@ -109,7 +109,7 @@ struct kvp_channels {
 void kvp_scales_read(const struct kvp_scales *scales, const struct kvp_layout *layout,
 		     enum kvp_scheme scheme, struct kvp_channels *out);
 
-/* The same with a kernel's conversion. Values are filled up to their pitch. */
+/* The same with a kernel's conversion. Each array is filled up to a multiple of 16. */
 void kvp_scales_widen(const struct kvp_scales *scales, const struct kvp_layout *layout,
 		      enum kvp_scheme scheme, kvp_convert_fn *convert, struct kvp_channels *out);
 

@@ -6,6 +6,7 @@
  */
 #include <math.h>
 
+#include "base/util.h"
 #include "kernels/coding.h"
 #include "kernels/floats.h"
 #include "kernels/quant.h"
@@ -29,18 +30,16 @@ struct sample {
 	uint32_t dim;
 };
 
-static size_t nr_halves(const struct kvp_layout *layout, enum kvp_scheme scheme)
+static uint32_t value_rows(enum kvp_scheme scheme)
 {
-	static const uint32_t value_rows[] = {
-		[KVP_SCHEME_ROTATED] = 2, [KVP_SCHEME_RANGED] = 1, [KVP_SCHEME_RANGED_32] = 0
-	};
-
-	return 2 * layout->key_dim + value_rows[scheme] * layout->value_dim;
+	return scheme == KVP_SCHEME_ROTATED ? 2 : scheme == KVP_SCHEME_RANGED ? 1 : 0;
 }
 
 size_t kvp_scales_bytes(const struct kvp_layout *layout, enum kvp_scheme scheme)
 {
-	return sizeof(struct kvp_scales) + nr_halves(layout, scheme) * sizeof(uint16_t);
+	size_t nr_halves = 2 * layout->key_dim + value_rows(scheme) * layout->value_dim;
+
+	return sizeof(struct kvp_scales) + nr_halves * sizeof(uint16_t);
 }
 
 static const float *token_at(const struct sample *sample, size_t token)
@@ -226,30 +225,27 @@ void kvp_scales_fit(struct kvp_scales *scales, const struct kvp_layout *layout,
 		fit_ranged_values(&value_sample, value_scales);
 }
 
+/* A row that the scheme lacks has no @from. It is all @neutral, as the padding of any is. */
+static void widen_row(float *to, const uint16_t *from, size_t dim, float neutral,
+		      kvp_convert_fn *convert)
+{
+	if (from)
+		convert(to, KVP_FORMAT_F32, from, KVP_FORMAT_F16, dim);
+	for (size_t c = from ? dim : 0; c < kvp_round_up(dim, KVP_VALUE_ALIGN); c++)
+		to[c] = neutral;
+}
+
 void kvp_scales_widen(const struct kvp_scales *scales, const struct kvp_layout *layout,
 		      enum kvp_scheme scheme, kvp_convert_fn *convert, struct kvp_channels *out)
 {
-	const struct {
-		float *to;
-		uint32_t dim;
-		uint32_t pitch;
-		float missing;
-	} rows[] = {
-		{ out->key_offset, layout->key_dim, layout->key_dim, 0 },
-		{ out->key_scale, layout->key_dim, layout->key_dim, 1 },
-		{ out->value_scale, layout->value_dim, layout->value_pitch, 1 },
-		{ out->value_offset, layout->value_dim, layout->value_pitch, 0 },
-	};
+	const size_t key_dim = layout->key_dim, value_dim = layout->value_dim;
+	const uint16_t *values = scales->halves + 2 * key_dim;
 
-	for (size_t r = 0, at = 0; r < 4; at += rows[r++].dim) {
-		size_t nr_stored = at < nr_halves(layout, scheme) ? rows[r].dim : 0;
-
-		if (nr_stored)
-			convert(rows[r].to, KVP_FORMAT_F32, scales->halves + at, KVP_FORMAT_F16,
-				nr_stored);
-		for (size_t c = nr_stored; c < rows[r].pitch; c++)
-			rows[r].to[c] = rows[r].missing;
-	}
+	widen_row(out->key_offset, scales->halves, key_dim, 0, convert);
+	widen_row(out->key_scale, scales->halves + key_dim, key_dim, 1, convert);
+	widen_row(out->value_scale, value_rows(scheme) > 0 ? values : NULL, value_dim, 1, convert);
+	widen_row(out->value_offset, value_rows(scheme) > 1 ? values + value_dim : NULL, value_dim,
+		  0, convert);
 }
 
 void kvp_scales_read(const struct kvp_scales *scales, const struct kvp_layout *layout,

@@ -46,9 +46,6 @@ KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], struct product *p, uint32_t 
 		__m256i codes[2] = { extract(p->right, pair, bits),
 				     extract(p->right + 8, pair, bits) };
 
-		/* With no register to spare, the words are better loaded again than spilled. */
-		if (nr_rows == KVP_BLOCK_ROWS)
-			__asm__ volatile("" : "+r"(p->right));
 		UNROLLED(r, nr_rows) {
 			__m256i factors = kvp_vec_pair(p->left + r * p->left_pitch + 2 * pair);
 
@@ -106,27 +103,41 @@ static inline __m256 unit_for(__m256 peak)
 			     _mm256_set1_ps(1.0f / INT16_MAX));
 }
 
+/* Under RANGED_32 this runs for every page and row, so it makes as few passes as it can. */
 void kvp_avx2_prepare(const struct kvp_codec *page, const float *query, struct kvp_coded_query *out)
 {
 	const uint32_t dim = page->layout->key_dim;
-	float scaled[KVP_LAYOUT_MAX_DIM + 16];
-	__m256 unit, factor, total = _mm256_setzero_ps();
-
-	for (size_t c = 0; c < dim; c++)
-		scaled[c] = query[c] * page->channels->key_scale[c];
-	memset(scaled + dim, 0, 16 * sizeof(float));
-	out->base = kvp_floats_dot(query, page->channels->key_offset, dim);
+	const bool rotated = page->sides->keys.scheme == KVP_SCHEME_ROTATED;
 	/* Codes count from their middle, so that the rounding of the query averages out. */
-	if (page->sides->keys.scheme == KVP_SCHEME_ROTATED)
+	const __m256 middle = _mm256_set1_ps(rotated ? 0 : 0.5f), zero = _mm256_setzero_ps();
+	__m256 bases[2] = { zero, zero }, peak = zero, total = zero, unit, factor;
+	float scaled[KVP_LAYOUT_MAX_DIM];
+
+	for (size_t c = 0; c < dim; c += GROUP_COLUMNS) {
+		UNROLLED(v, 2) {
+			__m256 element = _mm256_loadu_ps(query + c + 8 * v);
+			__m256 scale = _mm256_loadu_ps(page->channels->key_scale + c + 8 * v);
+			__m256 offset = _mm256_loadu_ps(page->channels->key_offset + c + 8 * v);
+			__m256 product = _mm256_mul_ps(element, scale);
+
+			bases[v] = _mm256_fmadd_ps(element, _mm256_fmadd_ps(scale, middle, offset),
+						   bases[v]);
+			peak = kvp_vec_larger(peak,
+					      _mm256_andnot_ps(_mm256_set1_ps(-0.0f), product));
+			_mm256_storeu_ps(scaled + c + 8 * v, product);
+		}
+	}
+	if (rotated) {
 		kvp_coding_avx2.rotate(scaled, dim);
-	else
-		out->base += 0.5f * kvp_floats_sum(scaled, dim);
-	unit = unit_for(_mm256_set1_ps(kvp_floats_peak(scaled, dim)));
+		peak = _mm256_set1_ps(kvp_coding_avx2.peak(scaled, dim));
+	}
+	unit = unit_for(kvp_vec_peak(peak));
 	factor = _mm256_div_ps(_mm256_set1_ps(1), unit);
-	for (size_t c = 0; c < dim; c += 16)
+	for (size_t c = 0; c < dim; c += GROUP_COLUMNS)
 		total = _mm256_add_ps(total, round_row(out->elements + c, scaled + c, factor));
 	out->unit = _mm256_cvtss_f32(unit);
 	out->total = _mm256_cvtss_f32(kvp_vec_sum(total));
+	out->base = _mm256_cvtss_f32(kvp_vec_sum(_mm256_add_ps(bases[0], bases[1])));
 }
 
 KVP_TEMPLATE void score(const struct kvp_block *block, struct kvp_prefetch *prefetch,
@@ -146,7 +157,7 @@ KVP_TEMPLATE void score(const struct kvp_block *block, struct kvp_prefetch *pref
 
 	for (size_t slot = kvp_tiles_first(block); slot < block->end_slot;
 	     slot += KVP_TILE_TOKENS) {
-		__m256i sums[KVP_BLOCK_ROWS][2];
+		__m256i sums[KVP_CODED_BLOCK_ROWS][2];
 		float *logits = block->weights + slot;
 		__m256 steps[2];
 
@@ -176,10 +187,10 @@ KVP_TEMPLATE void score(const struct kvp_block *block, struct kvp_prefetch *pref
  * elements and a channel's codes, it gains scale * (unit * sum + bias) + offset * mass.
  */
 struct coded_weights {
-	_Alignas(64) int16_t elements[KVP_BLOCK_ROWS][KVP_BLOCK_PITCH];
-	__m256 units[KVP_BLOCK_ROWS];
-	__m256 biases[KVP_BLOCK_ROWS];
-	__m256 masses[KVP_BLOCK_ROWS];
+	_Alignas(64) int16_t elements[KVP_CODED_BLOCK_ROWS][KVP_BLOCK_PITCH];
+	__m256 units[KVP_CODED_BLOCK_ROWS];
+	__m256 biases[KVP_CODED_BLOCK_ROWS];
+	__m256 masses[KVP_CODED_BLOCK_ROWS];
 };
 
 /* A slot without weight may have a step or a low that is not finite. */
@@ -197,8 +208,9 @@ KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t n
 	const size_t base = span * block->page.layout->page_tokens;
 	const __m256 mid = _mm256_set1_ps((float)kvp_code_top(values->bits) / 2);
 	const float *weights = block->weights;
-	float scaled[KVP_BLOCK_ROWS][KVP_BLOCK_PITCH];
-	__m256 peaks[KVP_BLOCK_ROWS], sums[KVP_BLOCK_ROWS], factors[KVP_BLOCK_ROWS];
+	float scaled[KVP_CODED_BLOCK_ROWS][KVP_BLOCK_PITCH];
+	__m256 peaks[KVP_CODED_BLOCK_ROWS], sums[KVP_CODED_BLOCK_ROWS],
+		factors[KVP_CODED_BLOCK_ROWS];
 
 	UNROLLED(r, nr_rows)
 		peaks[r] = sums[r] = _mm256_setzero_ps();
@@ -244,7 +256,7 @@ KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t n
 static __attribute__((noinline)) void code_weights(const struct kvp_block *block, size_t span,
 						   struct coded_weights *out)
 {
-	UNROLLED(row, KVP_BLOCK_ROWS)
+	UNROLLED(row, KVP_CODED_BLOCK_ROWS)
 		if (block->nr_rows == row + 1)
 			code_rows(block, span, row + 1, out);
 }
@@ -290,7 +302,7 @@ KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *pre
 	for (size_t c = 0, span = 0; c < pitch; span++) {
 		code_weights(block, span, &weights);
 		for (size_t end = kvp_min(c + span_channels, pitch); c < end; c += GROUP_COLUMNS) {
-			__m256i sums[KVP_BLOCK_ROWS][2];
+			__m256i sums[KVP_CODED_BLOCK_ROWS][2];
 
 			multiply(sums, product, prefetch, bits, nr_rows);
 			product.right += GROUP_COLUMNS;
@@ -301,5 +313,5 @@ KVP_TEMPLATE void gather(const struct kvp_block *block, struct kvp_prefetch *pre
 	}
 }
 
-DEFINE_TABLE(kvp_avx2_score_codes, score, KVP_CODE_INT8, KVP_CODE_INT4, KVP_CODE_INT2);
-DEFINE_TABLE(kvp_avx2_gather_codes, gather, KVP_CODE_INT8, KVP_CODE_INT4, KVP_CODE_INT2);
+DEFINE_TABLE(kvp_avx2_score_codes, score, EACH_CODE);
+DEFINE_TABLE(kvp_avx2_gather_codes, gather, EACH_CODE);

@@ -192,7 +192,6 @@ KVP_TEMPLATE void gather_around_holes(const struct kvp_block *block, struct kvp_
 	multiply(&outputs, prefetch, format, nr_rows, true);
 }
 
-DEFINE_TABLE(kvp_avx2_score_floats, score, KVP_FORMAT_F32, KVP_FORMAT_F16, KVP_FORMAT_BF16);
-DEFINE_TABLE(kvp_avx2_gather_floats, gather, KVP_FORMAT_F32, KVP_FORMAT_F16, KVP_FORMAT_BF16);
-DEFINE_TABLE(kvp_avx2_gather_around_holes, gather_around_holes, KVP_FORMAT_F32, KVP_FORMAT_F16,
-	     KVP_FORMAT_BF16);
+DEFINE_TABLE(kvp_avx2_score_floats, score, EACH_FLOAT);
+DEFINE_TABLE(kvp_avx2_gather_floats, gather, EACH_FLOAT);
+DEFINE_TABLE(kvp_avx2_gather_around_holes, gather_around_holes, EACH_FLOAT);

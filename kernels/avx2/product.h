@@ -53,16 +53,20 @@ typedef kvp_step_fn *const kvp_steps[KVP_BLOCK_ROWS];
 		step(block, &prefetch, variant, rows); \
 		return prefetch.done_bytes; \
 	}
-#define DEFINE_STEPS(step, variant) \
-	DEFINE_STEP(step, variant, 1) DEFINE_STEP(step, variant, 2) DEFINE_STEP(step, variant, 3) \
-	DEFINE_STEP(step, variant, 4) DEFINE_STEP(step, variant, 5) DEFINE_STEP(step, variant, 6)
-#define LIST_STEPS(step, variant) \
-	[variant] = { step##_##variant##_1, step##_##variant##_2, step##_##variant##_3, \
-		      step##_##variant##_4, step##_##variant##_5, step##_##variant##_6 },
-/* Defines @table[variant][rows - 1] from the template @step. */
-#define DEFINE_TABLE(table, step, a, b, c) \
-	DEFINE_STEPS(step, a) DEFINE_STEPS(step, b) DEFINE_STEPS(step, c) \
-	const kvp_steps table[] = { LIST_STEPS(step, a) LIST_STEPS(step, b) LIST_STEPS(step, c) }
+#define LIST_STEP(step, variant, rows) [variant][(rows) - 1] = step##_##variant##_##rows,
+
+#define CODED_ROWS(X, step, variant) \
+	X(step, variant, 1) X(step, variant, 2) X(step, variant, 3) X(step, variant, 4)
+#define FLOAT_ROWS(X, step, variant) \
+	CODED_ROWS(X, step, variant) X(step, variant, 5) X(step, variant, 6)
+#define EACH_CODE(X, step) CODED_ROWS(X, step, KVP_CODE_INT8) \
+	CODED_ROWS(X, step, KVP_CODE_INT4) CODED_ROWS(X, step, KVP_CODE_INT2)
+#define EACH_FLOAT(X, step) FLOAT_ROWS(X, step, KVP_FORMAT_F32) \
+	FLOAT_ROWS(X, step, KVP_FORMAT_F16) FLOAT_ROWS(X, step, KVP_FORMAT_BF16)
+
+/* Defines @table[variant][rows - 1] from the template @step. @EACH is one of the two above. */
+#define DEFINE_TABLE(table, step, EACH) \
+	EACH(DEFINE_STEP, step) const kvp_steps table[] = { EACH(LIST_STEP, step) }
 /* clang-format on */
 
 /*
