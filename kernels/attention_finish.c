@@ -26,7 +26,7 @@ static void add_scaled(float *restrict to, const float *restrict from, float fac
 		to[i] += factor * from[i];
 }
 
-/* Adds the row's unnormalized output to @output. */
+/* Sets @output to the row's unnormalized one. */
 static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 				size_t row, float *restrict output)
 {
@@ -40,6 +40,7 @@ static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_at
 	for (uint32_t lane = 0; lane < nr_lanes; lane++)
 		total.max = fmaxf(total.max,
 				  kvp_row_state(attn, unit, lane, row)[pitch + KVP_STATE_MAX]);
+	memset(output, 0, pitch * sizeof(*output));
 	total.sum = exp2f(sink - total.max);
 	for (uint32_t lane = 0; lane < nr_lanes; lane++) {
 		const float *state = kvp_row_state(attn, unit, lane, row);
@@ -105,17 +106,19 @@ static void settle_records(const struct kvp_attn *attn, const struct kvp_attn_un
 static void finish_row(const struct kvp_attn *attn, const struct kvp_attn_unit *unit, size_t row)
 {
 	uint32_t query = row / attn->group, head = row % attn->group;
-	float merged[2 * KVP_LAYOUT_MAX_DIM] = { 0 }, output[KVP_LAYOUT_MAX_DIM] = { 0 };
-	struct total total = merge_lanes(attn, unit, row, merged);
+	float output[2 * KVP_LAYOUT_MAX_DIM];
+	struct total total = merge_lanes(attn, unit, row, output);
 
 	if (attn->layout.state_values > attn->layout.value_pitch) {
-		float *rotated = merged + attn->layout.value_pitch;
+		float *rotated = output + attn->layout.value_pitch;
 
 		kvp_coding_scalar.rotate(rotated, attn->layout.value_dim);
-		add_scaled(merged, rotated, 1, attn->layout.value_dim);
+		add_scaled(output, rotated, 1, attn->layout.value_dim);
 	}
 	if (total.sum != 0)
-		add_scaled(output, merged, 1 / total.sum, attn->layout.value_dim);
+		kvp_floats_scale(output, output, 1 / total.sum, attn->layout.value_dim);
+	else
+		memset(output, 0, attn->layout.value_dim * sizeof(*output));
 	kvp_convert(kvp_rows_at(unit->output, query, head).data, unit->output.format, output,
 		    KVP_FORMAT_F32, attn->layout.value_dim);
 	if (unit->log_sum_exp)

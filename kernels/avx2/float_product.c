@@ -48,7 +48,10 @@ KVP_TEMPLATE void multiply_add(__m256 (*sums)[MAX_VECTORS], const float *left, c
 		return;
 	}
 	UNROLLED(v, tile.nr_vectors) {
-		__m256 column = kvp_vec_load(right + v / 2 * group_bytes, v % 2, tile.format);
+		const char *group = right + v / 2 * group_bytes;
+		__m256 column = tile.format == KVP_FORMAT_BF16 && tile.nr_rows == 3 ?
+					kvp_vec_load_tightly(group, v % 2) :
+					kvp_vec_load(group, v % 2, tile.format);
 
 		UNROLLED(r, tile.nr_rows)
 			kvp_vec_accumulate(&sums[r][v], _mm256_set1_ps(left[r * KVP_BLOCK_PITCH]),

@@ -30,6 +30,22 @@ static inline __m256 kvp_vec_load(const char *from, size_t half, enum kvp_format
 					  _mm256_unpacklo_epi16(zero, all));
 }
 
+/* The same for bf16 in one register, for loops that cannot spare another for the zeros. */
+static inline __m256 kvp_vec_load_tightly(const char *from, size_t half)
+{
+	__m256 v;
+
+	if (half)
+		__asm__ volatile("vpxor %x0, %x0, %x0\n\tvpunpckhwd %1, %0, %0"
+				 : "=x"(v)
+				 : "m"(*(const __m256i_u *)from));
+	else
+		__asm__ volatile("vpxor %x0, %x0, %x0\n\tvpunpcklwd %1, %0, %0"
+				 : "=x"(v)
+				 : "m"(*(const __m256i_u *)from));
+	return v;
+}
+
 /* Changes 16 floats to or from the order in which @format loads. */
 static inline void kvp_vec_reorder(__m256 *pair, enum kvp_format format)
 {
