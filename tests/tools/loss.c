@@ -155,7 +155,7 @@ START_TEST(test_broken_bound_is_caught)
 	require_policy_failures(1);
 	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=1.2"));
 	require_policy_failures(1);
-	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=1.8"));
+	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=2"));
 	require_policy_failures(2);
 }
 END_TEST

@@ -12,6 +12,7 @@ struct kvp_promise {
 	bool evicts;
 	uint32_t budget; /* mean tokens per KV head. 0: no such bound */
 	double ratio; /* 0: no such bound */
+	uint64_t nr_protected; /* tokens per head that its parameters exempt from loss */
 };
 
 /* Passes on the pager's error for a bad @policy. */
