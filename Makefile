@@ -4,11 +4,13 @@
 # make test-asan     the same under ASan and UBSan; test-tsan: under TSan
 # make run-model     a real model with most of its KV cache on disk
 # make test-engines  the Python suites
+# make test-oracle   the policies against kvpress
 # make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
 # make lint          formatters, linters and the type checker
 
 BUILD ?= build
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvpager/venv
+KVPRESS_VENV ?= $(dir $(VENV))kvpress
 CFLAGS ?= -O2 -g
 JOBS := $(shell nproc 2>/dev/null || echo 1)
 SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
@@ -33,7 +35,7 @@ HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
 .PHONY: all lib run test test-asan test-tsan run-suites python-package run-model test-engines \
-	bench lint lint-c lint-python format clean
+	test-oracle bench lint lint-c lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
@@ -99,6 +101,15 @@ run-model: python-package
 
 test-engines: python-package
 	$(VENV)/bin/python -m pytest tests/engines
+
+# Pytest plugins of the borrowed packages do not match the versions that shadow them.
+test-oracle:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@$(SUBMAKE) lib
+	@scripts/python-env $(VENV)
+	@scripts/kvpress-env $(KVPRESS_VENV) $(VENV)
+	PYTHONPATH=engines/python KVPAGER_LIBRARY=$(abspath $(BUILD))/lib/libkvpager.so \
+		$(KVPRESS_VENV)/bin/python -m pytest --disable-plugin-autoload tests/oracle
 
 bench: python-package
 	@$(SUBMAKE) all
