@@ -48,7 +48,9 @@ static int count_footprint(struct kvp_load_run *run, struct kvp_seq *seq)
 	int err = kvp_seq_stats(seq, &stats);
 
 	run->counts.dense_16bit_bytes += stats.dense_16bit_bytes;
-	run->counts.footprint_bytes += stats.footprint_bytes;
+	/* Pages on disk are not saved by compression. */
+	run->counts.footprint_bytes +=
+		stats.footprint_bytes + stats.page_bytes - stats.resident_bytes;
 	return err;
 }
 
