@@ -142,7 +142,7 @@ def test_settings_chosen_in_one_run_are_reported_in_another(run_eval, command, t
         *arguments, "--best-quants", tmp_path / "tuning", "--policy", "kivi", "--match-auto"
     )
     rows = rows_of(result)
-    assert [name for name in rows if "tova" in name] == ["tova:ratio=3", best]
+    assert [name for name in rows if "tova" in name] == [best]
     assert rows["kivi"]["versus_auto"]["bytes_ratio"] >= 1
 
     (tmp_path / "report").write_text(result[1])

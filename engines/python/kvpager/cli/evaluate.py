@@ -53,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--encoding", metavar="NAME", help="of the texts (default: detected)")
 
-    add = parser.add_argument_group("what to measure").add_argument
+    group = parser.add_argument_group("what to measure")
+    add = group.add_argument
     add("--policy", action="append", metavar="SPEC", help="may be repeated (default: every preset)")
     add(
         "--ratios",
@@ -62,17 +63,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="for policies that name no size (default: 5,10,20)",
     )
-    add(
+    precisions = group.add_mutually_exclusive_group().add_argument
+    precisions(
         "--quants",
         type=_quants,
-        default="none",
+        default=[],
         metavar="LIST",
         help="for evictors that name no quant= (default: none)",
     )
-    add(
+    precisions(
         "--best-quants",
         metavar="REPORT",
-        help="add each evictor at its best quant= in an earlier --json report",
+        help="give each evictor its best quant= in an earlier --json report",
     )
     add("--match-auto", action="store_true", help="add auto at the size of each fixed-rate method")
     add(
@@ -95,16 +97,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--continuation",
         type=count,
-        default=128,
+        default=108,
         metavar="N",
         help="tokens scored after each prompt (default: 128)",
     )
     add(
         "--passages",
         type=count,
-        default=12,
+        default=10,
         metavar="N",
-        help="from all texts together (default: 12)",
+        help="from all texts together (default: 10)",
     )
     add(
         "--turns",

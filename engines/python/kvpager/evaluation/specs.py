@@ -75,7 +75,7 @@ def expand_policies(
             if PolicyTraits.TAKES_BUDGET not in traits or spec.has("quant", "kquant", "vquant"):
                 names.append(str(sized))
                 continue
-            for quant in [*quants, best_quants.get(str(sized), quants[0])]:
+            for quant in quants or [best_quants.get(str(sized), "none")]:
                 names.append(str(sized if quant == "none" else sized.having(quant=quant)))
     for name in names:
         check_policy(name)
@@ -87,7 +87,7 @@ def matching_autos(compressions: Mapping[str, float]) -> list[str]:
     ratios = {
         math.ceil(10 * compression) / 10
         for name, compression in compressions.items()
-        if compression > 1 and not Spec.parse(name).has("ratio")
+        if compression > 1 and not Spec.parse(name).has("ratio", "budget")
     }
     return [f"{AUTO}:ratio={ratio:g}" for ratio in sorted(ratios)]
 
