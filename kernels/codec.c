@@ -103,6 +103,20 @@ static void encode_span(const struct kvp_coding_ops *ops, const struct kvp_side 
 	ops->round(grid_at(side, index), values, codes, count);
 }
 
+/*
+ * Least squares shrinks a key, and with it the largest logits, which matter most. This
+ * step leaves it its length along itself, for 1% more error at int4.
+ */
+static void unshrink(const struct kvp_coding_ops *ops, const struct kvp_side *keys, uint32_t slot,
+		     const float *key, size_t dim)
+{
+	float step =
+		kvp_floats_dot(key, key, dim) / ops->match(grid_at(keys, slot), key, dim).product;
+
+	if (step > 0x1p-14f && step < KVP_F16_MAX)
+		keys->steps[slot] = kvp_float_to_f16(step);
+}
+
 /* Only a constant channel under RANGED has scale 0. Its NaN rounds to code 0. */
 static void normalize(float *restrict to, const float *from, const float *offsets,
 		      const float *scales, size_t count)
@@ -158,6 +172,8 @@ void kvp_key_encode(const struct kvp_codec *codec, uint32_t slot, const float *k
 	normalize(stored, key, codec->channels->key_offset, codec->channels->key_scale, dim);
 	rotate(codec, stored, dim);
 	encode_span(codec->ops, keys, slot, stored, codes, dim);
+	if (keys->steps && keys->bits == 4)
+		unshrink(codec->ops, keys, slot, stored, dim);
 	kvp_key_pack(codec->layout, keys, slot, codes);
 }
 
