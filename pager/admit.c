@@ -66,9 +66,19 @@ static int try_budget(struct kvp_pager *pager, uint64_t ram_bytes, uint64_t aren
 	int err;
 
 	install_budget(pager, ram_bytes, arena_bytes);
-	kvp_pressure_relieve(pager, NULL, &(struct kvp_demand){ 0 });
 	err = kvp_budget_admit(pager, &(struct kvp_demand){ 0 });
 	return err ? err : kvp_room_wait(pager, &(struct kvp_need){ .resized_arenas = true });
+}
+
+static uint64_t capacity_lost(struct kvp_pager *pager, uint64_t ram_bytes, uint64_t arena_bytes)
+{
+	uint64_t former_bytes = pager->budget_bytes, former_arena_bytes = pager->pool.arena_bytes;
+	int64_t lost_bytes = kvp_budget_capacity(pager, 0);
+
+	install_budget(pager, ram_bytes, arena_bytes);
+	lost_bytes -= kvp_budget_capacity(pager, 0);
+	install_budget(pager, former_bytes, former_arena_bytes);
+	return lost_bytes > 0 ? lost_bytes : 0;
 }
 
 static int change_budget(struct kvp_pager *pager, uint64_t ram_bytes)
@@ -80,6 +90,12 @@ static int change_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 		kvp_pager_sleep(pager);
 	pager->former_budget_bytes = pager->budget_bytes;
 	former_arena_bytes = pager->pool.arena_bytes;
+	/* Under the old budget, which still has room to work in. */
+	if (ram_bytes < pager->budget_bytes)
+		kvp_pressure_relieve(
+			pager, NULL,
+			&(struct kvp_demand){
+				.page_bytes = capacity_lost(pager, ram_bytes, arena_bytes) });
 	err = try_budget(pager, ram_bytes, arena_bytes);
 	/* Larger arenas can take more slack than a slightly larger budget brings. */
 	if (err && arena_bytes > former_arena_bytes)

@@ -22,6 +22,8 @@
 
 /* In an extra's owner_bits: a coarser format was tried and had too large an error. */
 #define KVP_PAGE_REFUSED 1
+/* For one compression: it is shared, so changing it would free nothing. */
+#define KVP_PAGE_FROZEN 2
 
 /* Variances summed over channels, by the stream's rotated scales. */
 struct kvp_spread {
@@ -88,7 +90,7 @@ static inline uint32_t kvp_ledger_live(const struct kvp_table *table, uint32_t i
 static inline bool kvp_ledger_is_fresh(const struct kvp_table *table, uint32_t index)
 {
 	return table->refs[index].format == table->format &&
-	       !table->ledger->extras[index].owner_bits;
+	       !(table->ledger->extras[index].owner_bits & KVP_PAGE_REFUSED);
 }
 
 static inline void *kvp_ledger_state(const struct kvp_ledger *ledger, uint32_t slot)

@@ -161,6 +161,8 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 		.appends = !desc.shares_back,
 	};
 	model->has_windows |= layer->window != 0;
+	model->max_kv_heads = kvp_max(model->max_kv_heads, desc.nr_kv_heads);
+	model->max_group = kvp_max(model->max_group, desc.nr_q_heads / desc.nr_kv_heads);
 	model->min_scratch_bytes =
 		kvp_max(model->min_scratch_bytes,
 			kvp_max(KVP_ATTN_LANE_ROWS, desc.nr_q_heads / desc.nr_kv_heads) *

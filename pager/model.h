@@ -33,6 +33,8 @@ struct kvp_model {
 	uint32_t page_tokens;
 	uint32_t nr_layers;
 	uint32_t nr_streams;
+	uint32_t max_kv_heads;
+	uint32_t max_group; /* query heads for one KV head */
 	bool has_windows;
 	uint64_t token_bytes; /* dense KV */
 	uint64_t min_scratch_bytes; /* for the largest unit of attention that cannot be split */

@@ -89,6 +89,9 @@ struct kvp_pager {
 	uint32_t nr_starved; /* threads that wait for memory; readahead yields to them */
 	uint32_t nr_compacting; /* threads that wait for claims to end; new ones yield to them */
 	uint32_t nr_scans;
+	bool relieving; /* a thread is compressing sequences for want of RAM */
+	uint64_t unmet_bytes; /* of a refused step, for which they are to make room */
+	uint64_t nr_families; /* ever started */
 
 	/* Swap. */
 	struct kvp_slots slots;

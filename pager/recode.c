@@ -144,12 +144,12 @@ static int stage(const struct kvp_recoder *recoder, struct kvp_new_page *page)
 }
 
 /* Finds an entry and a free frame. They are the caller's until it next drops the lock. */
-static int make_room(struct kvp_recoder *recoder, struct kvp_class *class)
+static int make_room(struct kvp_recoder *recoder, struct kvp_class *class, bool frees_sources)
 {
 	struct kvp_table *table = recoder->table;
 	struct kvp_pager *pager = table->seq->pager;
 	struct kvp_demand demand = { .page_bytes = class->frame_bytes,
-				     .from_reserve = true,
+				     .from_reserve = frees_sources,
 				     .holds_scratch = true };
 	struct kvp_need need = { .class = class,
 				 .nr_frames = 1,
@@ -218,7 +218,9 @@ static int install(struct kvp_recoder *recoder, const struct kvp_new_page *page,
 	struct kvp_table *table = recoder->table;
 	struct kvp_pager *pager = table->seq->pager;
 	struct kvp_class *class = kvp_table_class(table, page->format);
-	int err = make_room(recoder, class);
+	int err = make_room(recoder, class,
+			    recoder->sharers_follow ||
+				    table->pages[entry_of(table, page->picks[0])]->refs == 1);
 	uint32_t index = recoder->first_vacant;
 
 	if (!err)

@@ -23,6 +23,8 @@ struct kvp_recoder {
 	struct kvp_table *table;
 	const struct kvp_ladder *ladder;
 	struct kvp_staging staging;
+	bool sharers_follow; /* the other tables will leave the shared pages too, right after this
+				one */
 	uint32_t first_vacant; /* no entry before it is */
 };
 

@@ -74,6 +74,11 @@ static void take_stock(struct plan *plan)
 		struct group *group = group_of(plan, i);
 
 		plan->has_dead_pages |= !nr_staying;
+		/* Counted as empty, it is neither spare nor dissolved. */
+		if (table->ledger->extras[i].owner_bits & KVP_PAGE_FROZEN) {
+			plan->repack->spare[i] = 0;
+			continue;
+		}
 		for (uint32_t slot = i * page_tokens;
 		     plan->repack->wishes && slot < (i + 1) * page_tokens; slot++) {
 			if (!wish_at(plan, slot))
@@ -139,7 +144,8 @@ static void collect_picks(struct plan *plan)
 		struct group *own = group_of(plan, i);
 		bool dissolved = is_dissolved(own, plan->repack->spare[i]);
 
-		if (!dissolved && plan->repack->spare[i] == kvp_ledger_live(table, i))
+		if ((table->ledger->extras[i].owner_bits & KVP_PAGE_FROZEN) ||
+		    (!dissolved && plan->repack->spare[i] == kvp_ledger_live(table, i)))
 			continue;
 		for (uint32_t slot = i * page_tokens; slot < (i + 1) * page_tokens; slot++) {
 			uint8_t wish = wish_at(plan, slot);

@@ -127,19 +127,34 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 	return 0;
 }
 
-/* @spec is NULL for "exact". Admits @extra_bytes of metadata too. May sleep. */
-static int seq_alloc(struct kvp_model *model, const struct kvp_spec *spec, uint64_t extra_bytes,
+static uint32_t ids_to_inherit(const struct kvp_seq *parent)
+{
+	return parent && parent->token_ids ? parent->nr_tokens : 0;
+}
+
+static struct kvp_demand seq_demand(const struct kvp_model *model, const struct kvp_spec *spec,
+				    const struct kvp_seq *parent)
+{
+	uint64_t bytes = kvp_metadata_cost(kvp_seq_bytes(model)) +
+			 kvp_metadata_cost(ids_to_inherit(parent) * sizeof(int32_t)) +
+			 (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0);
+
+	for (uint32_t i = 0; parent && i < model->nr_streams; i++)
+		bytes += kvp_table_cost(&parent->tables[i], parent->tables[i].nr_pages);
+	return (struct kvp_demand){ .metadata_bytes = bytes };
+}
+
+/* @spec is NULL for "exact". Also admits what it will take over from @parent, if any. May sleep. */
+static int seq_alloc(struct kvp_model *model, const struct kvp_spec *spec, struct kvp_seq *parent,
 		     struct kvp_seq **out)
 {
-	struct kvp_demand demand = {
-		.metadata_bytes = kvp_metadata_cost(kvp_seq_bytes(model)) + extra_bytes +
-				  (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0),
-	};
+	struct kvp_demand demand = seq_demand(model, spec, parent);
 	int err = spec ? kvp_policy_enrol(model, spec) : 0;
 
 	if (err)
 		return err;
-	kvp_pressure_relieve(model->pager, NULL, &demand);
+	if (kvp_pressure_relieve(model->pager, parent, &demand))
+		demand = seq_demand(model, spec, parent);
 	err = kvp_budget_admit(model->pager, &demand);
 	if (!err)
 		err = seq_init(model, spec, out);
@@ -186,7 +201,7 @@ int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
 		return err;
 	err = kvp_spec_bind(&spec, model);
 	if (!err)
-		err = seq_alloc(model, spec.preset->traits ? &spec : NULL, 0, out);
+		err = seq_alloc(model, spec.preset->traits ? &spec : NULL, NULL, out);
 	if (!err)
 		(*out)->flags = options.flags;
 	kvp_pager_leave(model->pager);
@@ -206,14 +221,11 @@ void kvp_seq_free(struct kvp_seq *seq)
 
 static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 {
-	uint32_t nr_ids = parent->token_ids ? parent->nr_tokens : 0;
-	uint64_t extra_bytes = kvp_metadata_cost(nr_ids * sizeof(*parent->token_ids));
+	uint32_t nr_ids = ids_to_inherit(parent);
 	struct kvp_seq *child;
 	int err;
 
-	for (uint32_t i = 0; i < parent->model->nr_streams; i++)
-		extra_bytes += kvp_table_cost(&parent->tables[i], parent->tables[i].nr_pages);
-	err = seq_alloc(parent->model, parent->policy ? &parent->policy->spec : NULL, extra_bytes,
+	err = seq_alloc(parent->model, parent->policy ? &parent->policy->spec : NULL, parent,
 			&child);
 	if (err)
 		return err;

@@ -10,6 +10,8 @@
 #include "pager/policy/pressure.h"
 #include "pager/reclaim.h"
 
+#define MAX_RELIEFS 3
+
 /* Only this sequence's own fork could share an unshared page, and none comes during a step. */
 static bool needs_spare(const struct kvp_table *table)
 {
@@ -49,6 +51,10 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 			kvp_excess(kvp_table_cost(table, kvp_table_capacity(table, nr_pages)),
 				   kvp_table_cost(table, table->capacity));
 	}
+	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
+	 */
+	if (seq->policy && !seq->pager->swap)
+		demand.metadata_bytes += kvp_compress_excess_scratch(seq, length - seq->nr_tokens);
 	return demand;
 }
 
@@ -80,7 +86,8 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 	struct kvp_demand demand = step_demand(seq, length, token_ids);
 	int err;
 
-	if (kvp_pressure_relieve(seq->pager, seq, &demand))
+	/* Another thread may take the room that a relief has made. */
+	for (int i = 0; i < MAX_RELIEFS && kvp_pressure_relieve(seq->pager, seq, &demand); i++)
 		demand = step_demand(seq, length, token_ids);
 	err = kvp_budget_admit(seq->pager, &demand);
 
@@ -90,6 +97,7 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 		err = record_tokens(seq, length, token_ids);
 	if (err) {
 		kvp_seq_set_length(seq, seq->nr_tokens);
+		kvp_pressure_note_refusal(seq->pager, &demand);
 		seq->pager->stats.steps_refused++;
 		return err;
 	}

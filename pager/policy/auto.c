@@ -17,16 +17,10 @@
 #define NR_RECENT 28
 /* A plan frees this share of the target beyond need, so that the next is some way off. */
 #define SLACK_SHARE 32
+#define SPARE_SHARE 48
 /* A price's bin is the upper bits of the float: 16 to an octave. */
 #define BIN_SHIFT 19
 #define NR_BINS (1u << (31 - BIN_SHIFT))
-
-const struct kvp_rung kvp_auto_rungs[] = {
-	{ KVP_CODE_INT8, KVP_CODE_INT8 },
-	{ KVP_CODE_INT4, KVP_CODE_INT4 },
-	{ KVP_CODE_INT2, KVP_CODE_INT2 },
-	{ 0 },
-};
 
 /* A code's squared error on a Gaussian of unit variance. */
 static const float code_noise[KVP_NR_CODES] = { 0, 4e-5f, 0.0095f, 0.115f };
@@ -79,11 +73,18 @@ static struct steps steps_of(const struct kvp_pass *pass, const struct kvp_table
 	return steps;
 }
 
+/* The lowest for protected tokens. */
+static uint32_t safe_rung(const struct kvp_spec *spec)
+{
+	return spec->ladder.nr_rungs > 1;
+}
+
 /* What a token may do. */
 struct standing {
 	uint8_t rung;
 	bool is_protected;
-	bool is_stuck; /* its page was refused a coarser format: it can only stay or go */
+	bool is_stuck; /* its page is frozen, or was refused a coarser format */
+	bool is_frozen;
 };
 
 static struct standing standing_of(const struct kvp_pass *pass, const struct kvp_table *table,
@@ -94,11 +95,17 @@ static struct standing standing_of(const struct kvp_pass *pass, const struct kvp
 	struct standing standing = {
 		.is_protected = position < NR_SINKS || position + NR_RECENT >= table->nr_tokens,
 		.is_stuck = table->ledger->extras[index].owner_bits,
+		.is_frozen = table->ledger->extras[index].owner_bits & KVP_PAGE_FROZEN,
 	};
 
 	while (pass->spec->ladder.formats[standing.rung] != table->refs[index].format)
 		standing.rung++;
 	return standing;
+}
+
+static bool may_go(const struct kvp_pass *pass, struct standing standing)
+{
+	return pass->may_evict && !standing.is_protected && !standing.is_frozen;
 }
 
 static void add_offers(const struct kvp_pass *pass, const struct kvp_table *table,
@@ -109,10 +116,12 @@ static void add_offers(const struct kvp_pass *pass, const struct kvp_table *tabl
 
 	for (uint32_t i = 0; i < nr_picks; i++) {
 		struct standing standing = standing_of(pass, table, pass->workspace->picks[i]);
-		uint32_t end = standing.is_protected ? kvp_min(!standing.is_stuck, steps.nr_steps) :
-						       steps.nr_steps;
+		uint32_t end = standing.is_protected ?
+				       kvp_min(standing.is_stuck ? 0 : safe_rung(pass->spec),
+					       steps.nr_steps) :
+				       steps.nr_steps;
 
-		if (standing.is_stuck && !pass->may_evict)
+		if (standing.is_stuck && !may_go(pass, standing))
 			continue;
 		for (uint32_t step = standing.rung; step < kvp_min(end, KVP_MAX_RUNGS); step++) {
 			float price = pass->workspace->scores[i] *
@@ -161,19 +170,46 @@ uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 		if (layer->appends)
 			bytes += layer->nr_kv_heads *
 				 (kvp_page_cost(table, table->format) +
-				  nr_pages * kvp_page_cost(table,
-							   seq->policy->spec.ladder.formats[1]) +
+				  nr_pages *
+					  kvp_page_cost(table,
+							seq->policy->spec.ladder.formats[safe_rung(
+								&seq->policy->spec)]) +
 				  kvp_scales_bytes(&layer->layout, KVP_SCHEME_ROTATED));
 	}
 	return bytes;
 }
 
-/* Whether to save the cost of a plan, and first try the few new pages on the first quantized rung.
+/*
+ * The footprint less the pages that repacking alone would free, but for the few that are
+ * left to gather holes. After a repack has failed, this keeps a plan from evicting twice.
  */
-static bool is_quick_round(const struct kvp_pass *pass)
+static uint64_t packed_footprint(const struct kvp_seq *seq)
 {
-	return !pass->round && pass->history->mark && pass->may_evict &&
-	       pass->history->span_tokens < pass->seq->model->page_tokens &&
+	const struct kvp_ladder *ladder = &seq->policy->spec.ladder;
+	uint64_t bytes = kvp_auto_footprint(seq), spare_bytes = 0;
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++) {
+		for (uint32_t rung = 0; rung < ladder->nr_rungs; rung++) {
+			uint64_t nr_free_slots = 0;
+
+			for (uint32_t i = 0; i < table->nr_pages; i++)
+				if (table->refs[i].format == ladder->formats[rung] &&
+				    !table->ledger->extras[i].owner_bits)
+					nr_free_slots +=
+						kvp_page_tokens(table) - kvp_ledger_live(table, i);
+			spare_bytes += nr_free_slots / kvp_page_tokens(table) *
+				       kvp_page_cost(table, ladder->formats[rung]);
+		}
+	}
+	return bytes - kvp_excess(spare_bytes, bytes / SPARE_SHARE);
+}
+
+/* Between plans, which are costly, it is often enough to take each new page down one rung. */
+static bool quantizes_new_pages(const struct kvp_pass *pass)
+{
+	return !pass->round && pass->history->mark && safe_rung(pass->spec) &&
+	       pass->history->span_tokens < pass->seq->model->page_tokens && pass->target_bytes &&
 	       pass->target_bytes == kvp_ratio_bytes(pass->seq);
 }
 
@@ -184,11 +220,17 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 	/* Holes and rounding can swallow a small saving, so each further round asks for more. */
 	uint64_t slack_bytes = target_bytes / SLACK_SHARE * kvp_max(kvp_excess(pass->round, 1), 1);
 	double bytes_by_price[NR_BINS];
+	uint64_t wanted_bytes;
 
-	pass->spare_share = pass->round < 2 ? SLACK_SHARE : 0;
+	pass->spare_share = pass->round < 2 ? SPARE_SHARE : 0;
 	pass->price = 0;
 	pass->owed_bytes = 0;
-	if (is_quick_round(pass))
+	/* A first round also drops what windows have left behind, which may be all that is needed.
+	 */
+	if (quantizes_new_pages(pass) || (!pass->round && seq->model->has_windows))
+		return 0;
+	wanted_bytes = kvp_excess(packed_footprint(seq) + slack_bytes, target_bytes);
+	if (!wanted_bytes)
 		return 0;
 	memset(bytes_by_price, 0, sizeof(bytes_by_price));
 	for (struct kvp_table *table = seq->tables; table < seq->tables + seq->model->nr_streams;
@@ -203,9 +245,7 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 			return err;
 		add_offers(pass, table, bytes_by_price);
 	}
-	pass->price = clearing_price(
-		bytes_by_price,
-		(double)(kvp_excess(kvp_auto_footprint(seq), target_bytes) + slack_bytes));
+	pass->price = clearing_price(bytes_by_price, (double)wanted_bytes);
 	pass->history->mark = true;
 	return 0;
 }
@@ -260,7 +300,7 @@ static uint64_t least_staying_key(const struct descent *descent, uint32_t rung)
 	for (uint32_t i = 0; i < descent->nr_picks; i++) {
 		struct standing standing =
 			standing_of(descent->pass, descent->table, workspace->picks[i]);
-		bool must_stay = standing.is_protected && rung;
+		bool must_stay = standing.is_protected && rung >= safe_rung(descent->pass->spec);
 
 		if (standing.rung > rung)
 			continue;
@@ -306,7 +346,7 @@ static void settle_stuck(struct descent *descent)
 		if (!standing.is_stuck) {
 			workspace->picks[nr_left] = workspace->picks[i];
 			workspace->scores[nr_left++] = workspace->scores[i];
-		} else if (pass->may_evict && !standing.is_protected &&
+		} else if (may_go(pass, standing) &&
 			   workspace->scores[i] *
 					   descent->steps.prices[descent->steps.nr_steps - 1] <
 				   pass->price) {
@@ -333,7 +373,7 @@ bool kvp_auto_wish(struct kvp_pass *pass, struct kvp_table *table)
 	struct descent descent = { .pass = pass, .table = table };
 
 	if (!pass->price)
-		return wish_new_pages(pass, table);
+		return quantizes_new_pages(pass) && wish_new_pages(pass, table);
 	descent.steps = steps_of(pass, table);
 	descent.nr_picks = kvp_influence_forecast(pass, table);
 	descent.wishes = kvp_pass_wishes(pass, table);

@@ -9,6 +9,10 @@ static enum kvp_format append_type(const struct kvp_spec *spec, const struct kvp
 		return model->format;
 	if (spec->quant == KVP_QUANT_F16)
 		return KVP_FORMAT_F16;
+	/* Its codes are only how far it may go. Until there is pressure, it loses nothing. */
+	if (spec->preset->has_ladder)
+		return spec->ratio || spec->quant == KVP_QUANT_BF16 ? KVP_FORMAT_BF16 :
+								      KVP_FORMAT_F32;
 	return spec->quant || spec->kquant || spec->vquant || spec->ratio ? KVP_FORMAT_BF16 :
 									    KVP_FORMAT_F32;
 }
@@ -37,11 +41,6 @@ static void build_ladder(struct kvp_spec *spec, const struct kvp_model *model)
 		.nr_rungs = 1,
 		.max_error = (float)spec->max_error,
 	};
-	if (spec->preset->has_ladder && !keys && !values) {
-		for (const struct kvp_rung *rung = kvp_auto_rungs; rung->keys; rung++)
-			add_rung(spec, rung->keys, rung->values);
-		return;
-	}
 	for (enum kvp_code code = KVP_CODE_INT8; code < KVP_NR_CODES; code++)
 		add_rung(spec, kvp_min(keys, code), kvp_min(values, code));
 	if (spec->preset->wish == kvp_wish_salient)

@@ -5,6 +5,7 @@
 #include "pager/compact.h"
 #include "pager/pin.h"
 #include "pager/policy/parts.h"
+#include "pager/policy/pressure.h"
 #include "pager/repack.h"
 
 #define MAX_ROUNDS 12
@@ -19,7 +20,7 @@
 struct sizes {
 	uint64_t nr_slots;
 	uint64_t staging_bytes;
-	uint32_t nr_layers;
+	uint32_t nr_streams;
 };
 
 static void measure(const struct kvp_seq *seq, struct sizes *sizes)
@@ -42,12 +43,26 @@ static void measure(const struct kvp_seq *seq, struct sizes *sizes)
 		sizes->staging_bytes =
 			kvp_max(sizes->staging_bytes, kvp_staging_bytes(&layer->layout));
 	}
-	sizes->nr_layers = kvp_max(sizes->nr_layers, model->nr_layers);
+	sizes->nr_streams = kvp_max(sizes->nr_streams, model->nr_streams);
 }
 
 static uint64_t workspace_bytes(const struct sizes *sizes)
 {
 	return sizes->nr_slots * (2 * sizeof(uint64_t) + sizeof(float) + 1) + sizes->staging_bytes;
+}
+
+uint64_t kvp_compress_excess_scratch(const struct kvp_seq *seq, uint32_t nr_added)
+{
+	struct sizes sizes = { 0 };
+	uint64_t nr_heads = kvp_spec_spans_layer(&seq->policy->spec) ? seq->model->max_kv_heads : 1;
+	uint64_t weights_bytes;
+
+	measure(seq, &sizes);
+	sizes.nr_slots += nr_heads * nr_added;
+	/* One query's weights, with their records, cannot be split either. */
+	weights_bytes = sizes.nr_slots / nr_heads * seq->model->max_group * (sizeof(float) + 1);
+	return kvp_excess(kvp_max(workspace_bytes(&sizes), weights_bytes),
+			  seq->pager->plan.scratch_bytes);
 }
 
 static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *sizes)
@@ -59,6 +74,11 @@ static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *s
 				       wishes + sizes->nr_slots };
 }
 
+static bool trims_windows(const struct kvp_seq *seq)
+{
+	return seq->model->has_windows && (seq->flags & KVP_SEQ_TRIM_WINDOWS);
+}
+
 /* No query will see them again. Without a policy that evicts, the latest step can still be undone.
  */
 static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
@@ -66,10 +86,11 @@ static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 	const struct kvp_seq *seq = pass->seq;
 	struct kvp_history *history = pass->history;
 	bool evicts = pass->spec->preset->traits & KVP_POLICY_EVICTS;
-	uint32_t length = evicts ? seq->nr_tokens : history->step_start;
+	bool undoable = !evicts || (pass->spec->preset->has_ladder && trims_windows(seq));
+	uint32_t length = undoable ? history->step_start : seq->nr_tokens;
 	uint32_t start = kvp_window_start(seq->model->streams[table - seq->tables].window, length);
 
-	if (!start || !(evicts || (seq->flags & KVP_SEQ_TRIM_WINDOWS)))
+	if (!start || !(evicts || trims_windows(seq)))
 		return;
 	for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
 		if (table->ledger->positions[slot] >= start)
@@ -86,7 +107,8 @@ static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 	const struct kvp_workspace *workspace = pass->workspace;
 	struct kvp_repack repack = {
 		.recoder = { table, &pass->spec->ladder,
-			     kvp_staging_at(workspace->staging, &table->ledger->layer->layout), 0 },
+			     kvp_staging_at(workspace->staging, &table->ledger->layer->layout),
+			     pass->sharers_follow, 0 },
 		.wishes = pass->spec->preset->wish(pass, table) ? workspace->wishes : NULL,
 		.spare_share = pass->spare_share,
 		.picks = workspace->picks,
@@ -98,24 +120,21 @@ static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 	return err;
 }
 
-/* A table that fails does not hold up the others, which may free the room that it lacked. */
-static void compress_layer(struct kvp_pass *pass, const struct kvp_layer *layer,
-			   struct kvp_first_error *failure)
+/* A layer is judged as a whole, when its first table comes up. */
+static int compress_stream(struct kvp_pass *pass, uint32_t index)
 {
-	struct kvp_table *tables = &pass->seq->tables[layer->first_stream];
+	const struct kvp_model *model = pass->seq->model;
+	uint32_t nr_heads = model->streams[index].head ?
+				    0 :
+				    model->layers[model->streams[index].layer].nr_kv_heads;
+	struct kvp_table *table = &pass->seq->tables[index];
 
-	for (uint32_t head = 0; head < layer->nr_kv_heads; head++)
-		drop_behind_window(pass, &tables[head]);
-	if (pass->spec->preset->evict)
-		pass->spec->preset->evict(pass, tables, layer->nr_kv_heads);
-	for (uint32_t head = 0; head < layer->nr_kv_heads; head++) {
-		int err;
-
-		kvp_pass_settle_shifts(pass, &tables[head]);
-		err = repack_table(pass, &tables[head]);
-		pass->err = err ? err : pass->err;
-		kvp_first_error_note(failure, err);
-	}
+	for (uint32_t head = 0; head < nr_heads; head++)
+		drop_behind_window(pass, &table[head]);
+	if (nr_heads && pass->spec->preset->evict)
+		pass->spec->preset->evict(pass, table, nr_heads);
+	kvp_pass_settle_shifts(pass, table);
+	return repack_table(pass, table);
 }
 
 /* Whether a budget that follows from a ratio was set, or could be lowered further. */
@@ -153,16 +172,24 @@ static uint64_t excess_of(const struct kvp_pass *pass)
 	return kvp_excess(kvp_seq_full_footprint(seq), pass->target_bytes);
 }
 
+/* Once, without evicting more: the tables that came later may have freed what it lacked. */
+static bool may_retry(const struct kvp_pass *pass)
+{
+	return pass->err == -ENOMEM && pass->changed && pass->round == TIGHT_ROUND;
+}
+
 static bool needs_round(struct kvp_pass *pass, uint32_t round)
 {
 	uint64_t excess_bytes = round || pass->spec->preset->has_ladder ? excess_of(pass) : 1;
 
 	pass->round = round;
 	pass->spare_share = round < TIGHT_ROUND ? LAZY_SHARE : 0;
-	if (!excess_bytes || pass->err || round == MAX_ROUNDS)
+	if (!round && trims_windows(pass->seq))
+		excess_bytes = 1;
+	if (!excess_bytes || round == MAX_ROUNDS || (pass->err && !may_retry(pass)))
 		return false;
 	if (pass->spec->preset->has_ladder)
-		return pass->may_evict || !round;
+		return pass->may_evict || round <= pass->seq->model->has_windows;
 	/* Below its floor a ratio cannot be met, and is not worth a rewrite at every step. */
 	if (round && pass->budget == kvp_least_budget(pass->seq) && !pass->history->budget_cut)
 		return false;
@@ -170,23 +197,27 @@ static bool needs_round(struct kvp_pass *pass, uint32_t round)
 }
 
 /* Called without the lock. */
-static void run_round(struct kvp_list *passes, struct kvp_workspace *workspace, uint32_t nr_layers,
+static void run_round(struct kvp_list *passes, struct kvp_workspace *workspace, uint32_t nr_streams,
 		      struct kvp_first_error *failure)
 {
 	for_each_pass(pass, passes) {
 		pass->workspace = workspace;
-		if (pass->active && pass->spec->preset->prepare)
+		if (pass->active && pass->spec->preset->prepare) {
 			pass->err = pass->spec->preset->prepare(pass);
-		kvp_first_error_note(failure, pass->err);
-		pass->active &= !pass->err;
+			kvp_first_error_note(failure, pass->err);
+			pass->active = !pass->err;
+		}
 	}
-	for (uint32_t index = 0; index < nr_layers; index++) {
+	/* A table that fails does not hold up the others, which may free the room that it lacked.
+	 */
+	for (uint32_t index = 0; index < nr_streams; index++) {
 		for_each_pass(pass, passes) {
-			const struct kvp_model *model = pass->seq->model;
+			int err = pass->active && index < pass->seq->model->nr_streams ?
+					  compress_stream(pass, index) :
+					  0;
 
-			if (pass->active && index < model->nr_layers &&
-			    model->layers[index].appends)
-				compress_layer(pass, &model->layers[index], failure);
+			pass->err = err ? err : pass->err;
+			kvp_first_error_note(failure, err);
 		}
 	}
 }
@@ -205,7 +236,7 @@ static bool try_round(struct kvp_pager *pager, struct kvp_list *passes, uint32_t
 		if (pass->active)
 			measure(pass->seq, &sizes);
 	}
-	if (!sizes.nr_layers)
+	if (!sizes.nr_streams)
 		return false;
 	err = kvp_scratch_get(pager, workspace_bytes(&sizes), &scratch);
 	kvp_first_error_note(failure, err);
@@ -213,7 +244,7 @@ static bool try_round(struct kvp_pager *pager, struct kvp_list *passes, uint32_t
 		return false;
 	workspace = workspace_at(scratch.data, &sizes);
 	pthread_mutex_unlock(&pager->lock);
-	run_round(passes, &workspace, sizes.nr_layers, failure);
+	run_round(passes, &workspace, sizes.nr_streams, failure);
 	pthread_mutex_lock(&pager->lock);
 	kvp_scratch_put(pager, &scratch);
 	return true;
@@ -264,14 +295,10 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 	return kvp_first_error_raise(&failure);
 }
 
-int kvp_compress_if_due(struct kvp_seq *seq)
+static int compress_alone(struct kvp_seq *seq)
 {
 	struct kvp_policy *policy = seq->policy;
 	struct kvp_list passes;
-
-	if (!policy)
-		return 0;
-	policy->history.deferred = false;
 	if (policy->history.compressed_at == seq->nr_tokens)
 		return 0;
 	/* By rank, distances must stay within the budget even while the prompt goes on. */
@@ -281,6 +308,19 @@ int kvp_compress_if_due(struct kvp_seq *seq)
 	kvp_list_init(&passes);
 	kvp_compress_enlist(seq, &passes);
 	return kvp_compress(seq->pager, &passes);
+}
+
+int kvp_compress_if_due(struct kvp_seq *seq)
+{
+	int err;
+
+	if (!seq->policy)
+		return 0;
+	seq->policy->history.deferred = false;
+	err = compress_alone(seq);
+	if (seq->pager->unmet_bytes && !err)
+		kvp_pressure_relieve(seq->pager, seq, &(struct kvp_demand){ 0 });
+	return err;
 }
 
 int kvp_seq_compress(struct kvp_seq *seq)

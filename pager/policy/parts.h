@@ -122,14 +122,6 @@ bool kvp_wish_salient(struct kvp_pass *pass, struct kvp_table *table);
 
 /* ---- "auto" ---- */
 
-struct kvp_rung {
-	enum kvp_code keys;
-	enum kvp_code values;
-};
-
-/* Below the tables' own format; ends with zeros. */
-extern const struct kvp_rung kvp_auto_rungs[];
-
 /* The footprint, with a page in every table for the tokens to come; and the least it can be. */
 uint64_t kvp_auto_footprint(const struct kvp_seq *seq);
 uint64_t kvp_auto_floor(const struct kvp_seq *seq);

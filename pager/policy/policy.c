@@ -4,7 +4,11 @@
 #include "pager/budget.h"
 #include "pager/policy/parts.h"
 
-static const struct kvp_history no_history = { .lowest_evicted = KVP_NO_TOKEN };
+static struct kvp_history no_history(struct kvp_pager *pager)
+{
+	return (struct kvp_history){ .family = ++pager->nr_families,
+				     .lowest_evicted = KVP_NO_TOKEN };
+}
 
 /* False if the system refused memory for a class. */
 static bool add_users(struct kvp_model *model, const struct kvp_spec *spec, int delta)
@@ -88,7 +92,7 @@ int kvp_policy_attach(struct kvp_seq *seq, const struct kvp_spec *spec)
 	if (!policy)
 		return -ENOMEM;
 	policy->spec = *spec;
-	policy->history = no_history;
+	policy->history = no_history(seq->pager);
 	policy->len_bytes = kvp_policy_bytes(model, spec);
 	heads = (char *)&policy->ledgers[model->nr_streams];
 	for (uint32_t i = 0; i < model->nr_streams; i++) {
@@ -196,7 +200,7 @@ void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	history->compressed_at = kvp_min(history->compressed_at, nr_tokens);
 	history->squeezed_at = kvp_min(history->squeezed_at, nr_tokens);
 	if (!nr_tokens)
-		*history = no_history;
+		*history = no_history(seq->pager);
 }
 
 float kvp_policy_score(const struct kvp_table *table, uint32_t slot)

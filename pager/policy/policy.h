@@ -7,6 +7,7 @@
 
 /* Lengths and positions that a fork inherits. */
 struct kvp_history {
+	uint64_t family; /* the same in all that may share pages */
 	/* A span is what policies take for a prompt: a step, or all that were announced as one. */
 	uint32_t span_start;
 	uint32_t span_end;
@@ -36,12 +37,13 @@ struct kvp_pass {
 	uint32_t budget; /* mean tokens for each head */
 	uint64_t nr_evicted;
 	bool may_evict;
+	bool sharers_follow; /* as in struct kvp_recoder */
 	bool active; /* in this round */
 	uint32_t spare_share; /* as in struct kvp_repack */
 	bool changed; /* pages came or went */
 	int err;
 
-	/* For "auto": the loss that a byte is worth, and the bytes that rounding has left to save.
+	/* For "auto": the loss that a byte is worth, 0 without a plan; and what rounding has added.
 	 */
 	float price;
 	float owed_bytes;
@@ -51,6 +53,9 @@ struct kvp_pass {
 struct kvp_standing {
 	uint64_t footprint_bytes;
 	uint64_t floor_bytes;
+	uint64_t dense_bytes;
+	uint64_t
+		frozen_bytes; /* of shared pages that stay as they are; the others leave them out */
 };
 
 struct kvp_policy {

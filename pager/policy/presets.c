@@ -19,7 +19,7 @@ static const struct kvp_preset presets[] = {
 	{
 		.name = "auto",
 		.traits = EVICTS | KVP_POLICY_TAKES_RATIO,
-		.defaults = "",
+		.defaults = "quant=int2",
 		.scorer = &kvp_scorer_influence,
 		.prepare = kvp_auto_prepare,
 		.wish = kvp_auto_wish,

@@ -3,8 +3,11 @@
  *
  * Prompts that were waiting for their last chunk go first: their policies would
  * take as much anyway. Then "auto" sequences fill what is left to one level, as
- * water would: each may have the same fraction of its dense size. Shared pages
- * count for every sharer, since compressing makes them private.
+ * water would: each may have the same fraction of its dense size.
+ *
+ * Compressing a shared page makes a private copy, and frees nothing until every
+ * sharer has done so. Forks therefore either all leave their shared pages
+ * together, or all leave them alone, whichever gives the higher level.
  */
 #include "pager/policy/pressure.h"
 
@@ -12,8 +15,10 @@
 #include "pager/policy/parts.h"
 
 /* Relief starts when less than the first share of the capacity is free, and frees the second. */
-#define START_SHARE 32
-#define STOP_SHARE 12
+#define START_SHARE 16
+#define STOP_SHARE 8
+/* An f32 sequence with its metadata takes a little over twice its dense 16-bit size. */
+#define HIGHEST_LEVEL 4
 
 #define for_each_seq(seq, pager) \
 	for (struct kvp_seq *seq = container_of((pager)->sequences.next, struct kvp_seq, link); \
@@ -23,16 +28,18 @@
 struct relief {
 	struct kvp_pager *pager;
 	struct kvp_seq *own;
-	const struct kvp_demand *demand;
+	struct kvp_demand demand;
+	bool urgent; /* the demand does not fit at all, so those at hand must free all of it */
+	double fair_level; /* if all took part */
 	struct kvp_list passes;
 };
 
-/* By how much the demand would leave less than 1/@share of the capacity free. 0: any. */
+/* By how much the demand would leave less than 1/@share of the capacity free. 0: none of it. */
 static uint64_t shortfall(const struct relief *relief, int64_t share)
 {
-	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand->metadata_bytes);
+	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes);
 	int64_t excess =
-		(int64_t)(relief->pager->committed_bytes + relief->demand->page_bytes) - capacity;
+		(int64_t)(relief->pager->committed_bytes + relief->demand.page_bytes) - capacity;
 
 	excess += share && capacity > 0 ? capacity / share : 0;
 	return excess > 0 ? excess : 0;
@@ -40,13 +47,22 @@ static uint64_t shortfall(const struct relief *relief, int64_t share)
 
 static bool is_available(const struct relief *relief, const struct kvp_seq *seq)
 {
-	return seq->policy && !seq->step_tokens && seq->nr_tokens &&
+	return seq->policy && !seq->step_tokens &&
 	       (seq == relief->own || (!seq->busy && !seq->policy->history.deferred));
 }
 
 static bool is_auto(const struct kvp_seq *seq)
 {
-	return seq->policy && seq->policy->spec.preset->has_ladder;
+	return seq->policy && seq->policy->spec.preset->has_ladder && seq->nr_tokens;
+}
+
+/* With a disk the pressure may last, and only new tokens make another try worthwhile. */
+static bool is_candidate(const struct relief *relief, const struct kvp_seq *seq)
+{
+	return is_auto(seq) && is_available(relief, seq) &&
+	       (!relief->pager->swap ||
+		seq->nr_tokens - seq->policy->history.squeezed_at >=
+			kvp_max(seq->model->page_tokens, seq->nr_tokens / 64));
 }
 
 static struct kvp_pass *enlist(struct relief *relief, struct kvp_seq *seq)
@@ -55,19 +71,36 @@ static struct kvp_pass *enlist(struct relief *relief, struct kvp_seq *seq)
 	return kvp_compress_enlist(seq, &relief->passes);
 }
 
+static void set_frozen(struct kvp_seq *seq, bool frozen)
+{
+	for (struct kvp_table *table = seq->tables; table < seq->tables + seq->model->nr_streams;
+	     table++) {
+		for (uint32_t i = 0; i < table->nr_pages; i++) {
+			table->ledger->extras[i].owner_bits &= ~KVP_PAGE_FROZEN;
+			if (frozen && table->pages[i]->refs > 1)
+				table->ledger->extras[i].owner_bits |= KVP_PAGE_FROZEN;
+		}
+	}
+}
+
 static bool run_passes(struct relief *relief)
 {
+	struct kvp_pager *pager = relief->pager;
+
 	if (kvp_list_empty(&relief->passes))
 		return false;
+	pager->relieving = true;
 	/* Admission, which comes next, says what is still lacking. */
-	(void)kvp_compress(relief->pager, &relief->passes);
+	(void)kvp_compress(pager, &relief->passes);
+	pager->relieving = false;
 	kvp_list_for_each(at, &relief->passes) {
 		struct kvp_seq *seq = container_of(at, struct kvp_pass, link)->seq;
 
+		set_frozen(seq, false);
 		seq->busy = seq == relief->own;
 	}
 	kvp_list_init(&relief->passes);
-	pthread_cond_broadcast(&relief->pager->progress);
+	pthread_cond_broadcast(&pager->progress);
 	return true;
 }
 
@@ -80,105 +113,174 @@ static bool finish_waiting_prompts(struct relief *relief)
 	return run_passes(relief);
 }
 
-/* An "auto" sequence's size if each had @level of its dense bytes. */
+static bool family_is_at_hand(const struct relief *relief, const struct kvp_seq *seq)
+{
+	for_each_seq(other, relief->pager)
+		if (is_auto(other) &&
+		    other->policy->history.family == seq->policy->history.family &&
+		    !is_candidate(relief, other))
+			return false;
+	return true;
+}
+
+/* Returns the RAM that stands behind the standing's footprint, with shared pages split evenly. */
+static uint64_t take_standing(const struct relief *relief, struct kvp_seq *seq, bool may_unshare)
+{
+	struct kvp_standing *standing = &seq->policy->standing;
+	uint64_t shared_bytes = 0, own_share_bytes = 0, nr_shared_slots = 0,
+		 dense_bytes = kvp_seq_dense_16bit_bytes(seq);
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++) {
+		for (uint32_t i = 0; i < table->nr_pages; i++) {
+			uint32_t nr_sharers = table->pages[i] ? table->pages[i]->refs : 0;
+			uint32_t frame_bytes =
+				nr_sharers > 1 ? kvp_entry_class(table, i)->frame_bytes : 0;
+
+			shared_bytes += frame_bytes;
+			own_share_bytes += frame_bytes / kvp_max(nr_sharers, 1);
+			nr_shared_slots += frame_bytes ? table->refs[i].nr_tokens : 0;
+		}
+	}
+	*standing = (struct kvp_standing){ kvp_seq_full_footprint(seq), kvp_auto_floor(seq),
+					   dense_bytes, 0 };
+	if (!shared_bytes || (may_unshare && family_is_at_hand(relief, seq)))
+		return standing->footprint_bytes - shared_bytes + own_share_bytes;
+	standing->frozen_bytes = shared_bytes;
+	standing->footprint_bytes -= shared_bytes;
+	standing->floor_bytes +=
+		nr_shared_slots * kvp_entry_bytes(seq->tables) / seq->model->page_tokens;
+	standing->dense_bytes =
+		kvp_excess(dense_bytes,
+			   dense_bytes / seq->nr_tokens * nr_shared_slots / seq->model->nr_streams);
+	return standing->footprint_bytes;
+}
+
+/* An "auto" sequence's size, less its frozen pages, if it had @level of its dense bytes. */
 static uint64_t size_at(const struct kvp_seq *seq, double level)
 {
 	const struct kvp_standing *standing = &seq->policy->standing;
 
-	return kvp_min(standing->footprint_bytes,
-		       kvp_max((uint64_t)(level * (double)kvp_seq_dense_16bit_bytes(seq)),
-			       standing->floor_bytes));
+	return kvp_min(
+		standing->footprint_bytes,
+		kvp_max((uint64_t)(level * (double)standing->dense_bytes), standing->floor_bytes));
 }
 
-static uint64_t total_at(const struct relief *relief, double level, bool available_only)
+/* Unless it is urgent, those that are busy can be counted on to follow at their next step. */
+static uint64_t total_at(const struct relief *relief, double level)
 {
 	uint64_t bytes = 0;
 
 	for_each_seq(seq, relief->pager)
 		if (is_auto(seq))
-			bytes += available_only && !is_available(relief, seq) ?
-					 seq->policy->standing.footprint_bytes :
-					 size_at(seq, level);
+			bytes += size_at(seq, relief->urgent && !is_candidate(relief, seq) ?
+						      HIGHEST_LEVEL :
+						      level);
 	return bytes;
 }
 
-/* Also returns the RAM that "auto" sequences really take, counting shared pages once. */
-static uint64_t take_standings(const struct relief *relief)
+/* Takes the standings. Negative if no level is low enough to let the demand in. */
+static double find_level(const struct relief *relief, bool may_unshare)
 {
-	uint64_t others_bytes = 0, full_bytes = 0, beside_bytes = 0;
+	uint64_t held_bytes = 0, allowed_bytes;
+	double low = 0, high = HIGHEST_LEVEL;
 
-	for_each_seq(seq, relief->pager) {
-		uint64_t page_bytes = kvp_seq_page_bytes(seq), footprint_bytes;
-
-		if (!is_auto(seq)) {
-			others_bytes += page_bytes;
-			continue;
-		}
-		footprint_bytes = kvp_seq_full_footprint(seq);
-		seq->policy->standing =
-			(struct kvp_standing){ footprint_bytes, kvp_auto_floor(seq) };
-		full_bytes += page_bytes;
-		beside_bytes += footprint_bytes - page_bytes;
-	}
-	return kvp_min(full_bytes, kvp_max(kvp_excess(relief->pager->committed_bytes, others_bytes),
-					   full_bytes / 1024)) +
-	       beside_bytes;
-}
-
-/* @urgent: the demand does not fit at all, so those that are at hand must free all of it. */
-static bool level_autos(struct relief *relief, bool urgent)
-{
-	struct kvp_pager *pager = relief->pager;
-	uint64_t held_bytes = take_standings(relief);
-	uint64_t allowed_bytes =
-		kvp_excess(held_bytes, shortfall(relief, urgent ? START_SHARE : STOP_SHARE));
-	double low = 0, high = 4;
-
-	/* Nothing is thrown away for a demand that would be refused all the same. */
-	if (!pager->swap &&
-	    total_at(relief, 0, urgent) > kvp_excess(held_bytes, shortfall(relief, 0)))
-		return false;
+	for_each_seq(seq, relief->pager)
+		if (is_auto(seq))
+			held_bytes += take_standing(relief, seq, may_unshare);
+	if (total_at(relief, 0) + shortfall(relief, 0) > held_bytes)
+		return -1;
+	allowed_bytes = kvp_excess(held_bytes, shortfall(relief, relief->urgent ? 0 : STOP_SHARE));
 	for (int i = 0; i < 24; i++) {
 		double level = (low + high) / 2;
 
-		*(total_at(relief, level, urgent) > allowed_bytes ? &high : &low) = level;
+		if (total_at(relief, level) > allowed_bytes)
+			high = level;
+		else
+			low = level;
+	}
+	return low;
+}
+
+static bool level_autos(struct relief *relief)
+{
+	struct kvp_pager *pager = relief->pager;
+	double unshared_level, level;
+	bool any = false;
+
+	for_each_seq(seq, pager)
+		any |= is_candidate(relief, seq);
+	if (!any)
+		return false;
+	/* With a disk, shared pages can spill instead. */
+	unshared_level = pager->swap ? -1 : find_level(relief, true);
+	level = find_level(relief, false);
+	if (unshared_level > level)
+		level = find_level(relief, true);
+	/* A refusal can be retried and an eviction cannot, so a few do not pay for all. */
+	if (relief->urgent && level < relief->fair_level / 2)
+		return false;
+	relief->fair_level = level;
+	/* Nothing is thrown away for a demand that would be refused all the same. */
+	if (level < 0 && !pager->swap) {
+		pager->unmet_bytes = 0;
+		return false;
 	}
 	for_each_seq(seq, pager) {
-		struct kvp_history *history;
+		const struct kvp_standing *standing =
+			is_candidate(relief, seq) ? &seq->policy->standing : NULL;
+		uint64_t target_bytes = standing ? size_at(seq, level > 0 ? level : 0) : 0;
 		struct kvp_pass *pass;
 
-		if (!is_auto(seq) || !is_available(relief, seq) ||
-		    size_at(seq, low) == seq->policy->standing.footprint_bytes)
+		if (!standing || target_bytes == standing->footprint_bytes)
 			continue;
-		history = &seq->policy->history;
-		/* With a disk the pressure may last, and only new tokens make another try
-		 * worthwhile. */
-		if (pager->swap && seq->nr_tokens - history->squeezed_at <
-					   kvp_max(seq->model->page_tokens, seq->nr_tokens / 64))
-			continue;
-		history->squeezed_at = seq->nr_tokens;
+		seq->policy->history.squeezed_at = seq->nr_tokens;
+		set_frozen(seq, standing->frozen_bytes);
 		pass = enlist(relief, seq);
-		pass->target_bytes = size_at(seq, low);
+		pass->target_bytes = target_bytes + standing->frozen_bytes;
 		pass->may_evict = !pager->swap;
+		pass->sharers_follow = true;
 	}
 	return run_passes(relief);
+}
+
+/* Another thread's relief holds the turns of all that were idle. */
+static bool await_other_relief(struct kvp_pager *pager)
+{
+	bool waited = pager->relieving;
+
+	while (pager->relieving)
+		kvp_pager_sleep(pager);
+	return waited;
 }
 
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand)
 {
-	struct relief relief = { .pager = pager, .own = own, .demand = demand };
-	bool did = false;
+	struct relief relief = { .pager = pager, .own = own, .demand = *demand };
+	bool slept;
 
-	if (!pager->nr_lossy || !shortfall(&relief, START_SHARE))
+	relief.demand.page_bytes = kvp_max(demand->page_bytes, pager->unmet_bytes);
+	if (!pager->nr_lossy || !shortfall(&relief, START_SHARE)) {
+		pager->unmet_bytes = 0;
 		return false;
+	}
 	kvp_list_init(&relief.passes);
+	slept = await_other_relief(pager);
 	/* With a disk, a prompt can wait there, and be judged as a whole. */
 	if (!pager->swap && shortfall(&relief, 0))
-		did |= finish_waiting_prompts(&relief);
+		slept |= finish_waiting_prompts(&relief);
 	if (shortfall(&relief, START_SHARE))
-		did |= level_autos(&relief, false);
+		slept |= level_autos(&relief);
+	relief.demand = *demand;
+	relief.urgent = true;
 	if (!pager->swap && shortfall(&relief, 0))
-		did |= level_autos(&relief, true);
-	return did;
+		slept |= level_autos(&relief);
+	return slept;
+}
+
+void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand)
+{
+	if (pager->nr_lossy && !pager->swap)
+		pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
 }

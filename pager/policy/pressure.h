@@ -12,4 +12,7 @@
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand);
 
+/* Sequences that were in a step make room for it when that ends, so that a retry succeeds. */
+void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand);
+
 #endif
