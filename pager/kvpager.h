@@ -384,7 +384,8 @@ struct kvp_tensor {
 /*
  * Reserves room, in any tier, for @nr_tokens more in every layer. On failure
  * the sequence is as long as it was: free or truncate another, and retry. When
- * RAM is short, it first compresses sequences whose policies allow that.
+ * RAM is short, it first compresses sequences whose policies allow that, and may
+ * wait up to five seconds for other threads' steps to end, so that theirs can be.
  * @token_ids is [nr_tokens], or NULL if the engine has none.
  */
 KVP_API KVP_MUST_CHECK int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_tokens,

@@ -104,6 +104,7 @@ void kvp_ledger_truncate(struct kvp_table *table, uint32_t nr_tokens)
 		ledger->scales = NULL;
 		memset(head_block(ledger), 0, ledger->head_bytes);
 		ledger->spread = (struct kvp_spread){ 0 };
+		ledger->settled = false;
 		ledger->nr_power_samples = ledger->nr_observed = ledger->rule = 0;
 	}
 	kvp_ledger_tidy(table);

@@ -53,7 +53,8 @@ struct kvp_ledger {
 	uint32_t nr_observed; /* queries that the scorer has seen */
 	uint32_t observed_end; /* the position after the latest of them, */
 	uint16_t observed_layer; /* and its layer */
-	uint8_t rule; /* the policy's own verdict on this head */
+	uint8_t rule; /* fastgen's verdict on this head */
+	bool settled; /* see kvp_influence_settle() */
 	uint8_t nr_sweeps; /* over the shifts, in the compression under way */
 	bool has_shifts;
 };

@@ -104,7 +104,9 @@ static void choose_dissolved(struct plan *plan, struct group *group)
 	uint32_t tolerance = tight ? 0 : (nr_needed + 8) / plan->repack->spare_share;
 	uint32_t nr_with_fill[KVP_LAYOUT_MAX_TOKENS + 1];
 
-	if (nr_pages + kvp_div_up(group->nr_arriving, page_tokens) <= nr_needed + tolerance)
+	/* Segments have ranges of their own, so mixing them would code their tokens again. */
+	if (kvp_format_scheme(group->format) == KVP_SCHEME_RANGED ||
+	    nr_pages + kvp_div_up(group->nr_arriving, page_tokens) <= nr_needed + tolerance)
 		return;
 	memset(nr_with_fill, 0, sizeof(nr_with_fill));
 	for (uint32_t i = 0; i < plan->table->nr_pages; i++)

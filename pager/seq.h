@@ -15,6 +15,7 @@ struct kvp_seq {
 	/* Changed only during the sequence's turn, and under the pager's lock. */
 	uint32_t nr_tokens; /* committed */
 	uint32_t step_tokens; /* 0 outside a step */
+	pthread_t stepper; /* that began the step */
 	bool step_failed; /* its layers may be torn */
 	bool pinned;
 	uint32_t token_capacity;

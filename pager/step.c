@@ -11,6 +11,9 @@
 #include "pager/reclaim.h"
 
 #define MAX_RELIEFS 3
+/* An engine may hand open steps between threads, so a wait for one could be a wait for ourselves.
+ */
+#define PATIENCE_NS UINT64_C(5000000000)
 
 /* Only this sequence's own fork could share an unshared page, and none comes during a step. */
 static bool needs_spare(const struct kvp_table *table)
@@ -80,16 +83,25 @@ static int record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *to
 	return err;
 }
 
+static struct kvp_demand demand_after_relief(struct kvp_seq *seq, uint32_t length, bool has_ids)
+{
+	struct kvp_demand demand = step_demand(seq, length, has_ids);
+	uint64_t patience_ns = PATIENCE_NS;
+
+	do {
+		/* Another thread may take the room that a relief has made. */
+		for (int i = 0; i < MAX_RELIEFS && kvp_pressure_relieve(seq->pager, seq, &demand);
+		     i++)
+			demand = step_demand(seq, length, has_ids);
+	} while (kvp_pressure_await(seq, &demand, &patience_ns));
+	return demand;
+}
+
 static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
 {
 	uint32_t length = seq->nr_tokens + nr_tokens;
-	struct kvp_demand demand = step_demand(seq, length, token_ids);
-	int err;
-
-	/* Another thread may take the room that a relief has made. */
-	for (int i = 0; i < MAX_RELIEFS && kvp_pressure_relieve(seq->pager, seq, &demand); i++)
-		demand = step_demand(seq, length, token_ids);
-	err = kvp_budget_admit(seq->pager, &demand);
+	struct kvp_demand demand = demand_after_relief(seq, length, token_ids);
+	int err = kvp_budget_admit(seq->pager, &demand);
 
 	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
 		err = reserve_pages(&seq->tables[i], length);
@@ -102,6 +114,7 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 		return err;
 	}
 	seq->step_tokens = nr_tokens;
+	seq->stepper = pthread_self();
 	if (seq->policy)
 		kvp_policy_begin(seq);
 	kvp_pin_recount(seq);

@@ -12,8 +12,7 @@
 #include "pager/calibrate.h"
 #include "pager/policy/influence.h"
 
-/* These stay on the first quantized rung or above. Together they fill a page. */
-#define NR_SINKS 4
+/* These and the sinks stay on the first quantized rung or above. Together they fill a page. */
 #define NR_RECENT 28
 /* A plan frees this share of the target beyond need, so that the next is some way off. */
 #define SLACK_SHARE 32
@@ -80,32 +79,32 @@ static uint32_t safe_rung(const struct kvp_spec *spec)
 }
 
 /* What a token may do. */
-struct standing {
+struct token {
 	uint8_t rung;
 	bool is_protected;
 	bool is_stuck; /* its page is frozen, or was refused a coarser format */
 	bool is_frozen;
 };
 
-static struct standing standing_of(const struct kvp_pass *pass, const struct kvp_table *table,
-				   uint64_t pick)
+static struct token token_at(const struct kvp_pass *pass, const struct kvp_table *table,
+			     uint64_t pick)
 {
 	uint32_t index = kvp_pick_slot(pick) / kvp_page_tokens(table),
 		 position = kvp_pick_position(pick);
-	struct standing standing = {
-		.is_protected = position < NR_SINKS || position + NR_RECENT >= table->nr_tokens,
+	struct token token = {
+		.is_protected = position < KVP_NR_SINKS || position + NR_RECENT >= table->nr_tokens,
 		.is_stuck = table->ledger->extras[index].owner_bits,
 		.is_frozen = table->ledger->extras[index].owner_bits & KVP_PAGE_FROZEN,
 	};
 
-	while (pass->spec->ladder.formats[standing.rung] != table->refs[index].format)
-		standing.rung++;
-	return standing;
+	while (pass->spec->ladder.formats[token.rung] != table->refs[index].format)
+		token.rung++;
+	return token;
 }
 
-static bool may_go(const struct kvp_pass *pass, struct standing standing)
+static bool may_go(const struct kvp_pass *pass, struct token token)
 {
-	return pass->may_evict && !standing.is_protected && !standing.is_frozen;
+	return pass->may_evict && !token.is_protected && !token.is_frozen;
 }
 
 static void add_offers(const struct kvp_pass *pass, const struct kvp_table *table,
@@ -115,17 +114,17 @@ static void add_offers(const struct kvp_pass *pass, const struct kvp_table *tabl
 	struct steps steps = steps_of(pass, table);
 
 	for (uint32_t i = 0; i < nr_picks; i++) {
-		struct standing standing = standing_of(pass, table, pass->workspace->picks[i]);
-		uint32_t end = standing.is_protected ?
-				       kvp_min(standing.is_stuck ? 0 : safe_rung(pass->spec),
+		struct token token = token_at(pass, table, pass->workspace->picks[i]);
+		uint32_t end = token.is_protected ?
+				       kvp_min(token.is_stuck ? 0 : safe_rung(pass->spec),
 					       steps.nr_steps) :
 				       steps.nr_steps;
 
-		if (standing.is_stuck && !may_go(pass, standing))
+		if (token.is_stuck && !may_go(pass, token))
 			continue;
-		for (uint32_t step = standing.rung; step < kvp_min(end, KVP_MAX_RUNGS); step++) {
+		for (uint32_t step = token.rung; step < kvp_min(end, KVP_MAX_RUNGS); step++) {
 			float price = pass->workspace->scores[i] *
-				      steps.prices[standing.is_stuck ? end - 1 : step];
+				      steps.prices[token.is_stuck ? end - 1 : step];
 
 			bytes_by_price[kvp_float_bits(price) >> BIN_SHIFT] +=
 				steps.token_bytes[step] - steps.token_bytes[step + 1];
@@ -146,7 +145,8 @@ static float clearing_price(const double *bytes_by_price, double wanted_bytes)
 	return INFINITY;
 }
 
-uint64_t kvp_auto_footprint(const struct kvp_seq *seq)
+/* With a page in every table for the tokens to come. */
+static uint64_t footprint_with_tails(const struct kvp_seq *seq)
 {
 	uint64_t bytes = kvp_seq_full_footprint(seq);
 
@@ -161,7 +161,7 @@ uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 {
 	uint64_t bytes = kvp_seq_bytes(seq->model) + seq->policy->len_bytes +
 			 seq->token_capacity * sizeof(*seq->token_ids);
-	uint64_t nr_pages = kvp_div_up(NR_SINKS + NR_RECENT, seq->model->page_tokens) + 1;
+	uint64_t nr_pages = kvp_div_up(KVP_NR_SINKS + NR_RECENT, seq->model->page_tokens) + 1;
 
 	for (const struct kvp_layer *layer = seq->model->layers;
 	     layer < seq->model->layers + seq->model->nr_layers; layer++) {
@@ -186,7 +186,7 @@ uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 static uint64_t packed_footprint(const struct kvp_seq *seq)
 {
 	const struct kvp_ladder *ladder = &seq->policy->spec.ladder;
-	uint64_t bytes = kvp_auto_footprint(seq), spare_bytes = 0;
+	uint64_t bytes = footprint_with_tails(seq), spare_bytes = 0;
 
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++) {
@@ -208,9 +208,22 @@ static uint64_t packed_footprint(const struct kvp_seq *seq)
 /* Between plans, which are costly, it is often enough to take each new page down one rung. */
 static bool quantizes_new_pages(const struct kvp_pass *pass)
 {
-	return !pass->round && pass->history->mark && safe_rung(pass->spec) &&
+	return !pass->round && pass->history->has_planned && safe_rung(pass->spec) &&
 	       pass->history->span_tokens < pass->seq->model->page_tokens && pass->target_bytes &&
 	       pass->target_bytes == kvp_ratio_bytes(pass->seq);
+}
+
+bool kvp_auto_needs_round(struct kvp_pass *pass)
+{
+	const struct kvp_seq *seq = pass->seq;
+
+	pass->spare_share = pass->round < 2 ? SPARE_SHARE : 0;
+	if (!pass->round && kvp_trims_windows(seq))
+		return true;
+	/* Without eviction one plan is all that can be done. */
+	if (!pass->target_bytes || (!pass->may_evict && pass->round > seq->model->has_windows))
+		return false;
+	return footprint_with_tails(seq) > kvp_max(pass->target_bytes, kvp_auto_floor(seq));
 }
 
 int kvp_auto_prepare(struct kvp_pass *pass)
@@ -222,7 +235,6 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 	double bytes_by_price[NR_BINS];
 	uint64_t wanted_bytes;
 
-	pass->spare_share = pass->round < 2 ? SPARE_SHARE : 0;
 	pass->price = 0;
 	pass->owed_bytes = 0;
 	/* A first round also drops what windows have left behind, which may be all that is needed.
@@ -246,7 +258,7 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 		add_offers(pass, table, bytes_by_price);
 	}
 	pass->price = clearing_price(bytes_by_price, (double)wanted_bytes);
-	pass->history->mark = true;
+	pass->history->has_planned = true;
 	return 0;
 }
 
@@ -259,11 +271,11 @@ struct descent {
 	uint8_t *wishes;
 };
 
-static uint64_t key_at(const struct descent *descent, uint32_t i, struct standing standing)
+static uint64_t key_at(const struct descent *descent, uint32_t i, struct token token)
 {
 	const struct kvp_workspace *workspace = descent->pass->workspace;
 
-	return kvp_rank_key(standing.is_protected ? INFINITY : workspace->scores[i],
+	return kvp_rank_key(token.is_protected ? INFINITY : workspace->scores[i],
 			    kvp_pick_position(workspace->picks[i]));
 }
 
@@ -298,13 +310,12 @@ static uint64_t least_staying_key(const struct descent *descent, uint32_t rung)
 		return 0;
 	least_score = descent->pass->price / descent->steps.prices[rung];
 	for (uint32_t i = 0; i < descent->nr_picks; i++) {
-		struct standing standing =
-			standing_of(descent->pass, descent->table, workspace->picks[i]);
-		bool must_stay = standing.is_protected && rung >= safe_rung(descent->pass->spec);
+		struct token token = token_at(descent->pass, descent->table, workspace->picks[i]);
+		bool must_stay = token.is_protected && rung >= safe_rung(descent->pass->spec);
 
-		if (standing.rung > rung)
+		if (token.rung > rung)
 			continue;
-		workspace->keys[nr_eligible++] = key_at(descent, i, standing);
+		workspace->keys[nr_eligible++] = key_at(descent, i, token);
 		nr_protected += must_stay;
 		nr_worthy += must_stay || workspace->scores[i] >= least_score;
 	}
@@ -320,13 +331,12 @@ static void fill_rung(struct descent *descent, uint32_t rung)
 	uint32_t nr_left = 0;
 
 	for (uint32_t i = 0; i < descent->nr_picks; i++) {
-		struct standing standing =
-			standing_of(descent->pass, descent->table, workspace->picks[i]);
+		struct token token = token_at(descent->pass, descent->table, workspace->picks[i]);
 
-		if (standing.rung > rung || key_at(descent, i, standing) < least_key) {
+		if (token.rung > rung || key_at(descent, i, token) < least_key) {
 			workspace->picks[nr_left] = workspace->picks[i];
 			workspace->scores[nr_left++] = workspace->scores[i];
-		} else if (standing.rung < rung) {
+		} else if (token.rung < rung) {
 			descent->wishes[kvp_pick_slot(workspace->picks[i])] =
 				descent->pass->spec->ladder.formats[rung];
 		}
@@ -341,12 +351,12 @@ static void settle_stuck(struct descent *descent)
 	uint32_t nr_left = 0;
 
 	for (uint32_t i = 0; i < descent->nr_picks; i++) {
-		struct standing standing = standing_of(pass, descent->table, workspace->picks[i]);
+		struct token token = token_at(pass, descent->table, workspace->picks[i]);
 
-		if (!standing.is_stuck) {
+		if (!token.is_stuck) {
 			workspace->picks[nr_left] = workspace->picks[i];
 			workspace->scores[nr_left++] = workspace->scores[i];
-		} else if (may_go(pass, standing) &&
+		} else if (may_go(pass, token) &&
 			   workspace->scores[i] *
 					   descent->steps.prices[descent->steps.nr_steps - 1] <
 				   pass->price) {

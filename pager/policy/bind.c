@@ -10,7 +10,7 @@ static enum kvp_format append_type(const struct kvp_spec *spec, const struct kvp
 	if (spec->quant == KVP_QUANT_F16)
 		return KVP_FORMAT_F16;
 	/* Its codes are only how far it may go. Until there is pressure, it loses nothing. */
-	if (spec->preset->has_ladder)
+	if (spec->preset->is_auto)
 		return spec->ratio || spec->quant == KVP_QUANT_BF16 ? KVP_FORMAT_BF16 :
 								      KVP_FORMAT_F32;
 	return spec->quant || spec->kquant || spec->vquant || spec->ratio ? KVP_FORMAT_BF16 :
@@ -43,9 +43,9 @@ static void build_ladder(struct kvp_spec *spec, const struct kvp_model *model)
 	};
 	for (enum kvp_code code = KVP_CODE_INT8; code < KVP_NR_CODES; code++)
 		add_rung(spec, kvp_min(keys, code), kvp_min(values, code));
-	if (spec->preset->wish == kvp_wish_salient)
+	if (spec->preset->scheme == KVP_SCHEME_RANGED)
 		add_rung(spec, coarser(keys), coarser(values));
-	if (spec->preset->wish == kvp_wish_kivi && keys && values)
+	if (spec->preset->scheme == KVP_SCHEME_RANGED_32 && keys && values)
 		spec->keys_only_format = kvp_format_make(spec->ladder.formats[0], keys,
 							 KVP_CODE_FLOAT, spec->preset->scheme);
 }

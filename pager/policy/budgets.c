@@ -6,6 +6,8 @@
 
 /* Under a ratio, this share of a head's pages is left for holes to gather in. */
 #define SLACK_SHARE 32
+/* Without need, holes are closed once they would fill this share of the pages. */
+#define LAZY_SHARE 8
 
 /* From 0 at the first layer that has streams of its own to 1 at the last. */
 static double depth_of(const struct kvp_model *model, const struct kvp_layer *layer)
@@ -80,40 +82,108 @@ uint64_t kvp_ratio_bytes(const struct kvp_seq *seq)
 	return ratio ? kvp_max((uint64_t)((double)kvp_seq_dense_16bit_bytes(seq) / ratio), 1) : 0;
 }
 
-uint32_t kvp_least_budget(const struct kvp_seq *seq)
+static uint32_t least_budget(const struct kvp_seq *seq)
 {
 	const struct kvp_spec *spec = &seq->policy->spec;
 
 	return spec->sinks + kvp_spec_recent(spec, 0) + seq->model->page_tokens;
 }
 
-uint32_t kvp_budget_within(const struct kvp_seq *seq, uint64_t target_bytes)
+/* The slots that each head can have in @bytes, if those of windows up to @filled are full. */
+static uint64_t slots_within(const struct kvp_seq *seq, uint64_t bytes, uint64_t filled)
+{
+	const struct kvp_model *model = seq->model;
+	uint8_t format = kvp_spec_last_format(&seq->policy->spec);
+	uint64_t row_bytes = 0;
+
+	for (const struct kvp_layer *layer = model->layers;
+	     layer < model->layers + model->nr_layers; layer++) {
+		uint64_t cost =
+			layer->appends ?
+				layer->nr_kv_heads *
+					kvp_page_cost(&seq->tables[layer->first_stream], format) :
+				0;
+		uint32_t window = model->streams[layer->first_stream].window;
+
+		if (window && window <= filled)
+			bytes = kvp_excess(bytes,
+					   cost * (kvp_div_up(window, model->page_tokens) + 1));
+		else
+			row_bytes += cost;
+	}
+	return kvp_max(bytes * model->page_tokens / kvp_max(row_bytes, 1), filled);
+}
+
+/* The largest budget that is likely to fit @target_bytes. */
+static uint32_t budget_within(const struct kvp_seq *seq, uint64_t target_bytes)
 {
 	const struct kvp_spec *spec = &seq->policy->spec;
 	const struct kvp_model *model = seq->model;
 	uint8_t format = kvp_spec_last_format(spec);
-	uint32_t nr_exempt =
-		kvp_format_is_quantized(format) ? kvp_max(spec->sinks, 4) + spec->residual : 0;
+	uint32_t nr_exempt = kvp_format_is_quantized(format) ?
+				     kvp_max(spec->sinks, KVP_NR_SINKS) + spec->residual :
+				     0;
 	/* The exempt tokens, and those that wait for a page's worth to gather. */
 	uint64_t nr_fresh_pages = nr_exempt ? kvp_div_up(nr_exempt, model->page_tokens) + 1 : 0;
 	uint64_t fixed_bytes = kvp_seq_bytes(model) + seq->policy->len_bytes +
 			       seq->token_capacity * sizeof(*seq->token_ids);
-	uint64_t row_bytes = 0, nr_slots;
+	uint64_t nr_slots;
 
-	for (const struct kvp_layer *layer = model->layers;
-	     layer < model->layers + model->nr_layers; layer++) {
+	for (uint32_t i = 0; nr_exempt && i < model->nr_layers; i++) {
+		const struct kvp_layer *layer = &model->layers[i];
 		const struct kvp_table *table = &seq->tables[layer->first_stream];
-		uint64_t nr_heads = layer->appends ? layer->nr_kv_heads : 0;
+		uint64_t head_bytes = nr_fresh_pages * kvp_page_cost(table, table->format);
 
-		row_bytes += nr_heads * kvp_page_cost(table, format);
-		fixed_bytes += nr_heads * nr_fresh_pages * kvp_page_cost(table, table->format);
-		if (nr_exempt && kvp_format_scheme(format) == KVP_SCHEME_ROTATED)
-			fixed_bytes +=
-				nr_heads * kvp_scales_bytes(&layer->layout, KVP_SCHEME_ROTATED);
+		if (kvp_format_scheme(format) == KVP_SCHEME_ROTATED)
+			head_bytes += kvp_scales_bytes(&layer->layout, KVP_SCHEME_ROTATED);
+		fixed_bytes += layer->appends ? layer->nr_kv_heads * head_bytes : 0;
 	}
-	nr_slots =
-		kvp_excess(target_bytes, fixed_bytes) * model->page_tokens / kvp_max(row_bytes, 1);
+	nr_slots = slots_within(seq, kvp_excess(target_bytes, fixed_bytes), 0);
+	/* What narrow windows cannot use goes to the other layers. */
+	if (model->has_windows)
+		nr_slots = slots_within(seq, kvp_excess(target_bytes, fixed_bytes), nr_slots);
 	return kvp_min(nr_exempt +
 			       kvp_excess(nr_slots - nr_slots / SLACK_SHARE, model->page_tokens),
 		       KVP_MAX_TOKENS);
+}
+
+/* Returns false if the budget is as low as it goes. */
+static bool aim_budget(struct kvp_pass *pass, uint64_t excess_bytes)
+{
+	const struct kvp_seq *seq = pass->seq;
+	uint32_t estimate = budget_within(seq, pass->target_bytes), least = least_budget(seq);
+	uint32_t *cut = &pass->history->budget_cut;
+
+	if (pass->round > KVP_TIGHT_ROUND) {
+		/* In proportion, since what the tokens cost is just what the estimate got wrong. */
+		double share = (double)excess_bytes / (double)(pass->target_bytes + excess_bytes);
+		uint64_t budget = kvp_min(pass->budget, seq->nr_tokens);
+		uint64_t nr_fewer = kvp_max((uint64_t)(share * (double)budget),
+					    1u << (pass->round - KVP_TIGHT_ROUND));
+
+		if (pass->budget == least)
+			return false;
+		*cut = kvp_excess(estimate, kvp_excess(budget, nr_fewer));
+	} else if (!pass->round && seq->nr_tokens % seq->model->page_tokens == 0) {
+		*cut -= kvp_div_up(*cut, 16);
+	}
+	*cut = kvp_min(*cut, kvp_excess(estimate, least));
+	pass->budget = kvp_max(estimate - *cut, least);
+	return true;
+}
+
+bool kvp_budget_needs_round(struct kvp_pass *pass)
+{
+	uint64_t excess_bytes;
+
+	pass->spare_share = pass->round < KVP_TIGHT_ROUND ? LAZY_SHARE : 0;
+	if (!pass->target_bytes)
+		return !pass->round;
+	if (!pass->round)
+		return aim_budget(pass, 0);
+	excess_bytes = kvp_excess(kvp_seq_full_footprint(pass->seq), pass->target_bytes);
+	/* Far below its floor a ratio cannot be met, and is not worth a rewrite at every step. */
+	if (pass->budget == least_budget(pass->seq) && excess_bytes > pass->target_bytes)
+		return false;
+	return excess_bytes && aim_budget(pass, excess_bytes);
 }

@@ -8,7 +8,7 @@
 
 struct state {
 	float mean; /* of its attention, decaying */
-	float ring; /* 1 + its ring; 0 until it is offered */
+	uint32_t ring; /* 1 + its ring; 0 until it is offered */
 };
 
 static uint32_t state_words(const struct kvp_spec *spec, uint32_t group)
@@ -70,7 +70,7 @@ static uint32_t push(struct cascade *cascade, uint32_t level, uint32_t slot)
 		ring->count--;
 	}
 	*ring_at(ring, ring->count++) = slot;
-	cascade->states[slot].ring = (float)(level + 1);
+	cascade->states[slot].ring = level + 1;
 	return oldest;
 }
 
@@ -119,7 +119,7 @@ static void run_cascade(struct kvp_pass *pass, struct kvp_table *table)
 	}
 	for (uint32_t i = 0; i < nr_picks; i++) {
 		uint32_t position = kvp_pick_position(picks[i]), slot = kvp_pick_slot(picks[i]);
-		uint32_t ring = (uint32_t)cascade.states[slot].ring;
+		uint32_t ring = cascade.states[slot].ring;
 
 		if (position < spec->sinks)
 			continue;

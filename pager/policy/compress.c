@@ -9,9 +9,6 @@
 #include "pager/repack.h"
 
 #define MAX_ROUNDS 12
-/* The first round is lazy about holes, the second closes them all, and later ones cut deeper. */
-#define TIGHT_ROUND 1
-#define LAZY_SHARE 8
 
 #define for_each_pass(pass, passes) \
 	for (struct kvp_pass *pass = container_of((passes)->next, struct kvp_pass, link); \
@@ -74,11 +71,6 @@ static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *s
 				       wishes + sizes->nr_slots };
 }
 
-static bool trims_windows(const struct kvp_seq *seq)
-{
-	return seq->model->has_windows && (seq->flags & KVP_SEQ_TRIM_WINDOWS);
-}
-
 /* No query will see them again. Without a policy that evicts, the latest step can still be undone.
  */
 static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
@@ -86,11 +78,11 @@ static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 	const struct kvp_seq *seq = pass->seq;
 	struct kvp_history *history = pass->history;
 	bool evicts = pass->spec->preset->traits & KVP_POLICY_EVICTS;
-	bool undoable = !evicts || (pass->spec->preset->has_ladder && trims_windows(seq));
+	bool undoable = !evicts || (pass->spec->preset->is_auto && kvp_trims_windows(seq));
 	uint32_t length = undoable ? history->step_start : seq->nr_tokens;
 	uint32_t start = kvp_window_start(seq->model->streams[table - seq->tables].window, length);
 
-	if (!start || !(evicts || trims_windows(seq)))
+	if (!start || !(evicts || kvp_trims_windows(seq)))
 		return;
 	for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
 		if (table->ledger->positions[slot] >= start)
@@ -137,63 +129,19 @@ static int compress_stream(struct kvp_pass *pass, uint32_t index)
 	return repack_table(pass, table);
 }
 
-/* Whether a budget that follows from a ratio was set, or could be lowered further. */
-static bool aim_budget(struct kvp_pass *pass, uint64_t excess_bytes)
-{
-	const struct kvp_seq *seq = pass->seq;
-	uint32_t estimate = kvp_budget_within(seq, pass->target_bytes),
-		 least = kvp_least_budget(seq);
-	uint32_t *cut = &pass->history->budget_cut;
-
-	if (pass->round > TIGHT_ROUND) {
-		uint32_t lower =
-			kvp_budget_within(seq, kvp_excess(pass->target_bytes, excess_bytes));
-
-		if (pass->budget == least)
-			return false;
-		*cut += kvp_max(estimate - lower, 1) << (pass->round - TIGHT_ROUND - 1);
-	} else if (!pass->round && seq->nr_tokens % seq->model->page_tokens == 0) {
-		*cut -= kvp_div_up(*cut, 16);
-	}
-	*cut = kvp_min(*cut, kvp_excess(estimate, least));
-	pass->budget = kvp_max(estimate - *cut, least);
-	return true;
-}
-
-static uint64_t excess_of(const struct kvp_pass *pass)
-{
-	const struct kvp_seq *seq = pass->seq;
-
-	if (!pass->target_bytes)
-		return 0;
-	if (pass->spec->preset->has_ladder)
-		return kvp_excess(kvp_auto_footprint(seq),
-				  kvp_max(pass->target_bytes, kvp_auto_floor(seq)));
-	return kvp_excess(kvp_seq_full_footprint(seq), pass->target_bytes);
-}
-
 /* Once, without evicting more: the tables that came later may have freed what it lacked. */
 static bool may_retry(const struct kvp_pass *pass)
 {
-	return pass->err == -ENOMEM && pass->changed && pass->round == TIGHT_ROUND;
+	return pass->err == -ENOMEM && pass->changed && pass->round == KVP_TIGHT_ROUND;
 }
 
 static bool needs_round(struct kvp_pass *pass, uint32_t round)
 {
-	uint64_t excess_bytes = round || pass->spec->preset->has_ladder ? excess_of(pass) : 1;
-
 	pass->round = round;
-	pass->spare_share = round < TIGHT_ROUND ? LAZY_SHARE : 0;
-	if (!round && trims_windows(pass->seq))
-		excess_bytes = 1;
-	if (!excess_bytes || round == MAX_ROUNDS || (pass->err && !may_retry(pass)))
+	if (round == MAX_ROUNDS || (pass->err && !may_retry(pass)))
 		return false;
-	if (pass->spec->preset->has_ladder)
-		return pass->may_evict || round <= pass->seq->model->has_windows;
-	/* Below its floor a ratio cannot be met, and is not worth a rewrite at every step. */
-	if (round && pass->budget == kvp_least_budget(pass->seq) && !pass->history->budget_cut)
-		return false;
-	return !pass->target_bytes || aim_budget(pass, excess_bytes);
+	return pass->spec->preset->is_auto ? kvp_auto_needs_round(pass) :
+					     kvp_budget_needs_round(pass);
 }
 
 /* Called without the lock. */
@@ -276,7 +224,8 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 	for (uint32_t round = 0; try_round(pager, passes, round, &failure);)
 		round++;
 	for_each_pass(pass, passes) {
-		if (!failure.err)
+		/* Pressure has a target of its own, and leaves a ratio still to be met. */
+		if (!failure.err && pass->target_bytes == kvp_ratio_bytes(pass->seq))
 			pass->history->compressed_at = pass->seq->nr_tokens;
 		pager->stats.tokens_evicted += pass->nr_evicted;
 		changed |= pass->changed;

@@ -148,7 +148,7 @@ static void profile(struct kvp_pass *pass, struct kvp_table *table)
 	for (uint32_t slot = 0; slot < kvp_ledger_slots(table); slot++)
 		((float *)ledger->state)[slot] = mean_sum(table, slot);
 	ledger->rule = rule;
-	pass->history->mark = local_window(
+	pass->history->local_window = local_window(
 		pass->spec, kvp_max(pass->seq->nr_tokens, pass->history->expected_end));
 	pthread_mutex_lock(&pass->seq->pager->lock);
 	kvp_table_narrow(table, 1);
@@ -158,9 +158,9 @@ static void profile(struct kvp_pass *pass, struct kvp_table *table)
 static void apply_rule(struct kvp_pass *pass, struct kvp_table *table)
 {
 	enum rule rule = table->ledger->rule;
-	uint32_t local_start = rule == LOCAL ?
-				       kvp_excess(pass->seq->nr_tokens, pass->history->mark) :
-				       KVP_NO_TOKEN;
+	uint32_t local_start =
+		rule == LOCAL ? kvp_excess(pass->seq->nr_tokens, pass->history->local_window) :
+				KVP_NO_TOKEN;
 	struct head head = survey(pass, table);
 
 	for (uint32_t i = 0; i < head.nr_picks; i++)

@@ -12,7 +12,6 @@
 #define YOUTH (1u << YOUTH_SHIFT)
 /* Each is twice as wide as the one before. */
 #define NR_AGES 16
-#define NR_SINKS 4
 
 /* The forecast's parts, tuned on one model and text; the optimum is broad. */
 #define NEIGHBOUR_DECAY 0.7f
@@ -162,14 +161,14 @@ static void note_ages(const struct kvp_sight *sight, float keep, float gain)
 {
 	struct head *head = sight->table->ledger->head_state;
 	const uint32_t *positions = sight->table->ledger->positions;
-	uint32_t nr_ages = kvp_excess(sight->position + 1, NR_SINKS),
+	uint32_t nr_ages = kvp_excess(sight->position + 1, KVP_NR_SINKS),
 		 nr_grown = kvp_excess(nr_ages, YOUTH);
 	/* Neighbours are mostly of one age; four sums for each spare them waiting for each other.
 	 */
 	float sums[NR_AGES][4] = { 0 };
 
 	for (uint32_t slot = 0; slot < sight->nr_slots; slot++)
-		if (positions[slot] - NR_SINKS < nr_grown)
+		if (positions[slot] - KVP_NR_SINKS < nr_grown)
 			sums[age_class(sight->position - positions[slot])][slot % 4] +=
 				sight->weights[slot];
 	for (uint32_t age = 0; age < NR_AGES && nr_ages > YOUTH << age; age++) {
@@ -219,7 +218,7 @@ int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 	const uint64_t *picks = pass->workspace->picks;
 	uint32_t nr_picks;
 
-	if (table->ledger->rule)
+	if (table->ledger->settled)
 		return 0;
 	nr_picks = kvp_pick_all(table, pass->workspace->picks);
 	for (uint32_t done = 0; done < nr_picks; done += layout->page_tokens) {
@@ -233,7 +232,7 @@ int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 			set_distance(table, kvp_pick_slot(picks[done + row]),
 				     staging.values + (size_t)row * layout->value_dim);
 	}
-	table->ledger->rule = true;
+	table->ledger->settled = true;
 	return 0;
 }
 
@@ -296,7 +295,7 @@ static void add_neighbours(float *scores, const float *own, const uint64_t *pick
 		carried *= decays[kvp_min(backwards ? previous - position : position - previous,
 					  NEIGHBOUR_REACH)];
 		scores[i] += NEIGHBOUR_SHARE * carried;
-		carried += (position < NR_SINKS ? 0 : own[i]) + 1e-30f;
+		carried += (position < KVP_NR_SINKS ? 0 : own[i]) + 1e-30f;
 		previous = position;
 	}
 }

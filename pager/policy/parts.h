@@ -9,6 +9,14 @@
 #include "base/order.h"
 #include "pager/policy/policy.h"
 
+/* Models park their spare attention on the first few tokens, whatever a policy calls sinks. */
+#define KVP_NR_SINKS 4
+
+static inline bool kvp_trims_windows(const struct kvp_seq *seq)
+{
+	return seq->model->has_windows && (seq->flags & KVP_SEQ_TRIM_WINDOWS);
+}
+
 /* ---- Scorers ---- */
 
 /* What one query paid to one table. */
@@ -99,9 +107,13 @@ uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format);
 /* What ratio= allows the footprint now; 0 without one. */
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq);
 
-/* The largest budget that is likely to fit @target_bytes, and the least that a ratio leaves. */
-uint32_t kvp_budget_within(const struct kvp_seq *seq, uint64_t target_bytes);
-uint32_t kvp_least_budget(const struct kvp_seq *seq);
+/*
+ * Whether pass->round is to be run; if so, sets its budget. Under a ratio the first round is
+ * lazy about holes, the tight one closes them all, and later ones lower the budget.
+ */
+bool kvp_budget_needs_round(struct kvp_pass *pass);
+
+#define KVP_TIGHT_ROUND 1
 
 /* ---- Eviction and precision rules: see struct kvp_preset ---- */
 
@@ -122,10 +134,11 @@ bool kvp_wish_salient(struct kvp_pass *pass, struct kvp_table *table);
 
 /* ---- "auto" ---- */
 
-/* The footprint, with a page in every table for the tokens to come; and the least it can be. */
-uint64_t kvp_auto_footprint(const struct kvp_seq *seq);
+/* The least that it makes of a footprint. */
 uint64_t kvp_auto_floor(const struct kvp_seq *seq);
 
+/* Whether pass->round is to be run. Each round but a quick first one makes a plan. */
+bool kvp_auto_needs_round(struct kvp_pass *pass);
 int kvp_auto_prepare(struct kvp_pass *pass);
 bool kvp_auto_wish(struct kvp_pass *pass, struct kvp_table *table);
 

@@ -196,6 +196,7 @@ void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 		history->evicted_at = 0;
 	}
 	history->expected_end = 0;
+	history->classified_at = kvp_min(history->classified_at, nr_tokens);
 	history->step_start = kvp_min(history->step_start, nr_tokens);
 	history->compressed_at = kvp_min(history->compressed_at, nr_tokens);
 	history->squeezed_at = kvp_min(history->squeezed_at, nr_tokens);

@@ -19,7 +19,9 @@ struct kvp_history {
 	uint32_t evicted_at; /* a shorter sequence would have held tokens that are gone */
 	uint32_t lowest_evicted; /* KVP_NO_TOKEN if none is */
 	uint32_t budget_cut; /* tokens by which the estimate for a ratio proved too high */
-	uint32_t mark; /* the preset's own */
+	uint32_t local_window; /* fastgen's, from the prompt */
+	uint32_t classified_at; /* by zipcache */
+	bool has_planned; /* auto */
 	bool deferred; /* the caller may yet truncate the latest step */
 };
 

@@ -1,9 +1,6 @@
 /* precision.c - quantize tokens by their age. */
 #include "pager/policy/parts.h"
 
-/* Models park their spare attention on the first few tokens, whatever the policy calls sinks. */
-#define MIN_SINKS 4
-
 uint32_t kvp_count_fresh(const struct kvp_table *table)
 {
 	uint32_t nr_fresh = 0;
@@ -33,7 +30,7 @@ uint32_t kvp_list_quantizable(const struct kvp_pass *pass, const struct kvp_tabl
 /* Whole pages only: a part of one would have to be rewritten when the rest came. */
 bool kvp_wish_uniform(struct kvp_pass *pass, struct kvp_table *table)
 {
-	uint32_t nr_sinks = kvp_max(pass->spec->sinks, MIN_SINKS),
+	uint32_t nr_sinks = kvp_max(pass->spec->sinks, KVP_NR_SINKS),
 		 page_tokens = kvp_page_tokens(table), nr_picks;
 	uint8_t format = kvp_spec_last_format(pass->spec), *wishes;
 

@@ -23,7 +23,7 @@ static const struct kvp_preset presets[] = {
 		.scorer = &kvp_scorer_influence,
 		.prepare = kvp_auto_prepare,
 		.wish = kvp_auto_wish,
-		.has_ladder = true,
+		.is_auto = true,
 	},
 	{ .name = "keep",
 	  .traits = KVP_POLICY_LOSSY,

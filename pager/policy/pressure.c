@@ -11,11 +11,13 @@
  */
 #include "pager/policy/pressure.h"
 
+#include <time.h>
+
 #include "pager/policy/compress.h"
 #include "pager/policy/parts.h"
 
 /* Relief starts when less than the first share of the capacity is free, and frees the second. */
-#define START_SHARE 16
+#define START_SHARE INT64_C(16)
 #define STOP_SHARE 8
 /* An f32 sequence with its metadata takes a little over twice its dense 16-bit size. */
 #define HIGHEST_LEVEL 4
@@ -29,7 +31,11 @@ struct relief {
 	struct kvp_pager *pager;
 	struct kvp_seq *own;
 	struct kvp_demand demand;
+	bool spills; /* the disk has room, so nothing need be evicted or unshared */
+	uint64_t disk_bytes; /* counted as capacity, once it is nearly full */
 	bool urgent; /* the demand does not fit at all, so those at hand must free all of it */
+	uint64_t margin_base_bytes; /* a small sequence is not squeezed for the margin of a large
+				       pager */
 	double fair_level; /* if all took part */
 	struct kvp_list passes;
 };
@@ -37,11 +43,14 @@ struct relief {
 /* By how much the demand would leave less than 1/@share of the capacity free. 0: none of it. */
 static uint64_t shortfall(const struct relief *relief, int64_t share)
 {
-	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes);
+	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes) +
+			   (int64_t)relief->disk_bytes;
 	int64_t excess =
 		(int64_t)(relief->pager->committed_bytes + relief->demand.page_bytes) - capacity;
 
-	excess += share && capacity > 0 ? capacity / share : 0;
+	excess += share && capacity > 0 ?
+			  (int64_t)kvp_min(capacity, relief->margin_base_bytes) / share :
+			  0;
 	return excess > 0 ? excess : 0;
 }
 
@@ -53,16 +62,15 @@ static bool is_available(const struct relief *relief, const struct kvp_seq *seq)
 
 static bool is_auto(const struct kvp_seq *seq)
 {
-	return seq->policy && seq->policy->spec.preset->has_ladder && seq->nr_tokens;
+	return seq->policy && seq->policy->spec.preset->is_auto && seq->nr_tokens;
 }
 
 /* With a disk the pressure may last, and only new tokens make another try worthwhile. */
 static bool is_candidate(const struct relief *relief, const struct kvp_seq *seq)
 {
 	return is_auto(seq) && is_available(relief, seq) &&
-	       (!relief->pager->swap ||
-		seq->nr_tokens - seq->policy->history.squeezed_at >=
-			kvp_max(seq->model->page_tokens, seq->nr_tokens / 64));
+	       (!relief->spills || seq->nr_tokens - seq->policy->history.squeezed_at >=
+					   kvp_max(seq->model->page_tokens, seq->nr_tokens / 64));
 }
 
 static struct kvp_pass *enlist(struct relief *relief, struct kvp_seq *seq)
@@ -212,8 +220,11 @@ static bool level_autos(struct relief *relief)
 		any |= is_candidate(relief, seq);
 	if (!any)
 		return false;
-	/* With a disk, shared pages can spill instead. */
-	unshared_level = pager->swap ? -1 : find_level(relief, true);
+	/* Unsharing loses much at once, so it comes late.
+	 */
+	unshared_level = relief->spills || !shortfall(relief, 2 * START_SHARE) ?
+				 -1 :
+				 find_level(relief, true);
 	level = find_level(relief, false);
 	if (unshared_level > level)
 		level = find_level(relief, true);
@@ -222,7 +233,7 @@ static bool level_autos(struct relief *relief)
 		return false;
 	relief->fair_level = level;
 	/* Nothing is thrown away for a demand that would be refused all the same. */
-	if (level < 0 && !pager->swap) {
+	if (level < 0 && !relief->spills) {
 		pager->unmet_bytes = 0;
 		return false;
 	}
@@ -238,7 +249,7 @@ static bool level_autos(struct relief *relief)
 		set_frozen(seq, standing->frozen_bytes);
 		pass = enlist(relief, seq);
 		pass->target_bytes = target_bytes + standing->frozen_bytes;
-		pass->may_evict = !pager->swap;
+		pass->may_evict = !relief->spills;
 		pass->sharers_follow = true;
 	}
 	return run_passes(relief);
@@ -254,29 +265,121 @@ static bool await_other_relief(struct kvp_pager *pager)
 	return waited;
 }
 
+/* What its next token will take. A batch begins row by row, and a row in a step cannot give way. */
+static uint64_t imminent_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = 0;
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++)
+		if (table->nr_slots % kvp_page_tokens(table) == 0 ||
+		    table->pages[table->nr_pages - 1]->refs > 1)
+			bytes += table->class->frame_bytes;
+	return bytes;
+}
+
+static void size_up(struct relief *relief, const struct kvp_demand *demand)
+{
+	struct kvp_pager *pager = relief->pager;
+
+	relief->demand.page_bytes = demand->page_bytes;
+	relief->margin_base_bytes = 0;
+	for_each_seq(seq, pager) {
+		if (!is_auto(seq))
+			continue;
+		relief->margin_base_bytes += kvp_seq_page_bytes(seq) / 2 * 3;
+		if (seq != relief->own && !seq->busy && !seq->step_tokens &&
+		    seq->last_used > pager->idle_horizon)
+			relief->demand.page_bytes += imminent_bytes(seq);
+	}
+	relief->demand.page_bytes = kvp_max(relief->demand.page_bytes, pager->unmet_bytes);
+}
+
+/* Whether there is pressure. Sets *@slept if it waited for another thread's relief. */
+static bool is_pressed(struct relief *relief, const struct kvp_demand *demand, bool *slept)
+{
+	struct kvp_pager *pager = relief->pager;
+	uint64_t row_bytes = relief->own ? (uint64_t)relief->own->model->nr_streams *
+						   pager->plan.largest_frame_bytes :
+					   0;
+
+	/* First by a bound that costs nothing to work out. */
+	relief->demand = *demand;
+	relief->demand.page_bytes += pager->unmet_bytes + pager->nr_lossy * row_bytes;
+	relief->margin_base_bytes = UINT64_MAX;
+	if (!shortfall(relief, START_SHARE))
+		return false;
+	*slept |= await_other_relief(pager);
+	size_up(relief, demand);
+	return shortfall(relief, START_SHARE);
+}
+
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand)
 {
-	struct relief relief = { .pager = pager, .own = own, .demand = *demand };
-	bool slept;
+	struct relief relief = { .pager = pager, .own = own, .spills = pager->swap };
+	bool slept = false;
 
-	relief.demand.page_bytes = kvp_max(demand->page_bytes, pager->unmet_bytes);
-	if (!pager->nr_lossy || !shortfall(&relief, START_SHARE)) {
-		pager->unmet_bytes = 0;
+	if (!pager->nr_lossy)
 		return false;
-	}
 	kvp_list_init(&relief.passes);
-	slept = await_other_relief(pager);
-	/* With a disk, a prompt can wait there, and be judged as a whole. */
-	if (!pager->swap && shortfall(&relief, 0))
+	if (pager->swap) {
+		if ((!own || is_candidate(&relief, own)) && is_pressed(&relief, demand, &slept))
+			slept |= level_autos(&relief);
+		relief.spills = false;
+		relief.disk_bytes =
+			pager->swap->limit_bytes - pager->swap->limit_bytes / START_SHARE;
+	}
+	if (!is_pressed(&relief, demand, &slept)) {
+		pager->unmet_bytes = 0;
+		return slept;
+	}
+	if (shortfall(&relief, 0))
 		slept |= finish_waiting_prompts(&relief);
 	if (shortfall(&relief, START_SHARE))
 		slept |= level_autos(&relief);
 	relief.demand = *demand;
 	relief.urgent = true;
-	if (!pager->swap && shortfall(&relief, 0))
+	if (shortfall(&relief, 0)) {
+		slept |= await_other_relief(pager);
 		slept |= level_autos(&relief);
+	}
 	return slept;
+}
+
+/* A thread with a step of its own open must not wait: others may be waiting for that one. */
+static bool other_threads_may_yield(struct kvp_pager *pager, const struct kvp_seq *own)
+{
+	bool any = false;
+
+	for_each_seq(seq, pager) {
+		if (seq->step_tokens && pthread_equal(seq->stepper, pthread_self()))
+			return false;
+		any |= seq != own && seq->policy && seq->policy->spec.preset->is_auto &&
+		       (seq->step_tokens || seq->busy);
+	}
+	return any;
+}
+
+bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, uint64_t *patience_ns)
+{
+	struct kvp_pager *pager = own->pager;
+	struct relief relief = { .pager = pager, .own = own, .demand = *demand };
+	uint64_t start_ns, end_ns;
+	struct timespec now;
+
+	if (!pager->nr_lossy || pager->swap || !*patience_ns || !shortfall(&relief, 0) ||
+	    !other_threads_may_yield(pager, own) || find_level(&relief, true) < 0)
+		return false;
+	kvp_pressure_note_refusal(pager, demand);
+	start_ns = kvp_now_ns();
+	clock_gettime(CLOCK_REALTIME, &now);
+	end_ns = now.tv_nsec + *patience_ns;
+	pthread_cond_timedwait(&pager->progress, &pager->lock,
+			       &(struct timespec){ now.tv_sec + (time_t)(end_ns / 1000000000),
+						   (long)(end_ns % 1000000000) });
+	*patience_ns = kvp_excess(*patience_ns, kvp_now_ns() - start_ns);
+	return true;
 }
 
 void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand)

@@ -12,6 +12,13 @@
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand);
 
+/*
+ * If @demand does not fit, but would once other threads have finished their steps and made
+ * room, sleeps until something changes, uses up that much patience, and returns true.
+ */
+bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand,
+			uint64_t *patience_ns);
+
 /* Sequences that were in a step make room for it when that ends, so that a retry succeeds. */
 void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand);
 

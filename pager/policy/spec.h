@@ -31,7 +31,7 @@ struct kvp_preset {
 	bool (*wish)(struct kvp_pass *pass, struct kvp_table *table);
 	enum kvp_scheme scheme;
 	bool scores_by_layer; /* a layer's heads pool their scores, and keep the same tokens */
-	bool has_ladder; /* it chooses among all the formats, and not just the last */
+	bool is_auto; /* it aims at bytes, not tokens, and so can also yield to pressure */
 };
 
 /* The values of quant=. The first four are enum kvp_code. */

@@ -28,7 +28,7 @@ static bool is_due(const struct kvp_seq *seq, uint32_t nr_fresh, uint32_t span_t
 static uint32_t first_observed(const struct kvp_seq *seq)
 {
 	const struct kvp_history *history = &seq->policy->history;
-	uint32_t nr_new = kvp_excess(kvp_step_end(seq), history->mark);
+	uint32_t nr_new = kvp_excess(kvp_step_end(seq), history->classified_at);
 
 	return history->span_end - history->span_start > 1 || nr_new >= seq->policy->spec.segment ?
 		       0 :
@@ -95,7 +95,7 @@ bool kvp_wish_salient(struct kvp_pass *pass, struct kvp_table *table)
 	if (plain == table->format ||
 	    !is_due(pass->seq, kvp_count_fresh(table), pass->history->span_tokens))
 		return false;
-	pass->history->mark = pass->seq->nr_tokens;
+	pass->history->classified_at = pass->seq->nr_tokens;
 	nr_picks = kvp_list_quantizable(pass, table, spec->sinks);
 	nr_salient = (uint32_t)nearbyint(spec->salient * nr_picks);
 	for (uint32_t i = 0; i < nr_picks; i++)
