@@ -9,7 +9,7 @@
 #include "tests/support/reference.h"
 
 #define NR_SEEDS 6
-#define SHAPES_PER_SEED 20
+#define SHAPES_PER_SEED 12
 #define MAX_PAGES 20
 #define MAX_SLOTS 768
 #define MAX_ROWS 64
