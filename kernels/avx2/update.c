@@ -4,6 +4,9 @@
 #include "kernels/avx2/product.h"
 #include "kernels/turn_tile.h"
 
+/* A maximum goes this far above the logit that raised it, so that it seldom moves again. */
+#define HEADROOM 4
+
 static void cap_logits(const struct kvp_block *block, uint32_t first, uint32_t end)
 {
 	__m256 cap = _mm256_set1_ps(block->softcap);
@@ -51,7 +54,7 @@ static void mask_logits(const struct kvp_block *block, uint32_t first, uint32_t 
 static void raise_max(float *state, size_t state_values, __m256 top)
 {
 	float *old_max = state + state_values + KVP_STATE_MAX;
-	__m256 max = kvp_vec_max(top);
+	__m256 max = _mm256_add_ps(kvp_vec_max(top), _mm256_set1_ps(HEADROOM));
 	__m256 shrink = kvp_vec_exp2(_mm256_sub_ps(_mm256_broadcast_ss(old_max), max));
 
 	for (float *at = state; at < old_max; at += 8)
