@@ -265,6 +265,15 @@ START_TEST(test_lossy_policy_holds_more_than_ram_without_a_disk)
 }
 END_TEST
 
+START_TEST(test_chunk_larger_than_ram_is_split_under_a_lossy_policy)
+{
+	load("--policy h2o:budget=64 --model tiny --ram 512K --sequences 1 --context 1500 "
+	     "--chunk 2k --seconds 0");
+	ck_assert_double_eq(number("tokens_prefilled"), 1500);
+	ck_assert_double_gt(number("steps_refused"), 0);
+}
+END_TEST
+
 START_TEST(test_report_says_what_a_policy_saved)
 {
 	kvp_child_run(&child, 0,
@@ -381,6 +390,7 @@ TCase *kvp_load_case(void)
 			    ARRAY_SIZE(lossy_policies));
 	tcase_add_loop_test(tcase, test_refused_truncations_become_speculative_steps, 0, 2);
 	tcase_add_loop_test(tcase, test_lossy_policy_holds_more_than_ram_without_a_disk, 0, 3);
+	tcase_add_test(tcase, test_chunk_larger_than_ram_is_split_under_a_lossy_policy);
 	tcase_add_test(tcase, test_report_says_what_a_policy_saved);
 	tcase_add_test(tcase, test_seed_decides_the_load);
 	tcase_add_test(tcase, test_path_stays_text_in_both_reports);

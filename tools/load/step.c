@@ -123,19 +123,31 @@ static struct kvp_attend_item *prepare_item(struct kvp_stepper *stepper, size_t 
 	return &stepper->items[index];
 }
 
-/* Leaves the step open, also on an error. */
-static int run_chunk(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens)
+/* A lossy policy makes room between steps, so a shorter one may fit where a long one does not. */
+static int begin_chunk(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t *nr_tokens)
+{
+	int err = begin(stepper, seq, *nr_tokens);
+
+	while (err == -ENOMEM && stepper->run->config->promise.lossy && *nr_tokens > 1) {
+		*nr_tokens /= 2;
+		err = begin(stepper, seq, *nr_tokens);
+	}
+	return err;
+}
+
+/* May lower *@nr_tokens. Leaves the step open, also on an error. */
+static int run_chunk(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t *nr_tokens)
 {
 	uint32_t nr_layers = stepper->run->config->geometry.nr_layers, nr_queries = 0;
-	int err = begin(stepper, seq, nr_tokens);
+	int err = begin_chunk(stepper, seq, nr_tokens);
 
 	if (!err)
 		err = kvp_step_observed_queries(seq->seq, &nr_queries);
 	for (uint32_t layer = 0; !err && layer < nr_layers; layer++) {
-		err = append(stepper, seq, layer, nr_tokens);
+		err = append(stepper, seq, layer, *nr_tokens);
 		if (err || !nr_queries)
 			continue;
-		prepare_item(stepper, 0, seq, layer, nr_tokens, nr_queries);
+		prepare_item(stepper, 0, seq, layer, *nr_tokens, nr_queries);
 		err = attend(stepper, layer, 1);
 	}
 	return err;
@@ -150,7 +162,7 @@ static int give_up(struct kvp_stepper *stepper, struct kvp_load_seq **batch, uin
 	return err;
 }
 
-int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens)
+int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t *nr_tokens)
 {
 	int err = kvp_seq_expect_prompt(seq->seq, seq->history.nr_tokens + seq->prompt_left);
 
@@ -160,15 +172,15 @@ int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, u
 		err = kvp_step_commit(seq->seq);
 	if (err)
 		return give_up(stepper, &seq, 1, err, "cannot store a prompt");
-	seq->history.nr_tokens += nr_tokens;
+	seq->history.nr_tokens += *nr_tokens;
 	return 0;
 }
 
 int kvp_stepper_speculate(struct kvp_stepper *stepper, struct kvp_load_seq *seq)
 {
 	uint32_t nr_drafted = seq->nr_drafted;
+	int err = run_chunk(stepper, seq, &nr_drafted);
 	uint32_t kept = seq->history.nr_tokens + kvp_random_below(&seq->rng, nr_drafted);
-	int err = run_chunk(stepper, seq, nr_drafted);
 
 	seq->nr_drafted = 0;
 	if (!err)

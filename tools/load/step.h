@@ -24,8 +24,11 @@ void kvp_stepper_destroy(struct kvp_stepper *stepper);
 
 /* On an error these fail the run, and take back what they have not committed. */
 
-/* Appends @nr_tokens, at most a chunk, to every layer, and attends as far as the policy needs. */
-int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens);
+/*
+ * Appends *@nr_tokens, at most a chunk, to every layer, and attends as far as the policy
+ * needs. Under a lossy policy it lowers that number until the pager finds room.
+ */
+int kvp_stepper_prefill(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t *nr_tokens);
 
 /* The same for @seq->nr_drafted tokens, of which it then rejects at least the last. */
 int kvp_stepper_speculate(struct kvp_stepper *stepper, struct kvp_load_seq *seq);

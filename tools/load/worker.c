@@ -85,7 +85,7 @@ static void prefill_chunk(struct kvp_worker *worker, struct kvp_load_seq *seq)
 {
 	uint32_t nr_tokens = kvp_min(seq->prompt_left, worker->run->config->chunk);
 
-	if (!kvp_stepper_prefill(&worker->stepper, seq, nr_tokens))
+	if (!kvp_stepper_prefill(&worker->stepper, seq, &nr_tokens))
 		kvp_traffic_after_prefill(worker->run, seq, nr_tokens);
 }
 
