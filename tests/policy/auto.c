@@ -2,6 +2,7 @@
 #include "tests/policy/cases.h"
 
 #define NR_LAYERS 2
+#define PER_THREAD 4
 
 static uint64_t losses(void)
 {
@@ -95,6 +96,36 @@ START_TEST(test_sequences_share_a_ram_that_is_too_small_without_a_disk)
 }
 END_TEST
 
+static void *grow_in_turn(void *arg)
+{
+	struct player *players = arg;
+
+	for (uint32_t step = 0; step < 2 * PER_THREAD; step++)
+		player_step(&players[step / 2], 640);
+	return NULL;
+}
+
+/* Room that one thread frees may be taken by another. The three open steps always fit. */
+START_TEST(test_threads_under_pressure_are_not_refused)
+{
+	struct player players[3][PER_THREAD];
+	pthread_t threads[3];
+
+	stage_open_on(rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK), stage_model(NR_LAYERS), 1280);
+	for (size_t i = 0; i < PER_THREAD * ARRAY_SIZE(threads); i++) {
+		players[i / PER_THREAD][i % PER_THREAD] = stage_player("auto");
+		players[i / PER_THREAD][i % PER_THREAD].unchecked = true;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		require(!pthread_create(&threads[i], NULL, grow_in_turn, players[i]));
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		require(!pthread_join(threads[i], NULL));
+	ck_assert_uint_gt(rig_stats(stage.rig).logical_bytes, 4 * MIB);
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		require_faithful(players[i]);
+}
+END_TEST
+
 START_TEST(test_pressure_never_costs_an_exact_sequence_anything)
 {
 	struct player exact, lossy;
@@ -119,5 +150,6 @@ void add_auto_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_ratio_is_met_and_used, 0, 3);
 	tcase_add_test(tcase, test_tokens_that_draw_attention_keep_more_bits);
 	rig_add_test(tcase, test_sequences_share_a_ram_that_is_too_small_without_a_disk);
+	tcase_add_test(tcase, test_threads_under_pressure_are_not_refused);
 	tcase_add_test(tcase, test_pressure_never_costs_an_exact_sequence_anything);
 }

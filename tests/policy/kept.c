@@ -8,6 +8,8 @@
 /* Keys get more: precision moves from their other channels to those that queries heed. */
 #define KEY_STEPS 2
 #define VALUE_STEPS 1
+/* A token is coded again when it moves under newer scales, which shows at 8 bits. */
+#define RECODING_ERROR 0.01
 
 struct kept kept_all(uint32_t nr_seen)
 {
@@ -95,7 +97,7 @@ double row_distance(const float *a, const float *b)
 /* In steps over the script's range of 2. Another token's row is about 0.8 away. */
 static double allowed_distance(uint8_t bits, double nr_steps)
 {
-	return bits < 16 ? nr_steps * 2 / ((1 << bits) - 1) : 0;
+	return bits < 16 ? nr_steps * 2 / ((1 << bits) - 1) + RECODING_ERROR : 0;
 }
 
 void require_token_faithful(const struct player *player, uint32_t layer, uint32_t kv_head,
