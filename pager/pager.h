@@ -91,6 +91,7 @@ struct kvp_pager {
 	uint32_t nr_scans;
 	bool relieving; /* a thread is compressing sequences for want of RAM */
 	uint64_t unmet_bytes; /* of a refused step, for which they are to make room */
+	struct kvp_seq *refused; /* whose step that was */
 	uint64_t nr_families; /* ever started */
 
 	/* Swap. */

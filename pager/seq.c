@@ -169,6 +169,7 @@ void kvp_seq_destroy(struct kvp_seq *seq)
 	struct kvp_model *model = seq->model;
 
 	kvp_pin_unmap_all(seq);
+	kvp_pressure_forget(seq);
 	kvp_seq_set_length(seq, 0);
 	if (seq->policy)
 		kvp_policy_detach(seq);

@@ -16,6 +16,8 @@ struct kvp_seq {
 	uint32_t nr_tokens; /* committed */
 	uint32_t step_tokens; /* 0 outside a step */
 	pthread_t stepper; /* that began the step */
+	uint64_t step_bytes; /* that it reserved */
+	uint32_t nr_refusals; /* since its last step */
 	bool step_failed; /* its layers may be torn */
 	bool pinned;
 	uint32_t token_capacity;

@@ -109,12 +109,14 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 		err = record_tokens(seq, length, token_ids);
 	if (err) {
 		kvp_seq_set_length(seq, seq->nr_tokens);
-		kvp_pressure_note_refusal(seq->pager, &demand);
+		kvp_pressure_note_refusal(seq, &demand);
 		seq->pager->stats.steps_refused++;
 		return err;
 	}
 	seq->step_tokens = nr_tokens;
 	seq->stepper = pthread_self();
+	seq->step_bytes = demand.page_bytes + demand.metadata_bytes;
+	kvp_pressure_forget(seq);
 	if (seq->policy)
 		kvp_policy_begin(seq);
 	kvp_pin_recount(seq);

@@ -19,6 +19,7 @@
 /* Relief starts when less than the first share of the capacity is free, and frees the second. */
 #define START_SHARE INT64_C(16)
 #define STOP_SHARE 8
+#define REFUSAL_SHARE 6
 /* An f32 sequence with its metadata takes a little over twice its dense 16-bit size. */
 #define HIGHEST_LEVEL 4
 
@@ -292,7 +293,9 @@ static void size_up(struct relief *relief, const struct kvp_demand *demand)
 		    seq->last_used > pager->idle_horizon)
 			relief->demand.page_bytes += imminent_bytes(seq);
 	}
-	relief->demand.page_bytes = kvp_max(relief->demand.page_bytes, pager->unmet_bytes);
+	/* A sequence that asks again, perhaps for less, speaks for itself. */
+	if (relief->own != pager->refused)
+		relief->demand.page_bytes = kvp_max(relief->demand.page_bytes, pager->unmet_bytes);
 }
 
 /* Whether there is pressure. Sets *@slept if it waited for another thread's relief. */
@@ -371,7 +374,8 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 	if (!pager->nr_lossy || pager->swap || !*patience_ns || !shortfall(&relief, 0) ||
 	    !other_threads_may_yield(pager, own) || find_level(&relief, true) < 0)
 		return false;
-	kvp_pressure_note_refusal(pager, demand);
+	pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
+	pager->refused = own;
 	start_ns = kvp_now_ns();
 	clock_gettime(CLOCK_REALTIME, &now);
 	end_ns = now.tv_nsec + *patience_ns;
@@ -382,8 +386,28 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 	return true;
 }
 
-void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand)
+void kvp_pressure_note_refusal(struct kvp_seq *seq, const struct kvp_demand *demand)
 {
-	if (pager->nr_lossy && !pager->swap)
-		pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
+	struct kvp_pager *pager = seq->pager;
+	uint64_t bytes = demand->page_bytes + demand->metadata_bytes;
+
+	if (!pager->nr_lossy || pager->swap)
+		return;
+	/* The rest of its batch will be aborted, and ask again with it. */
+	for_each_seq(other, pager)
+		if (other->step_tokens && pthread_equal(other->stepper, pthread_self()))
+			bytes += other->step_bytes;
+	/* The engine may give up instead, so only refusals in a row add up to much. */
+	pager->unmet_bytes =
+		kvp_min(bytes, pager->budget_bytes / REFUSAL_SHARE * ++seq->nr_refusals);
+	pager->refused = seq;
+}
+
+void kvp_pressure_forget(struct kvp_seq *seq)
+{
+	seq->nr_refusals = 0;
+	if (seq->pager->refused == seq) {
+		seq->pager->unmet_bytes = 0;
+		seq->pager->refused = NULL;
+	}
 }

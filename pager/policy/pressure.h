@@ -20,6 +20,9 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand,
 			uint64_t *patience_ns);
 
 /* Sequences that were in a step make room for it when that ends, so that a retry succeeds. */
-void kvp_pressure_note_refusal(struct kvp_pager *pager, const struct kvp_demand *demand);
+void kvp_pressure_note_refusal(struct kvp_seq *seq, const struct kvp_demand *demand);
+
+/* It has begun a step, or is being freed. */
+void kvp_pressure_forget(struct kvp_seq *seq);
 
 #endif
