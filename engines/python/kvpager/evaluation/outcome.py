@@ -40,7 +40,7 @@ class Tally:
         if step >= self.passage.task.continuation:
             outcome.copied.append(int(logits.argmax()) == target)
             return
-        actual = logits.double().log_softmax(-1)
+        actual = logits.double().log_softmax(-1).float()
         if self._is_reference:
             self._expected.append(actual)
         expected = self._expected[step]
