@@ -105,7 +105,7 @@ static void encode_span(const struct kvp_coding_ops *ops, const struct kvp_side 
 
 /*
  * Least squares shrinks a key, and with it the largest logits, which matter most. This
- * step leaves it its length along itself, for 1% more error at int4.
+ * step leaves it its length along itself, for 1% more squared error at int4 and 13% at int2.
  */
 static void unshrink(const struct kvp_coding_ops *ops, const struct kvp_side *keys, uint32_t slot,
 		     const float *key, size_t dim)
@@ -172,7 +172,7 @@ void kvp_key_encode(const struct kvp_codec *codec, uint32_t slot, const float *k
 	normalize(stored, key, codec->channels->key_offset, codec->channels->key_scale, dim);
 	rotate(codec, stored, dim);
 	encode_span(codec->ops, keys, slot, stored, codes, dim);
-	if (keys->steps && keys->bits == 4)
+	if (keys->steps && keys->bits < 8)
 		unshrink(codec->ops, keys, slot, stored, dim);
 	kvp_key_pack(codec->layout, keys, slot, codes);
 }

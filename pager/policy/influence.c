@@ -210,17 +210,31 @@ const struct kvp_scorer_ops kvp_scorer_influence = {
 	.score = own_influence,
 };
 
+static void sum_by_age(const struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks,
+		       float *sums)
+{
+	for (uint32_t i = 0; i < nr_picks; i++) {
+		uint32_t position = kvp_pick_position(picks[i]), age = table->nr_tokens - position;
+
+		if (position >= KVP_NR_SINKS && age >= YOUTH)
+			sums[age_class(age)] += own_influence(table, kvp_pick_slot(picks[i]));
+	}
+}
+
 /* The first prompt's values were measured from their own mean, for want of any output. */
 int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_layout *layout = &table->ledger->layer->layout;
 	struct kvp_staging staging = kvp_staging_at(pass->workspace->staging, layout);
 	const uint64_t *picks = pass->workspace->picks;
+	struct head *head = table->ledger->head_state;
+	float before[NR_AGES] = { 0 }, after[NR_AGES] = { 0 };
 	uint32_t nr_picks;
 
 	if (table->ledger->settled)
 		return 0;
 	nr_picks = kvp_pick_all(table, pass->workspace->picks);
+	sum_by_age(table, picks, nr_picks, before);
 	for (uint32_t done = 0; done < nr_picks; done += layout->page_tokens) {
 		uint32_t nr_rows = kvp_min(nr_picks - done, layout->page_tokens);
 		int err = kvp_gather_rows(table, picks + done, nr_rows, staging.page, NULL,
@@ -232,6 +246,9 @@ int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 			set_distance(table, kvp_pick_slot(picks[done + row]),
 				     staging.values + (size_t)row * layout->value_dim);
 	}
+	sum_by_age(table, picks, nr_picks, after);
+	for (uint32_t age = 0; age < NR_AGES; age++)
+		head->influence_by_age[age] *= before[age] > 1e-30f ? after[age] / before[age] : 1;
 	table->ledger->settled = true;
 	return 0;
 }
