@@ -49,6 +49,10 @@ $(BUILD)/obj/%.o: %.c Makefile
 $(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c)): FILE_FLAGS := -O3
 $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
+# References compute on their own thread's data, and watching that would double TSan's time.
+$(call objects,tests/support/reference.c $(addprefix tests/policy/,dense.c kept.c script.c)): \
+	FILE_FLAGS := -fno-sanitize=thread
+
 $(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))
 	@mkdir -p $(@D)
 	@rm -f $@

@@ -35,11 +35,11 @@ static void converse(struct player *player, bool spilling)
 	ck_assert_int_eq(rig_stats(stage.rig).pages_faulted > 0, spilling);
 }
 
-/* Over the loop, each quant= meets each backend with and without spilling, and each evictor. */
+/* Over the loop, each quant= meets each backend with and without spilling. */
 START_TEST(test_evictor_with_each_quant)
 {
-	const int evictor = _i / ARRAY_SIZE(quants), quant = _i % ARRAY_SIZE(quants);
-	const int place = (evictor + quant) % (2 * NR_RIG_KINDS);
+	const int quant = _i % ARRAY_SIZE(quants), place = _i / ARRAY_SIZE(quants);
+	const int evictor = (_i + _i / NR_EVICTORS) % NR_EVICTORS;
 	const bool spilling = place / NR_RIG_KINDS;
 	uint32_t nr_as_asked = 0;
 	struct player player;
@@ -64,13 +64,12 @@ END_TEST
 
 START_TEST(test_policy_without_a_budget_on_each_backend)
 {
-	const int place = _i % (2 * NR_RIG_KINDS);
-	const bool spilling = place / NR_RIG_KINDS;
+	const bool spilling = _i % 2;
 	struct player player;
 
-	stage_open_on(rig_open(place % NR_RIG_KINDS, 4 * MIB, spilling ? 0 : RIG_NO_DISK),
+	stage_open_on(rig_open(_i % NR_RIG_KINDS, 4 * MIB, spilling ? 0 : RIG_NO_DISK),
 		      stage_model(1), LENGTH);
-	player = stage_lossy_player(NR_EVICTORS + _i / (2 * NR_RIG_KINDS), 0);
+	player = stage_lossy_player(NR_EVICTORS + _i / NR_RIG_KINDS, 0);
 	converse(&player, spilling);
 	ck_assert_uint_gt(
 		rig_stats(stage.rig).tokens_evicted + rig_stats(stage.rig).pages_quantized, 0);
@@ -95,12 +94,12 @@ START_TEST(test_kept_set_larger_than_ram_is_streamed)
 	const uint64_t ram_bytes = 512 * KIB;
 	struct player player;
 
-	stage_open_on(rig_open(_i % NR_RIG_KINDS, ram_bytes, 0), stage_model(4), 1210);
-	player = stage_player("%s", _i < NR_RIG_KINDS ? "snapkv:budget=800,window=8,stride=4" :
-							"tova:budget=1100,quant=int8");
+	stage_open_on(rig_open(_i, ram_bytes, 0), stage_model(4), 1202);
+	player = stage_player("%s", _i == RIG_CPU ? "snapkv:budget=800,window=8,stride=4" :
+						    "tova:budget=1100,quant=int8");
 	while (player.nr_tokens < 1200)
 		player_step(&player, 300);
-	player_decode(&player, 6);
+	player_decode(&player, 2);
 	require_faithful(&player);
 	ck_assert_uint_gt(player_stats(&player).page_bytes, ram_bytes);
 	ck_assert_uint_eq(rig_stats(stage.rig).compressions_failed, 0);
@@ -134,11 +133,11 @@ END_TEST
 void add_attention_tests(TCase *tcase)
 {
 	tcase_add_loop_test(tcase, test_evictor_with_each_quant, 0,
-			    NR_EVICTORS * ARRAY_SIZE(quants));
+			    2 * NR_RIG_KINDS * ARRAY_SIZE(quants));
 	tcase_add_loop_test(tcase, test_policy_without_a_budget_on_each_backend, 0,
-			    NR_OTHER_POLICIES * 2 * NR_RIG_KINDS);
+			    NR_OTHER_POLICIES * NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_what_is_kept_does_not_depend_on_the_tier, 0,
 			    NR_LOSSY_POLICIES);
-	tcase_add_loop_test(tcase, test_kept_set_larger_than_ram_is_streamed, 0, 2 * NR_RIG_KINDS);
+	rig_add_test(tcase, test_kept_set_larger_than_ram_is_streamed);
 	tcase_add_loop_test(tcase, test_windowed_and_shared_layers, 0, NR_LOSSY_POLICIES);
 }

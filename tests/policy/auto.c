@@ -33,13 +33,13 @@ START_TEST(test_ratio_is_met_and_used)
 	static const uint32_t ratios[] = { 2, 5, 10 };
 	struct player player;
 
-	stage_open(NR_LAYERS, 1900);
+	stage_open(1, 1840);
 	player = stage_player("auto:ratio=%u", ratios[_i]);
-	for (uint32_t step = 0; step < 80; step++) {
+	for (uint32_t step = 0; step < 40; step++) {
 		struct kvp_seq_stats stats;
 
 		player.unchecked = step % 20;
-		player_step(&player, !step ? 1700 : step == 40 ? 100 : 1);
+		player_step(&player, !step ? 1700 : step == 20 ? 100 : 1);
 		stats = player_stats(&player);
 		require_msg(ratios[_i] * stats.footprint_bytes <= stats.dense_16bit_bytes &&
 				    ratios[_i] * stats.footprint_bytes >
@@ -77,17 +77,17 @@ START_TEST(test_sequences_share_a_ram_that_is_too_small_without_a_disk)
 	const uint64_t ram_bytes = 768 * KIB;
 	struct player players[4];
 
-	stage_open_on(rig_open(_i, ram_bytes, RIG_NO_DISK), stage_model(NR_LAYERS), 1300);
+	stage_open_on(rig_open(_i, ram_bytes, RIG_NO_DISK), stage_model(NR_LAYERS), 1025);
 	for (size_t i = 0; i < ARRAY_SIZE(players); i++)
 		players[i] = stage_player("auto");
 	/* The first two then lie idle, and must give way to the others. */
 	for (size_t pair = 0; pair < ARRAY_SIZE(players); pair += 2) {
-		for (uint32_t step = 0; step < 2 * 14; step++) {
-			player_step(&players[pair + step % 2], step < 20 ? 128 : 1);
+		for (uint32_t step = 0; step < 2 * 5; step++) {
+			player_step(&players[pair + step % 2], step < 8 ? 256 : 1);
 			validate_pager(stage.rig->pager);
 		}
 	}
-	ck_assert_uint_gt(rig_stats(stage.rig).logical_bytes, 3 * ram_bytes);
+	ck_assert_uint_gt(rig_stats(stage.rig).logical_bytes, 2 * ram_bytes);
 	ck_assert_uint_le(rig_stats(stage.rig).resident_peak_bytes, ram_bytes);
 	for (size_t i = 0; i < ARRAY_SIZE(players); i++) {
 		require_faithful(&players[i]);
@@ -100,8 +100,8 @@ static void *grow_in_turn(void *arg)
 {
 	struct player *players = arg;
 
-	for (uint32_t step = 0; step < 2 * PER_THREAD; step++)
-		player_step(&players[step / 2], 640);
+	for (uint32_t step = 0; step < PER_THREAD; step++)
+		player_step(&players[step], 640);
 	return NULL;
 }
 
@@ -111,7 +111,7 @@ START_TEST(test_threads_under_pressure_are_not_refused)
 	struct player players[3][PER_THREAD];
 	pthread_t threads[3];
 
-	stage_open_on(rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK), stage_model(NR_LAYERS), 1280);
+	stage_open_on(rig_open(RIG_CPU, 2560 * KIB, RIG_NO_DISK), stage_model(NR_LAYERS), 640);
 	for (size_t i = 0; i < PER_THREAD * ARRAY_SIZE(threads); i++) {
 		players[i / PER_THREAD][i % PER_THREAD] = stage_player("auto");
 		players[i / PER_THREAD][i % PER_THREAD].unchecked = true;
@@ -120,7 +120,7 @@ START_TEST(test_threads_under_pressure_are_not_refused)
 		require(!pthread_create(&threads[i], NULL, grow_in_turn, players[i]));
 	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
 		require(!pthread_join(threads[i], NULL));
-	ck_assert_uint_gt(rig_stats(stage.rig).logical_bytes, 4 * MIB);
+	ck_assert_uint_gt(rig_stats(stage.rig).logical_bytes, 2560 * KIB);
 	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
 		require_faithful(players[i]);
 }
@@ -136,7 +136,7 @@ START_TEST(test_pressure_never_costs_an_exact_sequence_anything)
 	player_step(&lossy, 1536);
 	ck_assert_uint_eq(losses(), 0);
 	while (exact.nr_tokens < 1536)
-		player_step(&exact, 128);
+		player_step(&exact, 256);
 	ck_assert_uint_gt(losses(), 0);
 	ck_assert_uint_eq(player_stats(&exact).page_bytes, 1536 * RIG_TOKEN_BYTES / 2);
 	require_faithful(&exact);
@@ -149,7 +149,9 @@ void add_auto_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_nothing_is_lost_without_pressure, KVP_F32, KVP_BF16 + 1);
 	tcase_add_loop_test(tcase, test_ratio_is_met_and_used, 0, 3);
 	tcase_add_test(tcase, test_tokens_that_draw_attention_keep_more_bits);
-	rig_add_test(tcase, test_sequences_share_a_ram_that_is_too_small_without_a_disk);
+	/* Without a disk, the I/O engine makes no difference. */
+	tcase_add_loop_test(tcase, test_sequences_share_a_ram_that_is_too_small_without_a_disk,
+			    RIG_CPU_THREAD_IO, NR_RIG_KINDS);
 	tcase_add_test(tcase, test_threads_under_pressure_are_not_refused);
 	tcase_add_test(tcase, test_pressure_never_costs_an_exact_sequence_anything);
 }

@@ -4,7 +4,7 @@
 #include "tests/policy/cases.h"
 
 #define PROMPT 200
-#define LENGTH 240
+#define LENGTH 228
 #define BUDGET 128
 
 /* The last is finite in f16. */

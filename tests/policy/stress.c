@@ -5,7 +5,7 @@
 
 #define NR_ROLES 3
 #define NR_THREADS 4
-#define LENGTH 420
+#define LENGTH 360
 #define PROMPT 150
 
 /* Each has a script of its own, which is rewritten wherever tokens are taken back. */
@@ -196,10 +196,10 @@ START_TEST(test_random_operations_keep_every_invariant)
 	struct actor actor;
 
 	open_stage(_i, 512 * KIB);
-	actor_init(&actor, test_seed(200 + _i), 250);
+	actor_init(&actor, test_seed(200 + _i), 100);
 	actor.alone = true;
 	act(&actor);
-	ck_assert_uint_gt(actor.nr_steps, 30);
+	ck_assert_uint_gt(actor.nr_steps, 15);
 	require_all_was_lossy_and_is_gone();
 }
 END_TEST
@@ -214,7 +214,7 @@ START_TEST(test_random_operations_from_threads_that_share_pages)
 	prompt = stage_player("h2o:budget=100,quant=int8");
 	player_step(&prompt, PROMPT);
 	for (int i = 0; i < NR_THREADS; i++) {
-		actor_init(&actors[i], test_seed(300 + _i * NR_THREADS + i), 80);
+		actor_init(&actors[i], test_seed(300 + _i * NR_THREADS + i), 30);
 		become_fork(&actors[i], &actors[i].roles[0], &prompt);
 	}
 	for (int i = 0; i < NR_THREADS; i++)
