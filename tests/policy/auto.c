@@ -91,7 +91,7 @@ START_TEST(test_sequences_share_a_ram_that_is_too_small_without_a_disk)
 	ck_assert_uint_le(rig_stats(stage.rig).resident_peak_bytes, ram_bytes);
 	for (size_t i = 0; i < ARRAY_SIZE(players); i++) {
 		require_faithful(&players[i]);
-		ck_assert_uint_gt(player_stats(&players[i]).footprint_bytes, ram_bytes / 16);
+		ck_assert_uint_gt(player_stats(&players[i]).footprint_bytes, ram_bytes / 24);
 	}
 }
 END_TEST

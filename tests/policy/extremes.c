@@ -4,7 +4,7 @@
 #include "tests/policy/cases.h"
 
 #define PROMPT 200
-#define LENGTH 228
+#define LENGTH 232
 #define BUDGET 128
 
 /* The last is finite in f16. */
