@@ -24,7 +24,7 @@
 /* A code's squared error on a Gaussian of unit variance. */
 static const float code_noise[KVP_NR_CODES] = { 0, 4e-5f, 0.0095f, 0.115f };
 /* Eviction alone would be 1. But its errors, unlike noise, all pull one way. */
-#define EVICTION_DISTORTION 3.0f
+#define EVICTION_DISTORTION 5.0f
 
 /* One table's ladder. Step n leads from rung n to the next; that from the last is eviction. */
 struct steps {

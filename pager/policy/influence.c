@@ -326,19 +326,25 @@ uint32_t kvp_influence_forecast(const struct kvp_pass *pass, const struct kvp_ta
 	float *scores = pass->workspace->scores, *own = (void *)pass->workspace->keys;
 	float per_query = head->nr_queries ? 1 / head->nr_queries : 0,
 	      per_energy = 1 / layer_output_energy(table);
+	float prior_share = PRIOR_SHARE / fmaxf(ledger->spread.values, 1e-12f);
 	struct prior prior = prior_of(head);
 
-	/* Noise in a value matters even where that is close to the output. */
+	/*
+	 * Noise in a value matters even where that is close to the output. The prior
+	 * favours unusual values, which is what keeps a key or a name that nobody has asked for
+	 * yet.
+	 */
 	for (uint32_t i = 0; i < nr_picks; i++) {
 		uint32_t word = ((const uint32_t *)ledger->state)[kvp_pick_slot(picks[i])];
 		float attention = attention_of(word) * per_query;
 
 		own[i] = attention * distance_of(word);
-		scores[i] = (1 + NEIGHBOUR_SHARE) * own[i] +
-			    VALUE_NOISE_SHARE * attention * ledger->spread.values +
-			    PRIOR_SHARE * prior_at(&prior, table->nr_tokens -
-								   kvp_pick_position(picks[i]) +
-								   PRIOR_LEAD);
+		scores[i] =
+			(1 + NEIGHBOUR_SHARE) * own[i] +
+			VALUE_NOISE_SHARE * attention * ledger->spread.values +
+			prior_share * distance_of(word) *
+				prior_at(&prior, table->nr_tokens - kvp_pick_position(picks[i]) +
+							 PRIOR_LEAD);
 	}
 	add_neighbours(scores, own, picks, nr_picks, false);
 	add_neighbours(scores, own, picks, nr_picks, true);
