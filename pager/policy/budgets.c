@@ -8,6 +8,8 @@
 #define SLACK_SHARE 32
 /* Without need, holes are closed once they would fill this share of the pages. */
 #define LAZY_SHARE 8
+/* For the free frames of arenas, so that the pager as a whole shows the ratio too. */
+#define POOL_MARGIN 1.03
 
 /* From 0 at the first layer that has streams of its own to 1 at the last. */
 static double depth_of(const struct kvp_model *model, const struct kvp_layer *layer)
@@ -77,7 +79,7 @@ uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format)
 
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq)
 {
-	double ratio = seq->policy->spec.ratio;
+	double ratio = seq->policy->spec.ratio * POOL_MARGIN;
 
 	return ratio ? kvp_max((uint64_t)((double)kvp_seq_dense_16bit_bytes(seq) / ratio), 1) : 0;
 }
