@@ -52,4 +52,11 @@ static inline void kvp_list_add_tail(struct kvp_list *list, struct kvp_list *nod
 	for (struct kvp_list * (at) = (list)->next, *at##_next = (at)->next; (at) != (list); \
 	     (at) = at##_next, at##_next = (at)->next)
 
+/* Declares @item, a pointer to each @type in turn. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define kvp_list_for_each_item(item, head, type, member) \
+	for (type *item = container_of((head)->next, type, member); &item->member != (head); \
+	     item = container_of(item->member.next, type, member))
+// NOLINTEND(bugprone-macro-parentheses)
+
 #endif

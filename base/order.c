@@ -67,7 +67,7 @@ uint64_t kvp_select(uint64_t *keys, size_t nr_keys, size_t nth)
 {
 	uint64_t random = nr_keys, lowest = UINT64_MAX;
 
-	while (nth) {
+	while (nth && nth < nr_keys) {
 		uint64_t pivot = keys[kvp_random(&random) % nr_keys];
 		size_t nr_passed = partition(keys, nr_keys, pivot);
 

@@ -280,7 +280,7 @@ static int build_model(const struct kvp_model_desc *desc, struct kvp_model **out
 	if (!err && desc->token_classes)
 		err = copy_token_classes(model, desc);
 	if (!err) {
-		model->streams = calloc(model->nr_streams, sizeof(*model->streams));
+		model->streams = calloc(kvp_max(model->nr_streams, 1), sizeof(*model->streams));
 		if (!model->streams)
 			err = kvp_fail(-ENOMEM, "the system refused memory for a model's streams");
 	}

@@ -24,7 +24,7 @@ uint32_t kvp_table_first_visible(const struct kvp_table *table, uint32_t window,
 
 struct kvp_class *kvp_table_class(const struct kvp_table *table, uint8_t format)
 {
-	if (format == table->format)
+	if (!table->ledger || format == table->format)
 		return table->class;
 	return kvp_layer_class(table->seq->pager, table->ledger->layer, format, true);
 }

@@ -10,9 +10,7 @@
 
 #define MAX_ROUNDS 12
 
-#define for_each_pass(pass, passes) \
-	for (struct kvp_pass *pass = container_of((passes)->next, struct kvp_pass, link); \
-	     &pass->link != (passes); pass = container_of(pass->link.next, struct kvp_pass, link))
+#define for_each_pass(pass, passes) kvp_list_for_each_item(pass, passes, struct kvp_pass, link)
 
 struct sizes {
 	uint64_t nr_slots;

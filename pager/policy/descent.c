@@ -13,8 +13,8 @@ static const float code_noise[KVP_NR_CODES] = { 0, 4e-5f, 0.0095f, 0.115f };
 struct kvp_steps_down kvp_steps_down(const struct kvp_pass *pass, const struct kvp_table *table)
 {
 	const struct kvp_ladder *ladder = &pass->spec->ladder;
-	float distortions[KVP_MAX_RUNGS + 1],
-		logit_variance = fmaxf(fminf(table->ledger->spread.logits, 1e6f), 0.01f);
+	float distortions[KVP_MAX_RUNGS + 1] = { 0 };
+	float logit_variance = fmaxf(fminf(table->ledger->spread.logits, 1e6f), 0.01f);
 	struct kvp_steps_down steps = { 0 };
 
 	for (; steps.nr_rungs < ladder->nr_rungs; steps.nr_rungs++) {

@@ -120,8 +120,9 @@ static void evict_one(const struct rule *rule, struct kvp_table *table)
 	else
 		memcpy(orders, positions, nr_slots * sizeof(*orders));
 	for (size_t slot = 0; slot < nr_slots; slot++) {
-		orders[slot] = (positions[slot] >= first) & (positions[slot] < end) ? orders[slot] :
-										      INT32_MAX;
+		bool eligible = (positions[slot] >= first) & (positions[slot] < end);
+
+		orders[slot] = eligible ? orders[slot] : INT32_MAX;
 		lowest = orders[slot] < lowest ? orders[slot] : lowest;
 	}
 	if (lowest == INT32_MAX)

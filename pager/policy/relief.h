@@ -10,9 +10,7 @@
 #define KVP_STOP_SHARE 8
 
 #define kvp_for_each_seq(seq, pager) \
-	for (struct kvp_seq *seq = container_of((pager)->sequences.next, struct kvp_seq, link); \
-	     &seq->link != &(pager)->sequences; \
-	     seq = container_of(seq->link.next, struct kvp_seq, link))
+	kvp_list_for_each_item(seq, &(pager)->sequences, struct kvp_seq, link)
 
 struct kvp_relief {
 	struct kvp_pager *pager;
@@ -21,8 +19,8 @@ struct kvp_relief {
 	bool spills; /* the disk has room, so nothing need be evicted or unshared */
 	uint64_t disk_bytes; /* counted as capacity, once it is nearly full */
 	bool urgent; /* the demand does not fit at all, so those at hand must free all of it */
-	uint64_t margin_base_bytes; /* a small sequence is not squeezed for the margin of a large
-				       pager */
+	/* A small sequence is not squeezed for the margin of a large pager. */
+	uint64_t margin_base_bytes;
 	double fair_level; /* if all took part */
 	struct kvp_list passes;
 };

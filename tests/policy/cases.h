@@ -18,6 +18,7 @@ void add_attention_tests(TCase *tcase);
 void add_lifecycle_tests(TCase *tcase);
 void add_extreme_tests(TCase *tcase);
 void add_auto_tests(TCase *tcase);
+void add_pressure_tests(TCase *tcase);
 void add_stress_tests(TCase *tcase);
 
 #endif

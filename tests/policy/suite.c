@@ -26,6 +26,7 @@ static const struct {
 	{ "lifecycle", add_lifecycle_tests, true },
 	{ "extremes", add_extreme_tests, true },
 	{ "auto", add_auto_tests, false },
+	{ "pressure", add_pressure_tests, true },
 	{ "stress", add_stress_tests, false },
 };
 

@@ -68,8 +68,8 @@ static void validate_ledger(const struct kvp_table *table)
 		nr_tokens += count - nr_holes;
 	}
 	require(nr_tokens == ledger->nr_tokens);
-	require_msg(table->nr_slots % page_tokens == 0 ||
-			    kvp_ledger_is_fresh(table, table->nr_slots / page_tokens),
+	require_msg(table->nr_slots == kvp_ledger_slots(table) ||
+			    kvp_ledger_is_fresh(table, kvp_table_used_pages(table) - 1),
 		    "L3");
 	free(seen);
 }

@@ -9,7 +9,7 @@ import torch
 from .. import _abi
 from .._abi import check, lib
 from .._torch import DTYPES, attend_call, check_tensor
-from ..errors import InvalidArgumentError, UnsupportedError
+from ..errors import BudgetError, InvalidArgumentError, UnsupportedError
 from . import _dispatch, _history
 from ._placeholders import PagedMask, PagedStates, check_placeholders
 from ._store import Store
@@ -79,6 +79,7 @@ class Step(_dispatch.ForwardPass):
 
     def __init__(self, store: Store, history: torch.Tensor, start: int) -> None:
         self._geometry = store.geometry
+        self._is_lossy = store.batch.is_lossy
         self._layer = 0
         self._stored = _history.stored(history)
         self._start = start
@@ -106,6 +107,17 @@ class Step(_dispatch.ForwardPass):
         self._first_visible: dict[_LayerMask, torch.Tensor | None] = {}
 
     def begin(self) -> None:
+        try:
+            self._begin_rows()
+        except BudgetError:
+            if not self._is_lossy or len(self._spans) == 1:
+                raise
+            # Rows that had begun could not be compressed. Now they can, and the pager knows to.
+            for seq, _ in self._spans:
+                check(lib.kvp_step_abort(seq))
+            self._begin_rows()
+
+    def _begin_rows(self) -> None:
         tokens = self._per_token(self._tokens)
         for (seq, count), first in zip(self._spans, self._firsts, strict=True):
             check(lib.kvp_step_begin(seq, count, tokens.data_ptr() + first * tokens.itemsize))
