@@ -176,7 +176,9 @@ START_TEST(test_rotated_steps_reach_the_gaussian_optimum_and_report_their_error)
 	for (int code = KVP_CODE_INT8; code < KVP_NR_CODES; code++) {
 		struct tokens got = fit_and_round_trip(&exact, rotated(code), errors);
 
-		require(distance(exact.keys, got.keys, count) < optimum[code] * count);
+		/* A key keeps its length along itself, which turns an error e into e / (1 - e). */
+		require(distance(exact.keys, got.keys, count) <
+			optimum[code] / (1 - optimum[code]) * count);
 		require(distance(exact.values, got.values, count) < optimum[code] * count);
 		require(fabs(errors[0].key_error / distance(exact.keys, got.keys, 80) - 1) < 0.01);
 		require(fabs(errors[0].value_error / distance(exact.values, got.values, 80) - 1) <
