@@ -13,6 +13,17 @@
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(ptr, type, member) ((type *)(void *)((char *)(ptr)-offsetof(type, member)))
 
+/*
+ * Also builds a plain loop for AVX2, chosen when the library is loaded. Without FMA the results
+ * are the same. The choice would run before a sanitizer's runtime is ready.
+ */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+	!defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define KVP_WIDE_LOOPS __attribute__((target_clones("avx2", "default")))
+#else
+#define KVP_WIDE_LOOPS
+#endif
+
 static inline uint64_t kvp_min(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;

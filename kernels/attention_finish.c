@@ -54,7 +54,7 @@ static struct total merge_lanes(const struct kvp_attn *attn, const struct kvp_at
 }
 
 /* Even in a row of NaN, the slots that it does not see stay 0. */
-static void normalize_weights(float *weights, float factor, size_t count)
+KVP_WIDE_LOOPS static void normalize_weights(float *weights, float factor, size_t count)
 {
 	if (isfinite(factor))
 		kvp_floats_scale(weights, weights, factor, count);

@@ -416,7 +416,7 @@ KVP_API KVP_MUST_CHECK int kvp_seq_compress(struct kvp_seq *seq);
 
 /*
  * Says that the coming steps are chunks of one prompt, which ends when the
- * sequence has @end_tokens. The policy then treats them as one step and waits
+ * sequence has @end_tokens. The policy then scores them as one prompt and waits
  * for the last, unless RAM runs short or it counts positions by cache rank.
  * 0 or a truncation withdraws it; the same end again changes nothing. Not during a step.
  */

@@ -126,7 +126,7 @@ static void note_outputs(const struct kvp_sight *sight, float keep, float gain)
 }
 
 /* Updates the slots' sums, and leaves this query's influence of each in the first row. */
-static void note_weights(const struct kvp_sight *sight, float keep, float gain)
+KVP_WIDE_LOOPS static void note_weights(const struct kvp_sight *sight, float keep, float gain)
 {
 	const int32_t *restrict positions = (const int32_t *)sight->table->ledger->positions;
 	int32_t grown_end = (int32_t)kvp_excess(sight->position + 1, YOUTH);

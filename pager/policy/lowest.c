@@ -106,7 +106,7 @@ static uint32_t batch_of(const struct rule *rule, uint32_t excess)
 }
 
 /* The same as going by a sheet, for the usual step: one token goes, by a plain score or by age. */
-static void evict_one(const struct rule *rule, struct kvp_table *table)
+KVP_WIDE_LOOPS static void evict_one(const struct rule *rule, struct kvp_table *table)
 {
 	const int32_t *positions = (const int32_t *)table->ledger->positions;
 	const float *scores = table->ledger->state;

@@ -48,8 +48,10 @@ struct kvp_scorer_ops {
 /* One key or query that is not finite spoils a whole row of weights, which then counts as 0. */
 static inline float kvp_weight(float weight)
 {
-	weight = weight > 0 ? weight : 0;
-	return weight < 1 ? weight : 1;
+	uint32_t bits = kvp_float_bits(weight);
+
+	/* On the bits, or loops would not vectorize. */
+	return kvp_float_from_bits(kvp_choose((int32_t)(bits & INT32_MAX) < 0x7f800000, bits, 0));
 }
 
 /* Leaves the mean over the rows in the first. */

@@ -37,7 +37,7 @@ void kvp_pass_settle_shifts(const struct kvp_pass *pass, struct kvp_table *table
 	table->ledger->nr_sweeps = 0;
 }
 
-static void shift_past(struct kvp_table *table, uint32_t evicted)
+KVP_WIDE_LOOPS static void shift_past(struct kvp_table *table, uint32_t evicted)
 {
 	const uint32_t *restrict positions = table->ledger->positions;
 	uint32_t *restrict shifts = table->ledger->shifts;

@@ -4,7 +4,7 @@
 /* Keeps a score that only decays away from the denormals, which are slow. */
 #define LEAST_SCORE 1e-30f
 
-static void add_later_rows(const struct kvp_sight *sight)
+KVP_WIDE_LOOPS static void add_later_rows(const struct kvp_sight *sight)
 {
 	size_t nr_slots = sight->nr_slots, nr_left = sight->nr_rows - 1;
 	const float *restrict rows = sight->weights + nr_slots;
@@ -29,7 +29,7 @@ const float *kvp_sight_mean(const struct kvp_sight *sight)
 }
 
 /* score = score * @keep + mean weight * @gain */
-static void blend(const struct kvp_sight *sight, float keep, float gain)
+KVP_WIDE_LOOPS static void blend(const struct kvp_sight *sight, float keep, float gain)
 {
 	float *restrict scores = sight->table->ledger->state;
 	const float *restrict sum = sight->weights;
