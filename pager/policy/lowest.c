@@ -120,10 +120,11 @@ KVP_WIDE_LOOPS static void evict_one(const struct rule *rule, struct kvp_table *
 	else
 		memcpy(orders, positions, nr_slots * sizeof(*orders));
 	for (size_t slot = 0; slot < nr_slots; slot++) {
-		bool eligible = (positions[slot] >= first) & (positions[slot] < end);
+		int eligible = (positions[slot] >= first) & (positions[slot] < end);
+		int32_t order = (int32_t)kvp_choose(eligible, orders[slot], INT32_MAX);
 
-		orders[slot] = eligible ? orders[slot] : INT32_MAX;
-		lowest = orders[slot] < lowest ? orders[slot] : lowest;
+		orders[slot] = order;
+		lowest = order < lowest ? order : lowest;
 	}
 	if (lowest == INT32_MAX)
 		return;
