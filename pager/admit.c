@@ -24,8 +24,11 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 		return ram_exhausted(pager, "the pinned pages", pinned - capacity,
 				     "raise it or unpin a sequence");
 	if (!pager->swap && (int64_t)stored > capacity)
-		return ram_exhausted(pager, "the sequences", stored - capacity,
-				     "raise it, add a disk tier or free a sequence");
+		return ram_exhausted(
+			pager, "the sequences", stored - capacity,
+			pager->nr_lossy ?
+				"raise it, add a disk tier, free a sequence or take shorter steps" :
+				"raise it, add a disk tier or free a sequence");
 	/* Appending needs room for one dirty page. */
 	if (pager->swap && capacity - (int64_t)pinned < pager->plan.largest_frame_bytes)
 		return ram_exhausted(pager, "what cannot go to disk (tables, buffers and pins)",
