@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--continuation",
         type=count,
-        default=108,
+        default=128,
         metavar="N",
         help="tokens scored after each prompt (default: 128)",
     )
