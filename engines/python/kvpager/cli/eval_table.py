@@ -67,6 +67,7 @@ def capacity_table(report: Mapping[str, Any]) -> str:
         "policy": lambda row: row["policy"],
         "sequences": lambda row: str(row["sequences"]),
         "tokens/s": lambda row: f"{row['tokens_per_second']:.0f}",
+        "per CPU second": lambda row: f"{row['tokens_per_cpu_second']:.0f}",
         "peak RAM": lambda row: format_size(row["resident_peak_bytes"]),
     }
     return (

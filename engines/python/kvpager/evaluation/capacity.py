@@ -20,16 +20,15 @@ def measure_capacity(
     """`engine` has an empty pager. Each sequence has the same prompt, in pages of its own."""
     with engine.store() as batch:
         _admit(engine, recording, batch, policy)
-        seconds, nr_tokens = 0.0, 0
+        nr_tokens, started, cpu_started = 0, time.perf_counter(), time.process_time()
         for token in passage.stream[: passage.task.continuation]:
-            started = time.perf_counter()
             _step(engine, batch, token)
-            seconds += time.perf_counter() - started
             nr_tokens += len(batch.history)
         return {
             "policy": policy,
             "sequences": len(batch.history),
-            "tokens_per_second": nr_tokens / seconds,
+            "tokens_per_second": nr_tokens / (time.perf_counter() - started),
+            "tokens_per_cpu_second": nr_tokens / (time.process_time() - cpu_started),
             "resident_peak_bytes": engine.pager.stats()["resident_peak_bytes"],
         }
 

@@ -93,6 +93,6 @@ def draw_quality(report: Mapping[str, Any]) -> Figure:
         *kl.get_legend_handles_labels(), loc="outside lower center", ncols=nr_columns, frameon=False
     )
     figure.suptitle(
-        f"{report['model']}, prompts of {report['context']} tokens; evictors at their best quant="
+        f"{report['model']}, prompts of {report['context']} tokens; best quant= measured"
     )
     return figure
