@@ -67,8 +67,8 @@ uint64_t kvp_select(uint64_t *keys, size_t nr_keys, size_t nth)
 {
 	uint64_t random = nr_keys, lowest = UINT64_MAX;
 
-	while (nth && nth < nr_keys) {
-		uint64_t pivot = keys[kvp_random(&random) % nr_keys];
+	while (nth) {
+		uint64_t pivot = keys[kvp_random_below(&random, kvp_min(nr_keys, UINT32_MAX))];
 		size_t nr_passed = partition(keys, nr_keys, pivot);
 
 		if (nth < nr_passed) {
