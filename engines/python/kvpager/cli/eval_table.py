@@ -66,6 +66,7 @@ def capacity_table(report: Mapping[str, Any]) -> str:
     columns: Columns = {
         "policy": lambda row: row["policy"],
         "sequences": lambda row: str(row["sequences"]),
+        "smaller": lambda row: f"{row['compression']:.2f}x",
         "tokens/s": lambda row: f"{row['tokens_per_second']:.0f}",
         "per CPU second": lambda row: f"{row['tokens_per_cpu_second']:.0f}",
         "peak RAM": lambda row: format_size(row["resident_peak_bytes"]),

@@ -12,6 +12,9 @@ from .engine import Engine
 from .passages import Passage
 from .replay import Recording, replay
 
+# Beside its prompt, a prefill needs room for the compressed copy, staging and arenas' slack.
+_PREFILL_MARGIN = 1.5
+
 
 @torch.no_grad()
 def measure_capacity(
@@ -24,9 +27,11 @@ def measure_capacity(
         for token in passage.stream[: passage.task.continuation]:
             _step(engine, batch, token)
             nr_tokens += len(batch.history)
+        sizes = batch.batch.total("footprint_bytes", "dense_16bit_bytes")
         return {
             "policy": policy,
             "sequences": len(batch.history),
+            "compression": sizes["dense_16bit_bytes"] / max(1, sizes["footprint_bytes"]),
             "tokens_per_second": nr_tokens / (time.perf_counter() - started),
             "tokens_per_cpu_second": nr_tokens / (time.process_time() - cpu_started),
             "resident_peak_bytes": engine.pager.stats()["resident_peak_bytes"],
@@ -35,18 +40,17 @@ def measure_capacity(
 
 def _admit(engine: Engine, recording: Recording, batch: Store, policy: str) -> None:
     """Adds sequences while a prompt fits uncompressed, so that none is squeezed past its ratio."""
-    nr_needed = 0
-    while True:
-        before = engine.pager.stats()
-        if before["resident_bytes"] + nr_needed > before["budget_bytes"]:
-            return
+    # Sizes are summed as admitted: the pager's own count would fall if pressure did squeeze them.
+    free_bytes, prompt_bytes = engine.pager.stats()["budget_bytes"], 0
+    while _PREFILL_MARGIN * prompt_bytes <= free_bytes:
         with engine.store(policy) as store:
             try:
                 replay(recording, store)
-                nr_needed = seq_stats(store.batch.seqs[0]).footprint_bytes
+                prompt_bytes = seq_stats(store.batch.seqs[0]).footprint_bytes
                 engine.compress(store)
             except BudgetError:
                 return
+            free_bytes -= seq_stats(store.batch.seqs[0]).footprint_bytes
             with batch.use():
                 batch.take(store)
 
