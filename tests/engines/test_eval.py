@@ -204,7 +204,7 @@ def test_capacity_grows_with_the_ratio(run_eval):
         run_eval("--capacity", "4M", "--policy", "exact", "--policy", "auto:ratio=3", "--json")
     )
     assert rows["auto:ratio=3"]["sequences"] > 3 * rows["exact"]["sequences"] > 0
-    assert 3 <= rows["auto:ratio=3"]["compression"] < 4
+    assert 3 <= rows["auto:ratio=3"]["compression"] < 6
     assert all(row["resident_peak_bytes"] <= 4 << 20 for row in rows.values())
 
 

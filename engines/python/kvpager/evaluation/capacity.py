@@ -39,7 +39,7 @@ def measure_capacity(
 
 
 def _admit(engine: Engine, recording: Recording, batch: Store, policy: str) -> None:
-    """Adds sequences while a prompt fits uncompressed, so that none is squeezed past its ratio."""
+    """Adds sequences while a prompt fits uncompressed beside the others at their asked size."""
     # Sizes are summed as admitted: the pager's own count would fall if pressure did squeeze them.
     free_bytes, prompt_bytes = engine.pager.stats()["budget_bytes"], 0
     while _PREFILL_MARGIN * prompt_bytes <= free_bytes:
