@@ -31,7 +31,6 @@ static int fit(struct kvp_table *table, const struct kvp_staging *staging, enum 
 		return err ? err : -ENOMEM;
 	kvp_scales_fit(scales, &ledger->layer->layout, scheme, staging->keys, staging->values,
 		       nr_rows, ledger->nr_power_samples ? ledger->query_power : NULL);
-	*scales = (struct kvp_scales){ .refs = 1, .len_bytes = len_bytes };
 	*out = scales;
 	return 0;
 }

@@ -72,8 +72,7 @@ static uint64_t footprint_with_tails(const struct kvp_seq *seq)
 
 uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 {
-	uint64_t bytes = kvp_seq_bytes(seq->model) + seq->policy->len_bytes +
-			 seq->token_capacity * sizeof(*seq->token_ids);
+	uint64_t bytes = kvp_fixed_bytes(seq);
 	uint64_t nr_pages = kvp_div_up(KVP_NR_SINKS + KVP_NR_RECENT, seq->model->page_tokens) + 1;
 
 	for (const struct kvp_layer *layer = seq->model->layers;

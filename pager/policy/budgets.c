@@ -77,6 +77,12 @@ uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format)
 	return bytes;
 }
 
+uint64_t kvp_fixed_bytes(const struct kvp_seq *seq)
+{
+	return kvp_seq_bytes(seq->model) + seq->policy->len_bytes +
+	       seq->token_capacity * sizeof(*seq->token_ids);
+}
+
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq)
 {
 	double ratio = seq->policy->spec.ratio * POOL_MARGIN;
@@ -127,8 +133,7 @@ static uint32_t budget_within(const struct kvp_seq *seq, uint64_t target_bytes)
 				     0;
 	/* The exempt tokens, and those that wait for a page's worth to gather. */
 	uint64_t nr_fresh_pages = nr_exempt ? kvp_div_up(nr_exempt, model->page_tokens) + 1 : 0;
-	uint64_t fixed_bytes = kvp_seq_bytes(model) + seq->policy->len_bytes +
-			       seq->token_capacity * sizeof(*seq->token_ids);
+	uint64_t fixed_bytes = kvp_fixed_bytes(seq);
 	uint64_t nr_slots;
 
 	for (uint32_t i = 0; nr_exempt && i < model->nr_layers; i++) {

@@ -127,7 +127,7 @@ static int compress_stream(struct kvp_pass *pass, uint32_t index)
 	return repack_table(pass, table);
 }
 
-/* Once, without evicting more: the tables that came later may have freed what it lacked. */
+/* Once only: the tables that came later may have freed what it lacked. */
 static bool may_retry(const struct kvp_pass *pass)
 {
 	return pass->err == -ENOMEM && pass->changed && pass->round == KVP_TIGHT_ROUND;

@@ -106,6 +106,9 @@ uint32_t kvp_layer_budget(const struct kvp_pass *pass, const struct kvp_layer *l
 /* What a page of @format adds to the footprint. */
 uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format);
 
+/* The part of the footprint that no eviction lowers. */
+uint64_t kvp_fixed_bytes(const struct kvp_seq *seq);
+
 /* What ratio= allows the footprint now; 0 without one. */
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq);
 
