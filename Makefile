@@ -22,12 +22,12 @@ LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
-LIBS := -luring -lm
+LIBS := -luring -lm -ldl
 
 AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard kernels/avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(wildcard base/*.c kernels/*.c kernels/scalar/*.c blockstore/*.c pager/*.c \
-	pager/*/*.c) $(AVX2_SOURCES)
+	pager/policy/*.c) $(AVX2_SOURCES)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
 TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
 SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)

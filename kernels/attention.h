@@ -10,13 +10,14 @@
 #ifndef KVP_KERNELS_ATTENTION_H
 #define KVP_KERNELS_ATTENTION_H
 
-#include "kernels/kernel.h"
 #include "kernels/quant.h"
 #include "kernels/rope.h"
 #include "kernels/workers.h"
 
 /* A unit that has lanes keeps no more rows of state than this. */
 #define KVP_ATTN_LANE_ROWS 64
+
+struct kvp_kernel;
 
 /* What all units of a call have in common. */
 struct kvp_attn {
@@ -47,6 +48,12 @@ struct kvp_attn_unit {
 	float *page_mass; /* [end_page] */
 	float *token_mass; /* [end_page][page_tokens], up to the last query's slot */
 	bool keeps_weights; /* for kvp_attn_weights(); excludes the two masses */
+	/* Where a device must leave the kept weights, query after query. The CPU has them in state.
+	 */
+	float *weights;
+	/* Its pages all have this format, unless it is 0 and its pieces have extras. */
+	uint8_t format;
+	enum kvp_format type; /* of most of the table's floats */
 };
 
 /* Set in the position of a slot whose token was evicted. Its bytes may be anything. */
@@ -77,8 +84,8 @@ struct kvp_attn_piece {
 };
 
 /* The lowest position that query @query of the unit sees. */
-static inline uint32_t kvp_attn_first_visible(const struct kvp_attn *attn,
-					      const struct kvp_attn_unit *unit, uint32_t query)
+KVP_ANYWHERE uint32_t kvp_attn_first_visible(const struct kvp_attn *attn,
+					     const struct kvp_attn_unit *unit, uint32_t query)
 {
 	uint32_t end = unit->position + query + 1;
 	uint32_t first = attn->window && end > attn->window ? end - attn->window : 0;
@@ -105,7 +112,7 @@ void kvp_attn_finish(const struct kvp_attn *attn, const struct kvp_executor *exe
 		     const struct kvp_attn_unit *units, uint32_t nr_units);
 
 /*
- * In the scratch of a finished unit that keeps weights: one query's softmax,
+ * Of a finished unit that keeps weights: one query's softmax,
  * [group][end_page - first_page][page_tokens], with 0 for the slots it does not see.
  */
 float *kvp_attn_weights(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,

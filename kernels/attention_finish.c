@@ -153,5 +153,9 @@ void kvp_attn_finish(const struct kvp_attn *attn, const struct kvp_executor *exe
 float *kvp_attn_weights(const struct kvp_attn *attn, const struct kvp_attn_unit *unit,
 			uint32_t query)
 {
-	return kvp_row_weights(attn, unit, (size_t)query * attn->group);
+	size_t row = (size_t)query * attn->group;
+
+	if (unit->weights)
+		return unit->weights + row * kvp_unit_pages(unit) * attn->layout.page_tokens;
+	return kvp_row_weights(attn, unit, row);
 }

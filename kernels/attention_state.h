@@ -9,6 +9,7 @@
 #define KVP_KERNELS_ATTENTION_STATE_H
 
 #include "kernels/attention.h"
+#include "kernels/kernel.h"
 
 #define KVP_LOG2_E 1.44269504088896340736f
 

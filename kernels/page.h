@@ -15,6 +15,13 @@
 #include <stdint.h>
 #include <string.h>
 
+/* For the arithmetic of formats, which CUDA kernels use too. */
+#ifdef __CUDACC__
+#define KVP_ANYWHERE static inline __host__ __device__
+#else
+#define KVP_ANYWHERE static inline
+#endif
+
 #define KVP_TILE_TOKENS 16
 #define KVP_VALUE_ALIGN 16
 #define KVP_LAYOUT_MAX_DIM 256
@@ -49,6 +56,7 @@ struct kvp_rows {
 	int64_t token_stride;
 	int64_t head_stride;
 	enum kvp_format format;
+	bool on_device;
 };
 
 /* Slots of one page and the rows, of one head, that they are copied from or to. */
@@ -61,25 +69,25 @@ struct kvp_page_io {
 	struct kvp_rows values;
 };
 
-static inline size_t kvp_format_bytes(enum kvp_format format)
+KVP_ANYWHERE size_t kvp_format_bytes(enum kvp_format format)
 {
 	return format == KVP_FORMAT_F32 ? 4 : 2;
 }
 
-static inline size_t kvp_value_offset(const struct kvp_layout *layout, enum kvp_format format)
+KVP_ANYWHERE size_t kvp_value_offset(const struct kvp_layout *layout, enum kvp_format format)
 {
 	return (size_t)layout->page_tokens * layout->key_dim * kvp_format_bytes(format);
 }
 
-static inline size_t kvp_page_bytes(const struct kvp_layout *layout, enum kvp_format format)
+KVP_ANYWHERE size_t kvp_page_bytes(const struct kvp_layout *layout, enum kvp_format format)
 {
 	return (size_t)layout->page_tokens * (layout->key_dim + layout->value_pitch) *
 	       kvp_format_bytes(format);
 }
 
 /* A key's first channel among a page's @keys. The next is KVP_TILE_TOKENS further on. */
-static inline void *kvp_key_at(const struct kvp_layout *layout, void *keys, enum kvp_format format,
-			       size_t slot)
+KVP_ANYWHERE void *kvp_key_at(const struct kvp_layout *layout, void *keys, enum kvp_format format,
+			      size_t slot)
 {
 	size_t in_tile = slot % KVP_TILE_TOKENS;
 
@@ -87,8 +95,8 @@ static inline void *kvp_key_at(const struct kvp_layout *layout, void *keys, enum
 	       ((slot - in_tile) * layout->key_dim + in_tile) * kvp_format_bytes(format);
 }
 
-static inline void *kvp_value_at(const struct kvp_layout *layout, void *values,
-				 enum kvp_format format, size_t slot)
+KVP_ANYWHERE void *kvp_value_at(const struct kvp_layout *layout, void *values,
+				enum kvp_format format, size_t slot)
 {
 	return (char *)values + slot * layout->value_pitch * kvp_format_bytes(format);
 }
@@ -111,7 +119,7 @@ static inline void kvp_copy_strided(void *to, size_t to_step, const void *from, 
 }
 
 /* The part of @rows that starts at [@token][@head]. */
-static inline struct kvp_rows kvp_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
+KVP_ANYWHERE struct kvp_rows kvp_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
 {
 	rows.data = (char *)rows.data + (token * rows.token_stride + head * rows.head_stride) *
 						(int64_t)kvp_format_bytes(rows.format);

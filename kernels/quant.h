@@ -36,38 +36,38 @@ enum kvp_scheme {
 };
 
 /* A page's format is one byte. With nothing quantized, it equals its float type. */
-static inline uint8_t kvp_format_make(enum kvp_format type, enum kvp_code keys,
-				      enum kvp_code values, enum kvp_scheme scheme)
+KVP_ANYWHERE uint8_t kvp_format_make(enum kvp_format type, enum kvp_code keys, enum kvp_code values,
+				     enum kvp_scheme scheme)
 {
-	return keys || values ? type | keys << 2 | values << 4 | scheme << 6 : type;
+	return type | (keys || values ? keys << 2 | values << 4 | scheme << 6 : 0);
 }
 
-static inline enum kvp_format kvp_format_type(uint8_t format)
+KVP_ANYWHERE enum kvp_format kvp_format_type(uint8_t format)
 {
-	return format & 3;
+	return (enum kvp_format)(format & 3);
 }
 
-static inline enum kvp_code kvp_format_keys(uint8_t format)
+KVP_ANYWHERE enum kvp_code kvp_format_keys(uint8_t format)
 {
-	return format >> 2 & 3;
+	return (enum kvp_code)(format >> 2 & 3);
 }
 
-static inline enum kvp_code kvp_format_values(uint8_t format)
+KVP_ANYWHERE enum kvp_code kvp_format_values(uint8_t format)
 {
-	return format >> 4 & 3;
+	return (enum kvp_code)(format >> 4 & 3);
 }
 
-static inline enum kvp_scheme kvp_format_scheme(uint8_t format)
+KVP_ANYWHERE enum kvp_scheme kvp_format_scheme(uint8_t format)
 {
-	return format >> 6;
+	return (enum kvp_scheme)(format >> 6);
 }
 
-static inline bool kvp_format_is_quantized(uint8_t format)
+KVP_ANYWHERE bool kvp_format_is_quantized(uint8_t format)
 {
 	return format > KVP_FORMAT_BF16;
 }
 
-static inline uint32_t kvp_code_bits(enum kvp_code code, enum kvp_format type)
+KVP_ANYWHERE uint32_t kvp_code_bits(enum kvp_code code, enum kvp_format type)
 {
 	return code ? 16u >> code : 8 * kvp_format_bytes(type);
 }
@@ -77,8 +77,9 @@ size_t kvp_coded_page_bytes(const struct kvp_layout *layout, uint8_t format);
 
 /* Constant once fitted, and good for any codes of its scheme. */
 struct kvp_scales {
-	uint32_t refs; /* the owner's; kernels ignore both */
+	uint32_t refs; /* the owner's; kernels ignore these two */
 	uint32_t len_bytes;
+	void *copy; /* a device backend's, made when it first needs one; starts as NULL */
 	uint16_t halves[];
 };
 

@@ -32,25 +32,25 @@ struct kvp_side {
 	enum kvp_scheme scheme;
 };
 
-static inline uint32_t kvp_code_top(uint32_t bits)
+KVP_ANYWHERE uint32_t kvp_code_top(uint32_t bits)
 {
 	return (1u << bits) - 1;
 }
 
 /* Of a word's codes, number @index has this many bits below it. */
-static inline uint32_t kvp_code_shift(uint32_t bits, uint32_t index)
+KVP_ANYWHERE uint32_t kvp_code_shift(uint32_t bits, uint32_t index)
 {
 	return index % 2 * 16 + index / 2 * bits % 16;
 }
 
-static inline uint32_t kvp_key_words(const struct kvp_layout *layout, uint32_t bits)
+KVP_ANYWHERE uint32_t kvp_key_words(const struct kvp_layout *layout, uint32_t bits)
 {
 	return (layout->key_dim * bits + 31) / 32;
 }
 
 /* A quantized key's first word. The next is KVP_TILE_TOKENS further on. */
-static inline uint32_t *kvp_key_codes(const struct kvp_layout *layout, const struct kvp_side *keys,
-				      uint32_t slot)
+KVP_ANYWHERE uint32_t *kvp_key_codes(const struct kvp_layout *layout, const struct kvp_side *keys,
+				     uint32_t slot)
 {
 	return (uint32_t *)keys->data +
 	       (slot & -KVP_TILE_TOKENS) * kvp_key_words(layout, keys->bits) +
@@ -58,18 +58,18 @@ static inline uint32_t *kvp_key_codes(const struct kvp_layout *layout, const str
 }
 
 /* The [value_pitch] words that a quantized value shares with its neighbours. */
-static inline uint32_t *kvp_value_codes(const struct kvp_layout *layout,
-					const struct kvp_side *values, uint32_t slot)
+KVP_ANYWHERE uint32_t *kvp_value_codes(const struct kvp_layout *layout,
+				       const struct kvp_side *values, uint32_t slot)
 {
 	return (uint32_t *)values->data + slot * values->bits / 32 * layout->value_pitch;
 }
 
-static inline uint32_t kvp_span_channels(enum kvp_scheme scheme)
+KVP_ANYWHERE uint32_t kvp_span_channels(enum kvp_scheme scheme)
 {
 	return scheme == KVP_SCHEME_RANGED_32 ? KVP_SPAN_CHANNELS : KVP_LAYOUT_MAX_DIM;
 }
 
-static inline uint32_t kvp_value_spans(const struct kvp_layout *layout, enum kvp_scheme scheme)
+KVP_ANYWHERE uint32_t kvp_value_spans(const struct kvp_layout *layout, enum kvp_scheme scheme)
 {
 	return scheme == KVP_SCHEME_RANGED_32 ? (layout->value_dim - 1) / KVP_SPAN_CHANNELS + 1 : 1;
 }
@@ -93,19 +93,19 @@ struct kvp_sides {
 /* Does all that depends on the format alone. kvp_sides_place() must follow. */
 void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout, uint8_t format);
 
-static inline void *kvp_part_at(const struct kvp_sides *sides, void *page, enum kvp_part part)
+KVP_ANYWHERE void *kvp_part_at(const struct kvp_sides *sides, void *page, enum kvp_part part)
 {
 	return sides->starts[part] < sides->starts[part + 1] ? (char *)page + sides->starts[part] :
 							       NULL;
 }
 
-static inline void kvp_sides_place(struct kvp_sides *sides, void *page)
+KVP_ANYWHERE void kvp_sides_place(struct kvp_sides *sides, void *page)
 {
 	sides->keys.data = page;
 	sides->values.data = (char *)page + sides->starts[KVP_PART_VALUES];
-	sides->keys.steps = kvp_part_at(sides, page, KVP_PART_KEY_STEPS);
-	sides->values.steps = kvp_part_at(sides, page, KVP_PART_VALUE_STEPS);
-	sides->values.lows = kvp_part_at(sides, page, KVP_PART_VALUE_LOWS);
+	sides->keys.steps = (uint16_t *)kvp_part_at(sides, page, KVP_PART_KEY_STEPS);
+	sides->values.steps = (uint16_t *)kvp_part_at(sides, page, KVP_PART_VALUE_STEPS);
+	sides->values.lows = (uint16_t *)kvp_part_at(sides, page, KVP_PART_VALUE_LOWS);
 }
 
 /* A token's codes, one for each channel. The arrays have room for KVP_LAYOUT_MAX_DIM. */

@@ -5,12 +5,18 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "pager/model.h"
 
 static_assert((int)KVP_F32 == KVP_FORMAT_F32 && (int)KVP_F16 == KVP_FORMAT_F16 &&
 		      (int)KVP_BF16 == KVP_FORMAT_BF16,
 	      "a dtype is also the number of its lossless format");
 static_assert(KVP_MAX_HEAD_DIM == KVP_LAYOUT_MAX_DIM, "the kernels' limit is the public one");
 static_assert(KVP_MAX_PAGE_TOKENS == KVP_LAYOUT_MAX_TOKENS, "likewise");
+
+static int wrong_size(const char *name, uint32_t size)
+{
+	return kvp_fail(-EINVAL, "%s.size is %u; set it to the size of the struct", name, size);
+}
 
 static int size_of(const void *theirs, const char *name, uint32_t *size)
 {
@@ -20,8 +26,7 @@ static int size_of(const void *theirs, const char *name, uint32_t *size)
 		return err;
 	memcpy(size, theirs, sizeof(*size));
 	if (*size < KVP_ABI_MIN_BYTES || *size > KVP_ABI_MAX_BYTES || *size % sizeof(uint32_t))
-		return kvp_fail(-EINVAL, "%s.size is %u; set it to the size of the struct", name,
-				*size);
+		return wrong_size(name, *size);
 	return 0;
 }
 
@@ -41,6 +46,18 @@ int kvp_abi_import(void *ours, size_t our_bytes, const void *theirs, const char 
 	return 0;
 }
 
+int kvp_abi_check_items(const void *items, size_t our_bytes, const char *name)
+{
+	uint32_t size;
+
+	if (kvp_abi_require(items, "items"))
+		return -EINVAL;
+	memcpy(&size, items, sizeof(size));
+	if (size < our_bytes || size > KVP_ABI_MAX_BYTES || size % _Alignof(void *))
+		return wrong_size(name, size);
+	return 0;
+}
+
 int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char *name)
 {
 	uint32_t size;
@@ -54,7 +71,7 @@ int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char 
 	return 0;
 }
 
-int kvp_abi_rows(const struct kvp_tensor *tensor, enum kvp_format model_format, uint32_t nr_heads,
+int kvp_abi_rows(const struct kvp_tensor *tensor, const struct kvp_model *model, uint32_t nr_heads,
 		 uint32_t dim, const char *name, struct kvp_rows *out)
 {
 	struct kvp_rows rows;
@@ -64,10 +81,16 @@ int kvp_abi_rows(const struct kvp_tensor *tensor, enum kvp_format model_format, 
 	if (tensor->dtype > KVP_BF16)
 		return kvp_fail(-EINVAL, "the %s tensor has the unknown dtype %u", name,
 				tensor->dtype);
-	if (tensor->reserved)
-		return kvp_fail(-EINVAL, "the %s tensor's reserved field is not zero", name);
+	if (tensor->memory > KVP_MEMORY_DEVICE)
+		return kvp_fail(-EINVAL, "the %s tensor is in the unknown memory %u", name,
+				tensor->memory);
+	if (tensor->memory && model->pager->backend->host_memory)
+		return kvp_fail(-EINVAL,
+				"the %s tensor is on a device, but the pager has none; give it a "
+				"device budget",
+				name);
 	rows = (struct kvp_rows){ tensor->data, tensor->token_stride, tensor->head_stride,
-				  tensor->dtype ? tensor->dtype : model_format };
+				  tensor->dtype ? tensor->dtype : model->format, tensor->memory };
 	if ((uintptr_t)rows.data % kvp_format_bytes(rows.format))
 		return kvp_fail(-EINVAL, "the %s tensor is not aligned to its element size", name);
 	if (!rows.token_stride && !rows.head_stride) {

@@ -30,11 +30,14 @@ static inline int kvp_abi_check_threads(uint32_t nr_threads)
 /* Zero-extends a shorter struct. Accepts a longer one if what we do not know of it is zero. */
 int kvp_abi_import(void *ours, size_t our_bytes, const void *theirs, const char *name);
 
+/* The elements of an array are used in place, so they must have all of our fields. */
+int kvp_abi_check_items(const void *items, size_t our_bytes, const char *name);
+
 /* Fills as much as the caller's size field says, and leaves that field alone. */
 int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char *name);
 
 /* Resolves the defaults of a tensor that is [any][@nr_heads][@dim]. */
-int kvp_abi_rows(const struct kvp_tensor *tensor, enum kvp_format model_format, uint32_t nr_heads,
+int kvp_abi_rows(const struct kvp_tensor *tensor, const struct kvp_model *model, uint32_t nr_heads,
 		 uint32_t dim, const char *name, struct kvp_rows *out);
 
 #endif

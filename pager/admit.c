@@ -109,6 +109,11 @@ static int change_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 	return err;
 }
 
+int kvp_pager_set_device_budget(struct kvp_pager *pager, uint64_t device_bytes)
+{
+	return kvp_pager_set_budget(pager, device_bytes);
+}
+
 int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 {
 	int err = kvp_budget_check(ram_bytes);

@@ -11,6 +11,7 @@
 struct batch {
 	struct kvp_pager *pager;
 	const struct kvp_layout *layout;
+	struct kvp_order order;
 	uint32_t nr_ios;
 	struct kvp_table *tables[BATCH_PAGES];
 	struct kvp_page_io ios[BATCH_PAGES];
@@ -19,7 +20,7 @@ struct batch {
 static int flush(struct batch *batch)
 {
 	struct kvp_pager *pager = batch->pager;
-	struct kvp_order order = { KVP_QUEUE_COMPUTE, 0 };
+	struct kvp_order order = batch->order;
 	int err;
 
 	if (!batch->nr_ios)
@@ -75,11 +76,12 @@ static int copy_on_write(struct kvp_table *table, uint32_t index, struct kvp_fra
 	struct kvp_page *shared = table->pages[index];
 	struct kvp_order order = {
 		KVP_QUEUE_COMPUTE,
-		kvp_max(table->fence, kvp_max(copy->arena->fence, shared->frame->arena->fence)),
+		.fence = kvp_max(table->fence,
+				 kvp_max(copy->arena->fence, shared->frame->arena->fence)),
 	};
-	int err = pager->backend->ops->copy(pager->backend, &order, KVP_COPY_FRAME_TO_FRAME,
-					    kvp_frame_data(copy), kvp_frame_data(shared->frame),
-					    table->class->frame_bytes);
+	struct kvp_copy bytes = { kvp_frame_data(copy), kvp_frame_data(shared->frame),
+				  table->class->frame_bytes };
+	int err = pager->backend->ops->copy(pager->backend, &order, &bytes, 1);
 
 	if (err)
 		return err;
@@ -156,6 +158,7 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 		/* A former sharer may still have reads of these slots queued. */
 		table->fence = kvp_max(table->fence, frame->arena->fence);
 		table->refs[index].nr_tokens = slot + nr_slots;
+		kvp_entry_touch(table, index);
 		if (table->ledger)
 			kvp_ledger_append(table, nr_slots);
 		table->nr_tokens += nr_slots;
@@ -195,43 +198,162 @@ static int check_append(const struct kvp_seq *seq, uint32_t index, uint32_t nr_t
 	return kvp_seq_check_intact(seq);
 }
 
-static int append(struct kvp_seq *seq, uint32_t index, uint32_t nr_tokens,
-		  const struct kvp_tensor *key_tensor, const struct kvp_tensor *value_tensor)
-{
+/* The items of one call. */
+struct appending {
+	const struct kvp_model *model;
 	const struct kvp_layer *layer;
+	uint32_t index; /* of the layer */
+	const char *items;
+	size_t item_bytes;
+	uint32_t nr_items;
+};
+
+static const struct kvp_append_item *item_at(const struct appending *call, uint32_t index)
+{
+	return (const void *)(call->items + index * call->item_bytes);
+}
+
+static int rows_of(const struct appending *call, const struct kvp_append_item *item,
+		   struct kvp_rows *keys, struct kvp_rows *values)
+{
+	const struct kvp_layer *layer = call->layer;
+	int err = kvp_abi_rows(&item->keys, call->model, layer->nr_kv_heads, layer->layout.key_dim,
+			       "key", keys);
+
+	return err ? err :
+		     kvp_abi_rows(&item->values, call->model, layer->nr_kv_heads,
+				  layer->layout.value_dim, "value", values);
+}
+
+static int check_item(const struct appending *call, const struct kvp_append_item *item)
+{
 	struct kvp_rows keys, values;
-	struct batch batch;
-	int err = kvp_model_layer(seq->model, index, &layer);
+	int err = kvp_seq_check_in_batch(item->seq, item_at(call, 0)->seq);
 
 	if (!err)
-		err = check_append(seq, index, nr_tokens);
+		err = check_append(item->seq, call->index, item->nr_tokens);
+	return err ? err : rows_of(call, item, &keys, &values);
+}
+
+static bool any_busy(const struct appending *call)
+{
+	for (uint32_t i = 0; i < call->nr_items; i++)
+		if (item_at(call, i)->seq->busy)
+			return true;
+	return false;
+}
+
+/* All at once, as for attention. They are taken even on error. */
+static int take_turns(const struct appending *call)
+{
+	int err = 0;
+
+	while (any_busy(call))
+		kvp_pager_sleep(call->model->pager);
+	for (uint32_t i = 0; i < call->nr_items; i++) {
+		if (!err && (err = check_item(call, item_at(call, i))) && call->nr_items > 1)
+			kvp_error_set("item %u: %s", i, kvp_error_message());
+		item_at(call, i)->seq->busy = true;
+	}
+	return err;
+}
+
+static int write_items(const struct appending *call)
+{
+	const struct kvp_layer *layer = call->layer;
+	struct kvp_rows keys, values;
+	bool on_device = false;
+	struct batch batch;
+	int err = 0;
+
+	for (uint32_t i = 0; i < call->nr_items; i++)
+		on_device |= item_at(call, i)->keys.memory || item_at(call, i)->values.memory;
+	batch.pager = call->model->pager;
+	batch.layout = &layer->layout;
+	batch.order = kvp_seq_order(item_at(call, 0)->seq, on_device);
+	batch.nr_ios = 0;
+	for (uint32_t i = 0; !err && i < call->nr_items; i++) {
+		const struct kvp_append_item *item = item_at(call, i);
+
+		err = rows_of(call, item, &keys, &values);
+		for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++)
+			err = append_head(&batch, &item->seq->tables[layer->first_stream + head],
+					  item->nr_tokens, kvp_rows_at(keys, 0, head),
+					  kvp_rows_at(values, 0, head));
+	}
+	return err ? err : flush(&batch);
+}
+
+static int show_to_policies(const struct appending *call)
+{
+	struct kvp_rows keys, values;
+
+	for (uint32_t i = 0; i < call->nr_items; i++) {
+		const struct kvp_append_item *item = item_at(call, i);
+
+		if (item->seq->policy && !rows_of(call, item, &keys, &values))
+			kvp_observe_arrivals(item->seq, call->index, item->nr_tokens, keys, values);
+	}
+	return 0;
+}
+
+static int import_items(struct appending *call)
+{
+	for (uint32_t i = 0; i < call->nr_items; i++) {
+		struct kvp_append_item item;
+		int err = kvp_abi_import(&item, sizeof(item), item_at(call, i), "kvp_append_item");
+
+		if (!err)
+			err = kvp_seq_check_item(item.seq, i, item.size == call->item_bytes,
+						 &call->model);
+		if (err)
+			return err;
+	}
+	return 0;
+}
+
+int kvp_append(uint32_t layer, const struct kvp_append_item *items, uint32_t nr_items)
+{
+	struct appending call = { .index = layer,
+				  .items = (const char *)items,
+				  .nr_items = nr_items };
+	int err;
+
+	if (!nr_items)
+		return 0;
+	err = kvp_abi_check_items(items, sizeof(*items), "kvp_append_item");
+	if (err)
+		return err;
+	call.item_bytes = items->size;
+	err = import_items(&call);
 	if (!err)
-		err = kvp_abi_rows(key_tensor, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.key_dim, "key", &keys);
+		err = kvp_model_layer(call.model, layer, &call.layer);
 	if (!err)
-		err = kvp_abi_rows(value_tensor, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.value_dim, "value", &values);
+		err = kvp_pager_enter(call.model->pager);
 	if (err)
 		return err;
 
-	batch.pager = seq->pager;
-	batch.layout = &layer->layout;
-	batch.nr_ios = 0;
-	for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++)
-		err = append_head(&batch, &seq->tables[layer->first_stream + head], nr_tokens,
-				  kvp_rows_at(keys, 0, head), kvp_rows_at(values, 0, head));
-	if (!err)
-		err = flush(&batch);
-	if (!err && seq->policy)
-		kvp_observe_arrivals(seq, index, nr_tokens, keys, values);
-	seq->step_failed = err != 0;
+	err = take_turns(&call);
+	if (!err) {
+		err = write_items(&call);
+		if (!err)
+			err = show_to_policies(&call);
+		for (uint32_t i = 0; i < nr_items; i++)
+			item_at(&call, i)->seq->step_failed = err != 0;
+	}
+	for (uint32_t i = 0; i < nr_items; i++)
+		item_at(&call, i)->seq->busy = false;
+	kvp_pager_leave(call.model->pager);
 	return err;
 }
 
 int kvp_seq_append(struct kvp_seq *seq, uint32_t layer, uint32_t nr_tokens,
 		   const struct kvp_tensor *keys, const struct kvp_tensor *values)
 {
-	int err = kvp_seq_enter(seq);
+	static const struct kvp_tensor absent;
+	struct kvp_append_item item =
+		KVP_INIT(kvp_append_item, .nr_tokens = nr_tokens, .seq = seq,
+			 .keys = *(keys ? keys : &absent), .values = *(values ? values : &absent));
 
-	return err ? err : kvp_seq_leave(seq, append(seq, layer, nr_tokens, keys, values));
+	return kvp_abi_require(seq, "the sequence") ? -EINVAL : kvp_append(layer, &item, 1);
 }

@@ -47,6 +47,8 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 		.log_sum_exp_pitch = layer->nr_q_heads,
 		.page_mass = table->ledger ? NULL : item->page_mass,
 		.token_mass = table->ledger ? NULL : item->token_mass,
+		.format = table->ledger ? 0 : table->format,
+		.type = table->format,
 	};
 	int err = kvp_seq_check_intact(item->seq);
 
@@ -55,10 +57,10 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 			       item->nr_queries, (uint32_t)(layer - batch->model->layers),
 			       table->nr_tokens);
 	if (!err)
-		err = kvp_abi_rows(&item->queries, batch->model->format, layer->nr_q_heads,
+		err = kvp_abi_rows(&item->queries, batch->model, layer->nr_q_heads,
 				   layer->layout.key_dim, "query", &unit.queries);
 	if (!err)
-		err = kvp_abi_rows(&item->output, batch->model->format, layer->nr_q_heads,
+		err = kvp_abi_rows(&item->output, batch->model, layer->nr_q_heads,
 				   layer->layout.value_dim, "output", &unit.output);
 	if (err)
 		return err;
@@ -66,7 +68,7 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 	if (unit.first_page < table->first_page)
 		return kvp_fail(-ERANGE, "the queries see tokens before %u, which were trimmed",
 				table->first_page * layer->layout.page_tokens);
-	unit.nr_lanes = kvp_attn_lanes(&batch->attn, &unit, batch->executor.nr_threads);
+	unit.nr_lanes = kvp_batch_lanes(batch, &unit);
 	*out = unit;
 	return 0;
 }
@@ -79,16 +81,12 @@ static int import_items(struct kvp_batch *batch)
 		int err = kvp_abi_import(&item, sizeof(item), kvp_batch_item(batch, i),
 					 "kvp_attend_item");
 
+		if (!err)
+			err = kvp_seq_check_item(item.seq, i,
+						 item.size == batch->item_bytes && !item.reserved,
+						 &batch->model);
 		if (err)
 			return err;
-		if (item.size != batch->item_bytes || item.reserved)
-			return kvp_fail(-EINVAL, "item %u: its size or reserved field is wrong", i);
-		if (!item.seq)
-			return kvp_fail(-EINVAL, "item %u: the sequence is NULL", i);
-		if (batch->model && item.seq->model != batch->model)
-			return kvp_fail(-EINVAL, "item %u: its sequence belongs to another model",
-					i);
-		batch->model = item.seq->model;
 	}
 	batch->pager = batch->model->pager;
 	return 0;
@@ -151,9 +149,10 @@ static int check_item(const struct kvp_batch *batch, uint32_t index)
 {
 	const struct kvp_attend_item *item = kvp_batch_item(batch, index);
 	struct kvp_attn_unit unit;
-	int err = item->seq->busy ? kvp_fail(-EINVAL, "its sequence is in the batch twice") :
-				    kvp_batch_unit(batch, item, &unit);
+	int err = kvp_seq_check_in_batch(item->seq, kvp_batch_item(batch, 0)->seq);
 
+	if (!err)
+		err = kvp_batch_unit(batch, item, &unit);
 	return err ? kvp_fail(err, "item %u: %s", index, kvp_error_message()) : 0;
 }
 
@@ -194,13 +193,9 @@ int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items
 
 	if (!nr_items)
 		return 0;
-	if (kvp_abi_require(items, "items"))
-		return -EINVAL;
-	if (items->size < sizeof(*items) || items->size > KVP_ABI_MAX_BYTES ||
-	    items->size % _Alignof(struct kvp_attend_item))
-		return kvp_fail(-EINVAL,
-				"kvp_attend_item.size is %u; set it to the size of the struct",
-				items->size);
+	err = kvp_abi_check_items(items, sizeof(*items), "kvp_attend_item");
+	if (err)
+		return err;
 	batch.item_bytes = items->size;
 	err = import_items(&batch);
 	if (!err)

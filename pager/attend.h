@@ -21,6 +21,18 @@ static inline struct kvp_attend_item *kvp_batch_item(const struct kvp_batch *bat
 	return (struct kvp_attend_item *)(void *)(batch->items + index * batch->item_bytes);
 }
 
+static inline uint32_t kvp_batch_lanes(const struct kvp_batch *batch,
+				       const struct kvp_attn_unit *unit)
+{
+	return batch->pager->backend->ops->lanes(&batch->attn, unit, batch->executor.nr_threads);
+}
+
+static inline size_t kvp_batch_state_bytes(const struct kvp_batch *batch,
+					   const struct kvp_attn_unit *unit)
+{
+	return batch->pager->backend->ops->state_bytes(&batch->attn, unit);
+}
+
 /* The unit for all queries of an item and its first KV head, or what is wrong with the item. */
 int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *item,
 		   struct kvp_attn_unit *out);

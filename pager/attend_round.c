@@ -5,12 +5,14 @@
  * scratch holds, scans their pages once, and writes their outputs. A unit that
  * is too large by itself is cut by queries, and its pages are scanned again.
  */
+#include <stdlib.h>
 #include <string.h>
 
 #include "pager/attend.h"
 #include "pager/budget.h"
 #include "pager/policy/observe.h"
 #include "pager/scan.h"
+#include "pager/scratch.h"
 
 /* Far enough to keep the disk busy while the engine runs the rest of a layer. */
 #define LAYERS_AHEAD 4
@@ -20,7 +22,9 @@ struct round {
 	const struct kvp_batch *batch;
 	struct kvp_attn_unit units[KVP_SCAN_MAX_RANGES];
 	uint32_t item_of[KVP_SCAN_MAX_RANGES];
+	struct kvp_refresh refreshes[KVP_SCAN_MAX_RANGES]; /* of the wave's runs */
 	uint64_t state_bytes;
+	bool writes_host; /* so the call waits for its work */
 
 	/* What the next round starts with. */
 	uint32_t item;
@@ -72,7 +76,7 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 
 	if (table->ledger) {
 		kvp_unit_set_pages(attn, table, unit);
-		unit->nr_lanes = kvp_attn_lanes(attn, unit, round->batch->executor.nr_threads);
+		unit->nr_lanes = kvp_batch_lanes(round->batch, unit);
 	}
 
 	unit->queries = kvp_rows_at(unit->queries, round->query, (int64_t)q_head);
@@ -98,16 +102,18 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 /* Cuts the unit's queries down to @limit_bytes of state, or to one. */
 static void cut(const struct round *round, struct kvp_attn_unit *unit, uint64_t limit_bytes)
 {
-	const struct kvp_attn *attn = &round->batch->attn;
-	uint64_t nr_parts = kvp_div_up(kvp_attn_state_bytes(attn, unit), limit_bytes);
+	uint64_t nr_parts = kvp_div_up(kvp_batch_state_bytes(round->batch, unit), limit_bytes);
 
 	if (nr_parts <= 1)
 		return;
 	/* Even parts: every part costs a scan, however few queries it has. */
 	unit->nr_queries = kvp_div_up(unit->nr_queries, nr_parts);
 	fit_pages(round, unit);
-	if (unit->nr_queries > 1 && kvp_attn_state_bytes(attn, unit) > limit_bytes) {
-		unit->nr_queries--;
+	/* Some state does not shrink with the queries. */
+	for (uint32_t step = 1;
+	     unit->nr_queries > 1 && kvp_batch_state_bytes(round->batch, unit) > limit_bytes;
+	     step *= 2) {
+		unit->nr_queries -= kvp_min(step, unit->nr_queries / 2);
 		fit_pages(round, unit);
 	}
 }
@@ -129,8 +135,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 		if (!scan->nr_ranges)
 			cut(round, &unit, limit_bytes);
 		else if (scan->nr_ranges == KVP_SCAN_MAX_RANGES ||
-			 round->state_bytes + kvp_attn_state_bytes(&batch->attn, &unit) >
-				 limit_bytes)
+			 round->state_bytes + kvp_batch_state_bytes(batch, &unit) > limit_bytes)
 			return false;
 		round->units[scan->nr_ranges] = unit;
 		round->item_of[scan->nr_ranges] = round->item;
@@ -139,7 +144,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 			unit.first_page,
 			unit.end_page,
 		};
-		round->state_bytes += kvp_attn_state_bytes(&batch->attn, &unit);
+		round->state_bytes += kvp_batch_state_bytes(batch, &unit);
 		round->query += unit.nr_queries;
 		if (round->query < item->nr_queries)
 			return false;
@@ -211,6 +216,14 @@ static struct kvp_attn_piece piece_of(const struct round *round, const struct kv
 	return piece;
 }
 
+static void plan_refresh(struct kvp_scan *scan, const struct kvp_run *run, uint32_t nth)
+{
+	struct kvp_table *table = scan->ranges[run->range].table;
+
+	container_of(scan, struct round, scan)->refreshes[nth] = kvp_mirror_refresh(
+		table->mirror, table->nr_pages, run->first_page, run->first_page + run->nr_pages);
+}
+
 static int accumulate(struct kvp_scan *scan, const struct kvp_run *runs, uint32_t nr_runs)
 {
 	const struct round *round = container_of(scan, struct round, scan);
@@ -220,7 +233,8 @@ static int accumulate(struct kvp_scan *scan, const struct kvp_run *runs, uint32_
 	for (uint32_t i = 0; i < nr_runs; i++)
 		pieces[i] = piece_of(round, &runs[i]);
 	return backend->ops->accumulate(backend, &scan->order, &round->batch->attn,
-					&round->batch->executor, pieces, nr_runs);
+					&round->batch->executor, pieces,
+					scan->prepare ? round->refreshes : NULL, nr_runs);
 }
 
 static void fail_unit(const struct round *round, uint32_t unit, int err)
@@ -257,10 +271,13 @@ static int finish(struct round *round)
 	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
 				   &round->batch->executor, round->units, nr_units);
 	pthread_mutex_lock(&scan->pager->lock);
-	err = kvp_scan_complete(scan, err);
+	if (nr_watched || round->writes_host)
+		err = kvp_scan_complete(scan, err);
 	if (!err && nr_watched) {
 		pthread_mutex_unlock(&scan->pager->lock);
 		kvp_batch_report(round->batch, watched, nr_watched);
+		for (uint32_t i = 0; i < nr_watched; i++)
+			free(watched[i].unit->weights);
 		pthread_mutex_lock(&scan->pager->lock);
 	}
 	return err;
@@ -271,37 +288,58 @@ static int run_round(struct round *round)
 	struct kvp_pager *pager = round->batch->pager;
 	struct kvp_scratch scratch;
 	int scan_err = 0;
-	int err = kvp_scratch_get(pager, round->state_bytes, &scratch);
+	int err = kvp_state_get(pager, &round->scan.order, round->state_bytes, &scratch);
 
 	if (!err) {
 		char *state = scratch.data;
 
 		for (uint32_t i = 0; i < round->scan.nr_ranges; i++) {
 			round->units[i].state = (float *)(void *)state;
-			state += kvp_attn_state_bytes(&round->batch->attn, &round->units[i]);
+			if (!pager->backend->host_memory && round->units[i].keeps_weights)
+				round->units[i].weights =
+					calloc(4, (size_t)round->units[i].nr_queries *
+							  round->batch->attn.group *
+							  round->units[i].end_page *
+							  round->batch->model->page_tokens);
+			state += kvp_batch_state_bytes(round->batch, &round->units[i]);
 		}
 		scan_err = kvp_scan_run(&round->scan);
 		err = finish(round);
-		kvp_scratch_put(pager, &scratch);
+		kvp_state_put(pager, &round->scan.order, &scratch);
 	}
 	for (uint32_t i = 0; err && i < round->scan.nr_ranges; i++)
 		fail_unit(round, i, err);
 	return err ? err : scan_err;
 }
 
-/* Units add to the masses. Called without the lock, as they can be large. */
-static void clear_masses(const struct kvp_batch *batch)
+static int clear_mass(struct round *round, const struct kvp_attend_item *item, float *mass,
+		      uint32_t nr_columns)
 {
+	struct kvp_backend *backend = round->batch->pager->backend;
+	struct kvp_copy zeros = { mass, NULL,
+				  sizeof(float) * round->batch->layer->nr_kv_heads * nr_columns };
+
+	if (mass && item->output.memory)
+		return backend->ops->copy(backend, &round->scan.order, &zeros, 1);
+	if (mass)
+		memset(mass, 0, zeros.len_bytes);
+	return 0;
+}
+
+/* Units add to the masses. Called without the lock, as they can be large. */
+static void clear_masses(struct round *round, struct kvp_first_error *failure)
+{
+	const struct kvp_batch *batch = round->batch;
+
 	for (uint32_t i = 0; i < batch->nr_items; i++) {
-		const struct kvp_attend_item *item = kvp_batch_item(batch, i);
-		size_t row_bytes = batch->layer->nr_kv_heads * sizeof(float);
+		struct kvp_attend_item *item = kvp_batch_item(batch, i);
 		uint32_t nr_tokens = nr_tokens_of(batch, item);
 
-		if (item->page_mass)
-			memset(item->page_mass, 0,
-			       row_bytes * kvp_div_up(nr_tokens, batch->model->page_tokens));
-		if (item->token_mass)
-			memset(item->token_mass, 0, row_bytes * nr_tokens);
+		item->status = clear_mass(round, item, item->page_mass,
+					  kvp_div_up(nr_tokens, batch->model->page_tokens));
+		if (!item->status)
+			item->status = clear_mass(round, item, item->token_mass, nr_tokens);
+		kvp_first_error_note(failure, item->status);
 	}
 }
 
@@ -317,19 +355,37 @@ static void close_windows(const struct kvp_batch *batch)
 	}
 }
 
+static void start(struct round *round, const struct kvp_batch *batch)
+{
+	bool on_device = false;
+
+	round->batch = batch;
+	round->item = round->head = round->query = 0;
+	round->writes_host = false;
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		const struct kvp_attend_item *item = kvp_batch_item(batch, i);
+
+		on_device |= item->queries.memory || item->output.memory;
+		round->writes_host |= !item->output.memory;
+	}
+	round->scan = (struct kvp_scan){
+		.pager = batch->pager,
+		.order = kvp_seq_order(kvp_batch_item(batch, 0)->seq, on_device),
+		.prepare = batch->pager->backend->host_memory ? NULL : plan_refresh,
+		.visit = accumulate,
+		.predict = predict,
+	};
+}
+
 int kvp_batch_run(const struct kvp_batch *batch)
 {
 	struct kvp_first_error failure = { 0 };
 	struct round round;
 
+	start(&round, batch);
 	pthread_mutex_unlock(&batch->pager->lock);
-	clear_masses(batch);
+	clear_masses(&round, &failure);
 	pthread_mutex_lock(&batch->pager->lock);
-
-	round.scan =
-		(struct kvp_scan){ .pager = batch->pager, .visit = accumulate, .predict = predict };
-	round.batch = batch;
-	round.item = round.head = round.query = 0;
 	for (plan_round(&round); round.scan.nr_ranges; plan_round(&round))
 		kvp_first_error_note(&failure, run_round(&round));
 	close_windows(batch);

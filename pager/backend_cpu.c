@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "kernels/kernel.h"
 #include "pager/backend.h"
 
 #define HUGE_PAGE_BYTES (2 * MIB)
@@ -49,11 +50,16 @@ static void cpu_free(struct kvp_backend *backend, void *base, size_t len_bytes, 
 	munmap(base, len_bytes);
 }
 
-static int cpu_copy(struct kvp_backend *backend, struct kvp_order *order, enum kvp_copy direction,
-		    void *to, const void *from, size_t len_bytes)
+static int cpu_copy(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_copy *copies, uint32_t nr_copies)
 {
-	(void)backend, (void)order, (void)direction;
-	memcpy(to, from, len_bytes);
+	(void)backend, (void)order;
+	for (const struct kvp_copy *copy = copies; copy < copies + nr_copies; copy++) {
+		if (copy->from)
+			memcpy(copy->to, copy->from, copy->len_bytes);
+		else
+			memset(copy->to, 0, copy->len_bytes);
+	}
 	return 0;
 }
 
@@ -77,18 +83,22 @@ static int cpu_load(struct kvp_backend *backend, struct kvp_order *order,
 }
 
 static int cpu_move(struct kvp_backend *backend, struct kvp_order *order,
-		    const struct kvp_layout *layout, const struct kvp_move *move)
+		    const struct kvp_layout *layout, const struct kvp_move *moves,
+		    uint32_t nr_moves)
 {
 	(void)order;
-	kvp_page_move(container_of(backend, struct cpu_backend, backend)->kernel, layout, move);
+	for (uint32_t i = 0; i < nr_moves; i++)
+		kvp_page_move(container_of(backend, struct cpu_backend, backend)->kernel, layout,
+			      &moves[i]);
 	return 0;
 }
 
 static int cpu_accumulate(struct kvp_backend *backend, struct kvp_order *order,
 			  const struct kvp_attn *attn, const struct kvp_executor *executor,
-			  const struct kvp_attn_piece *pieces, uint32_t nr_pieces)
+			  const struct kvp_attn_piece *pieces, const struct kvp_refresh *refreshes,
+			  uint32_t nr_pieces)
 {
-	(void)order;
+	(void)order, (void)refreshes;
 	kvp_attn_accumulate(attn, container_of(backend, struct cpu_backend, backend)->kernel,
 			    executor, pieces, nr_pieces);
 	return 0;
@@ -121,6 +131,8 @@ static const struct kvp_backend_ops cpu_ops = {
 	.store = cpu_store,
 	.load = cpu_load,
 	.move = cpu_move,
+	.lanes = kvp_attn_lanes,
+	.state_bytes = kvp_attn_state_bytes,
 	.accumulate = cpu_accumulate,
 	.finish = cpu_finish,
 	.wait = cpu_wait,

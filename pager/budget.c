@@ -95,6 +95,8 @@ void kvp_budget_plan(struct kvp_pager *pager)
 	if (pager->nr_lossy)
 		plan.reserve_bytes = kvp_min(pager->budget_bytes / 32, MAX_RESERVE_BYTES) +
 				     (uint64_t)MIN_RESERVE_FRAMES * plan.largest_frame_bytes;
+	if (!pager->backend->host_memory)
+		plan.dma_bytes = 4 * plan.scratch_bytes;
 	if (pager->swap)
 		plan_swap(pager, &plan);
 	pager->plan = plan;
@@ -152,7 +154,7 @@ uint64_t kvp_watermark_stop(const struct kvp_pager *pager)
 	return watermark(pager, 2);
 }
 
-static int system_refused(uint64_t len_bytes)
+int kvp_system_refused(uint64_t len_bytes)
 {
 	return kvp_fail(-ENOMEM, "the system refused %s, though the RAM budget allows it",
 			kvp_size_format(len_bytes).text);
@@ -169,7 +171,7 @@ int kvp_metadata_resize(struct kvp_pager *pager, void *block, uint64_t old_bytes
 	if (new_bytes) {
 		resized = realloc(old, new_bytes);
 		if (!resized && new_bytes > old_bytes)
-			return system_refused(new_bytes);
+			return kvp_system_refused(new_bytes);
 		if (!resized)
 			resized = old;
 	} else {
@@ -186,7 +188,7 @@ void *kvp_metadata_alloc(struct kvp_pager *pager, uint64_t len_bytes)
 	void *block = calloc(1, len_bytes);
 
 	if (!block) {
-		system_refused(len_bytes);
+		kvp_system_refused(len_bytes);
 		return NULL;
 	}
 	pager->metadata_bytes += kvp_metadata_cost(len_bytes);
@@ -198,47 +200,4 @@ void kvp_metadata_free(struct kvp_pager *pager, void *block, uint64_t len_bytes)
 {
 	free(block);
 	pager->metadata_bytes -= kvp_metadata_cost(len_bytes);
-}
-
-/* Takes as much as the allowance has, and admits the rest. */
-static int charge_scratch(struct kvp_pager *pager, struct kvp_scratch *scratch)
-{
-	struct kvp_demand demand = { .from_reserve = true, .holds_scratch = true };
-	uint64_t allowed_bytes;
-	int err;
-
-	for (;; kvp_pager_sleep(pager)) {
-		allowed_bytes = kvp_min(scratch->len_bytes, pager->plan.scratch_bytes);
-		if (pager->scratch_bytes + allowed_bytes <= pager->plan.scratch_bytes)
-			break;
-	}
-	pager->scratch_bytes += allowed_bytes;
-	demand.metadata_bytes = scratch->excess_bytes = scratch->len_bytes - allowed_bytes;
-	err = scratch->excess_bytes ? kvp_budget_admit(pager, &demand) : 0;
-	pager->metadata_bytes += scratch->excess_bytes;
-	return err;
-}
-
-int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out)
-{
-	struct kvp_scratch scratch = { .len_bytes = len_bytes };
-	int err = charge_scratch(pager, &scratch);
-
-	if (!err)
-		scratch.data = aligned_alloc(64, len_bytes);
-	if (!scratch.data) {
-		kvp_scratch_put(pager, &scratch);
-		return err ? err : system_refused(len_bytes);
-	}
-	kvp_budget_note_peak(pager);
-	*out = scratch;
-	return 0;
-}
-
-void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
-{
-	free(scratch->data);
-	pager->scratch_bytes -= scratch->len_bytes - scratch->excess_bytes;
-	pager->metadata_bytes -= scratch->excess_bytes;
-	pthread_cond_broadcast(&pager->progress);
 }

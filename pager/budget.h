@@ -74,14 +74,7 @@ static inline uint32_t kvp_array_capacity(uint32_t capacity, uint32_t needed)
 	return needed ? needed + needed / 8 + 1 : 0;
 }
 
-/* Scratch for one round of attention, 64-byte aligned. Getting it may sleep. */
-struct kvp_scratch {
-	void *data;
-	uint64_t len_bytes;
-	uint64_t excess_bytes; /* beyond the allowance, and counted as metadata */
-};
-
-int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);
-void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch);
+/* Reports that the system has no @len_bytes to give. Needs no lock. */
+int kvp_system_refused(uint64_t len_bytes);
 
 #endif

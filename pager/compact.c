@@ -95,11 +95,10 @@ static struct kvp_arena *choose_victim(struct kvp_pager *pager, struct kvp_class
 static int move_frame(struct kvp_pager *pager, struct kvp_frame *from)
 {
 	/* Tables that map the frame may have work queued on it, and we do not know which. */
-	struct kvp_order order = { KVP_QUEUE_TRANSFER, KVP_FENCE_ALL };
+	struct kvp_order order = { KVP_QUEUE_TRANSFER, .fence = KVP_FENCE_ALL };
 	struct kvp_frame *to = kvp_frame_take(&pager->pool, from->arena->class, from->arena);
-	int err = pager->backend->ops->copy(pager->backend, &order, KVP_COPY_FRAME_TO_FRAME,
-					    kvp_frame_data(to), kvp_frame_data(from),
-					    kvp_frame_bytes(from));
+	struct kvp_copy copy = { kvp_frame_data(to), kvp_frame_data(from), kvp_frame_bytes(from) };
+	int err = pager->backend->ops->copy(pager->backend, &order, &copy, 1);
 
 	if (err) {
 		kvp_frame_free(&pager->pool, to);

@@ -65,7 +65,7 @@ static int move_tokens(struct kvp_scan *scan, const struct kvp_run *runs, uint32
 		table->ledger->extras[index].scales,
 		table->refs[index].format,
 	};
-	return backend->ops->move(backend, &scan->order, &table->ledger->layer->layout, move);
+	return backend->ops->move(backend, &scan->order, &table->ledger->layer->layout, move, 1);
 }
 
 /* A page at a time, so that one free frame is enough however the picks are scattered. */
@@ -107,8 +107,8 @@ int kvp_gather(struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks
 
 static struct kvp_rows rows_from(float *rows, uint32_t first, uint32_t dim)
 {
-	return (struct kvp_rows){ rows ? rows + (size_t)first * dim : NULL, dim, 0,
-				  KVP_FORMAT_F32 };
+	return (struct kvp_rows){ rows ? rows + (size_t)first * dim : NULL, dim, 0, KVP_FORMAT_F32,
+				  false };
 }
 
 int kvp_gather_rows(struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks, void *page,

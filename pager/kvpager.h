@@ -15,9 +15,10 @@
  * the cause. These have the same meaning everywhere:
  *	-EINVAL	a bad argument, or a call out of order
  *	-E2BIG	a struct from a newer header uses a field that this library lacks
- *	-ENOMEM	the RAM budget is exhausted
+ *	-ENOMEM	a budget is exhausted, or the system or the device refused memory
  *	-ENOSPC	the disk tier is full or takes no more writes
- *	-EIO	a swapped page could not be read back intact
+ *	-EIO	a swapped page could not be read back intact, or the device failed
+ *	-ENODEV	the device, its driver or its plug-in is missing
  *	-EBUSY	a mapping or another live object is in the way
  *	-ECHILD	the pager was opened by a parent process, before fork()
  *
@@ -122,6 +123,14 @@ struct kvp_config {
 	 */
 	void (*log)(void *context, enum kvp_log_level level, const char *message);
 	void *log_context;
+	/*
+	 * "cuda" or "cuda:N": pages are kept and attended to on that GPU. What it has
+	 * no room for goes to RAM, and then to disk. NULL: "cuda" if @device_bytes is
+	 * set, and otherwise the CPU.
+	 */
+	const char *device;
+	/* Frames, tables and scratch on the device. 0: half of what it has free. */
+	uint64_t device_bytes;
 };
 
 /* @config may be NULL for all defaults. */
@@ -136,13 +145,17 @@ KVP_API void kvp_pager_close(struct kvp_pager *pager);
  */
 KVP_API KVP_MUST_CHECK int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes);
 
+/* The same for the device's budget. */
+KVP_API KVP_MUST_CHECK int kvp_pager_set_device_budget(struct kvp_pager *pager,
+						       uint64_t device_bytes);
+
 struct kvp_stats {
 	uint32_t size;
 	uint32_t direct_io; /* 1 if swap bypasses the page cache */
 	const char *io_engine; /* "io_uring", "threads", or "none" without a disk; static */
-	const char *kernel; /* "scalar" or "avx2"; static */
+	const char *kernel; /* "scalar", "avx2" or "cuda"; static */
 
-	uint64_t budget_bytes;
+	uint64_t budget_bytes; /* of RAM, as are the next four */
 	uint64_t resident_bytes; /* everything charged to the budget */
 	uint64_t resident_peak_bytes;
 	uint64_t frame_bytes; /* the part of it that holds pages */
@@ -178,6 +191,16 @@ struct kvp_stats {
 	uint64_t pages_promoted; /* left more precise than asked: their error was too large */
 	uint64_t compressions_failed; /* for want of room or by a damaged page; tried again later */
 	uint64_t compress_ns; /* spent choosing, quantizing and repacking */
+
+	/* All 0 without a device. */
+	uint64_t device_budget_bytes;
+	uint64_t device_bytes; /* everything charged to that budget */
+	uint64_t device_peak_bytes;
+	uint64_t host_tier_bytes; /* pages that have a copy in RAM */
+	uint64_t pages_offloaded; /* copied from the device to RAM */
+	uint64_t pages_onloaded; /* copied to the device, from RAM or by way of it */
+	uint64_t host_syncs; /* times that a call waited for the device, other than for a fault */
+	uint64_t table_upload_bytes; /* entries and scales that were sent to the device */
 };
 
 /* Set @stats->size first. */
@@ -329,12 +352,21 @@ KVP_API KVP_MUST_CHECK int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **ou
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens);
 
+/*
+ * Has the sequence's device tensors read and written in the order of @stream, a
+ * cudaStream_t, as a kernel of the caller's would. NULL, at first, is the legacy
+ * default stream. Calls with such tensors do not wait for their work, so a fault in
+ * it may be reported by a later call. Forks inherit the stream, and those of a batch
+ * must have the same. It need only exist during the calls that use it.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_set_stream(struct kvp_seq *seq, void *stream);
+
 struct kvp_seq_stats {
 	uint32_t size;
 	uint32_t nr_tokens; /* committed */
 	uint64_t logical_bytes; /* dense KV of those tokens */
 	uint64_t page_bytes; /* its pages in any tier, shared ones included */
-	uint64_t resident_bytes; /* the part of them that it keeps in RAM */
+	uint64_t resident_bytes; /* the part of them that it keeps in RAM, or on the device */
 	uint64_t metadata_bytes; /* its tables, descriptors, token ids, scores and scales */
 	/* What ratio= bounds: the RAM of its pages, their frames' bookkeeping and its metadata. */
 	uint64_t footprint_bytes;
@@ -365,6 +397,11 @@ KVP_API void kvp_seq_unpin(struct kvp_seq *seq);
 
 /* ---- Steps ---- */
 
+enum kvp_memory {
+	KVP_MEMORY_HOST = 0, /* a pager on a device copies it, and waits before writing to it */
+	KVP_MEMORY_DEVICE = 1, /* the pager's own; see kvp_seq_set_stream() */
+};
+
 /*
  * A view of [token][head][dim] whose last axis is contiguous. Strides count
  * elements; if both are 0 the tensor is dense in that order. Values of another
@@ -376,7 +413,7 @@ struct kvp_tensor {
 	int64_t token_stride;
 	int64_t head_stride;
 	uint32_t dtype; /* enum kvp_dtype */
-	uint32_t reserved;
+	uint32_t memory; /* enum kvp_memory */
 };
 
 #define KVP_TOKEN_UNKNOWN (-1)
@@ -399,6 +436,23 @@ KVP_API KVP_MUST_CHECK int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_token
 KVP_API KVP_MUST_CHECK int kvp_seq_append(struct kvp_seq *seq, uint32_t layer, uint32_t nr_tokens,
 					  const struct kvp_tensor *keys,
 					  const struct kvp_tensor *values);
+
+/* One sequence's part of a batch. */
+struct kvp_append_item {
+	uint32_t size;
+	uint32_t nr_tokens;
+	struct kvp_seq *seq;
+	struct kvp_tensor keys;
+	struct kvp_tensor values;
+};
+
+/*
+ * kvp_seq_append() for distinct sequences of one model, which a device does in fewer
+ * launches. After -EINVAL and -EBUSY nothing has changed; after any other error
+ * all their steps can only be aborted.
+ */
+KVP_API KVP_MUST_CHECK int kvp_append(uint32_t layer, const struct kvp_append_item *items,
+				      uint32_t nr_items);
 
 /*
  * -EINVAL, with the step still open, unless every layer has all its tokens.
@@ -442,6 +496,7 @@ KVP_API KVP_MUST_CHECK int kvp_seq_read(struct kvp_seq *seq, uint32_t layer, uin
 enum kvp_tier {
 	KVP_TIER_RAM = 1,
 	KVP_TIER_DISK = 2,
+	KVP_TIER_DEVICE = 3,
 };
 
 /* This struct never grows. */
@@ -495,7 +550,11 @@ struct kvp_attend_call {
 	uint32_t reserved;
 };
 
-/* One sequence's part of a batch. Its queries are the layer's last @nr_queries tokens. */
+/*
+ * One sequence's part of a batch. Its queries are the layer's last @nr_queries
+ * tokens. The optional outputs are in the same memory as @output; first_visible,
+ * like the call's sink_logits, is always in the host's.
+ */
 struct kvp_attend_item {
 	uint32_t size;
 	uint32_t nr_queries;
@@ -523,7 +582,8 @@ struct kvp_attend_item {
 /*
  * Causal attention for one layer of distinct sequences of one model, inside or
  * outside a step, wherever their pages are. The result's bits depend neither
- * on where pages are nor on the rest of the batch.
+ * on where pages are nor on the rest of the batch, except that on a GPU those of
+ * a prefill may depend on the budget.
  *
  * Returns the first error. A damaged page fails only the items that read it:
  * each item whose status is 0 has its outputs, and no other's may be used.
@@ -535,7 +595,7 @@ KVP_API KVP_MUST_CHECK int kvp_attend(const struct kvp_attend_call *call,
 /* ---- Block tables for an engine's own kernel ---- */
 
 /*
- * A page in memory, in the type that @format names (enum kvp_dtype):
+ * A page in RAM, or on the device if there is one, in the type that @format names (enum kvp_dtype):
  *	keys	[page_tokens / 16][key_dim][16]		at data
  *	values	[page_tokens][value_pitch]		at data + value_offset_bytes
  * Only the first @nr_tokens slots count. This struct never grows.

@@ -19,8 +19,11 @@ struct kvp_scales *kvp_scales_create(struct kvp_pager *pager, uint32_t len_bytes
 
 void kvp_scales_put(struct kvp_pager *pager, struct kvp_scales *scales)
 {
-	if (scales && !--scales->refs)
-		kvp_metadata_free(pager, scales, scales->len_bytes);
+	if (!scales || --scales->refs)
+		return;
+	if (scales->copy)
+		pager->backend->ops->forget(pager->backend, scales->copy);
+	kvp_metadata_free(pager, scales, scales->len_bytes);
 }
 
 void kvp_ledger_clear(struct kvp_table *table, uint32_t index)
@@ -95,6 +98,7 @@ void kvp_ledger_truncate(struct kvp_table *table, uint32_t nr_tokens)
 			else
 				ledger->nr_tokens--;
 			positions[*count - 1] = KVP_NO_TOKEN;
+			kvp_entry_touch(table, i);
 		}
 	}
 	ledger->observed_end = kvp_min(ledger->observed_end, nr_tokens);

@@ -99,10 +99,20 @@ static inline void *kvp_ledger_state(const struct kvp_ledger *ledger, uint32_t s
 	return (uint32_t *)ledger->state + (size_t)slot * ledger->nr_words;
 }
 
+/* For T5: the positions or shifts of the entries [@first, @end) have changed. */
+static inline void kvp_ledger_touch(const struct kvp_table *table, uint32_t first, uint32_t end)
+{
+	if (table->mirror)
+		kvp_spans_add(&table->mirror->slots, first, end);
+}
+
 static inline void kvp_ledger_punch(struct kvp_table *table, uint32_t slot)
 {
+	uint32_t index = slot / kvp_page_tokens(table);
+
+	kvp_ledger_touch(table, index, index + 1);
 	table->ledger->positions[slot] |= KVP_HOLE;
-	table->ledger->extras[slot / kvp_page_tokens(table)].nr_holes++;
+	table->ledger->extras[index].nr_holes++;
 	table->ledger->nr_tokens--;
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/kernel.h"
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/gather.h"

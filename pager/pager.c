@@ -10,6 +10,7 @@
 #include "pager/background.h"
 #include "pager/budget.h"
 #include "pager/host.h"
+#include "pager/plugin.h"
 #include "pager/policy/registry.h"
 #include "pager/seq.h"
 #include "pager/transfer.h"
@@ -67,6 +68,8 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 	pager->nr_threads =
 		config->nr_threads ? config->nr_threads : kvp_min(kvp_host_cpus(), KVP_MAX_THREADS);
 	pager->budget_bytes = config->ram_bytes ? config->ram_bytes : kvp_host_memory_bytes() / 2;
+	if (config->device_bytes)
+		pager->budget_bytes = config->device_bytes;
 	pager->pid = getpid();
 	pager->log = config->log;
 	pager->log_context = config->log_context;
@@ -161,6 +164,24 @@ int kvp_pager_open_on(struct kvp_backend *backend, const struct kvp_config *conf
 	return err;
 }
 
+static int open_backend(const struct kvp_config *config, struct kvp_backend **out)
+{
+	const struct kvp_plugin *plugin;
+	uint32_t device;
+	int err;
+
+	if (!config->device && !config->device_bytes)
+		return kvp_backend_open_cpu(config->kernel, out);
+	if (config->kernel && strcmp(config->kernel, "auto") != 0 &&
+	    strcmp(config->kernel, "cuda") != 0)
+		return kvp_fail(
+			-EINVAL,
+			"the kernel \"%.64s\" does not run on a device; choose auto or cuda",
+			config->kernel);
+	err = kvp_plugin_find(config->device ? config->device : "cuda", &plugin, &device);
+	return err ? err : plugin->open(device, kvp_error_set, out);
+}
+
 int kvp_pager_open(const struct kvp_config *given, struct kvp_pager **out)
 {
 	struct kvp_config config = { 0 };
@@ -170,7 +191,7 @@ int kvp_pager_open(const struct kvp_config *given, struct kvp_pager **out)
 	if (!err && given)
 		err = kvp_abi_import(&config, sizeof(config), given, "kvp_config");
 	if (!err)
-		err = kvp_backend_open_cpu(config.kernel, &backend);
+		err = open_backend(&config, &backend);
 	return err ? err : kvp_pager_open_on(backend, &config, out);
 }
 
@@ -215,5 +236,12 @@ int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
 	stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
 	stats.pinned_bytes = pager->pinned_bytes;
 	pthread_mutex_unlock(&pager->lock);
+	if (!pager->backend->host_memory) {
+		struct kvp_backend_counters counters;
+
+		pager->backend->ops->count(pager->backend, &counters);
+		stats.host_syncs = counters.host_syncs;
+		stats.table_upload_bytes = counters.table_upload_bytes;
+	}
 	return kvp_abi_export(out, &stats, sizeof(stats), "kvp_stats");
 }

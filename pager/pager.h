@@ -31,6 +31,7 @@ struct kvp_plan {
 	uint64_t headroom_bytes; /* no arena takes it: metadata grows here while mappings hold them
 				    all */
 	uint64_t reserve_bytes; /* lets lossy pages be rewritten before the old ones are freed */
+	uint64_t dma_bytes; /* of RAM, for what policies exchange with a device */
 	uint32_t smallest_frame_bytes;
 	uint32_t largest_frame_bytes;
 	uint32_t cluster_bytes; /* the most that one request moves */
@@ -66,6 +67,8 @@ struct kvp_pager {
 	uint64_t metadata_bytes;
 	uint64_t scratch_bytes;
 	uint64_t transfer_bytes;
+
+	uint64_t dma_bytes; /* in use of plan.dma_bytes */
 
 	/* Sums of frame sizes. */
 	uint64_t committed_bytes; /* all pages, in any tier or only reserved */

@@ -75,7 +75,10 @@ int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct
 		      const struct kvp_reading *reading)
 {
 	struct reader reader = {
-		.scan = { .pager = tables->seq->pager, .visit = load_runs },
+		.scan = { .pager = tables->seq->pager,
+			  .order = kvp_seq_order(tables->seq, reading->keys.on_device ||
+								      reading->values.on_device),
+			  .visit = load_runs },
 		.layout = layout,
 		.first_table = tables,
 		.first_token = reading->first,
@@ -86,7 +89,10 @@ int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct
 	int err = kvp_scan_tables(&reader.scan, tables, nr_tables, reader.first_token,
 				  reader.end_token);
 
-	return kvp_scan_complete(&reader.scan, err);
+	bool to_host = (reader.keys.data && !reader.keys.on_device) ||
+		       (reader.values.data && !reader.values.on_device);
+
+	return to_host ? kvp_scan_complete(&reader.scan, err) : err;
 }
 
 static int read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
@@ -99,11 +105,11 @@ static int read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32
 			     tables->nr_tokens);
 
 	if (!err && keys)
-		err = kvp_abi_rows(keys, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.key_dim, "key", &reading.keys);
+		err = kvp_abi_rows(keys, seq->model, layer->nr_kv_heads, layer->layout.key_dim,
+				   "key", &reading.keys);
 	if (!err && values)
-		err = kvp_abi_rows(values, seq->model->format, layer->nr_kv_heads,
-				   layer->layout.value_dim, "value", &reading.values);
+		err = kvp_abi_rows(values, seq->model, layer->nr_kv_heads, layer->layout.value_dim,
+				   "value", &reading.values);
 	if (err || !nr_tokens)
 		return err;
 	if (seq->policy)

@@ -1,10 +1,10 @@
 /* read_kept.c - read back what a lossy policy has kept. */
 #include "base/order.h"
 #include "pager/abi.h"
-#include "pager/budget.h"
 #include "pager/gather.h"
 #include "pager/policy/policy.h"
 #include "pager/read.h"
+#include "pager/scratch.h"
 
 /* One table's tokens by rising position. While it is open, the lock is dropped. */
 struct listing {
@@ -136,8 +136,8 @@ static int read_exact_head(struct kvp_table *table, const struct kvp_layout *lay
 	const struct kvp_reading reading = {
 		.first = table->first_page * layout->page_tokens,
 		.nr_tokens = kvp_table_kept_tokens(table),
-		.keys = { keys, layout->key_dim, 0, KVP_FORMAT_F32 },
-		.values = { values, layout->value_dim, 0, KVP_FORMAT_F32 },
+		.keys = { keys, layout->key_dim, 0, KVP_FORMAT_F32, false },
+		.values = { values, layout->value_dim, 0, KVP_FORMAT_F32, false },
 	};
 
 	for (uint32_t i = 0; tokens && i < reading.nr_tokens; i++)

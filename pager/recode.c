@@ -233,9 +233,11 @@ static int install(struct kvp_recoder *recoder, const struct kvp_new_page *page,
 	kvp_entry_set(table, index, KVP_ENTRY_MAPPED);
 	order->fence = table->fence;
 	err = pager->backend->ops->copy(
-		pager->backend, order, KVP_COPY_HOST_TO_FRAME,
-		kvp_frame_data(table->pages[index]->frame), recoder->staging.page,
-		kvp_coded_page_bytes(&table->ledger->layer->layout, page->format));
+		pager->backend, order,
+		&(struct kvp_copy){
+			kvp_frame_data(table->pages[index]->frame), recoder->staging.page,
+			kvp_coded_page_bytes(&table->ledger->layer->layout, page->format) },
+		1);
 	if (err) {
 		kvp_table_vacate(table, index);
 		return err;
@@ -256,7 +258,7 @@ static int install(struct kvp_recoder *recoder, const struct kvp_new_page *page,
 int kvp_recode(struct kvp_recoder *recoder, const struct kvp_new_page *wanted)
 {
 	struct kvp_pager *pager = recoder->table->seq->pager;
-	struct kvp_order order = { KVP_QUEUE_COMPUTE, 0 };
+	struct kvp_order order = { .queue = KVP_QUEUE_COMPUTE };
 	struct kvp_new_page page = *wanted;
 	struct kvp_scales *made = NULL;
 	int err = 0, wait_err;

@@ -210,6 +210,8 @@ static void visit_wave(struct walk *walk, const struct kvp_run *runs, uint32_t n
 
 		kvp_table_claim(table);
 		scan->order.fence = kvp_max(scan->order.fence, table->fence);
+		if (scan->prepare)
+			scan->prepare(scan, &runs[i], i);
 	}
 	if (scan->visit) {
 		pager->nr_holders++;
@@ -227,6 +229,8 @@ static void visit_wave(struct walk *walk, const struct kvp_run *runs, uint32_t n
 		     page++)
 			if (kvp_entry_state(table, page) != KVP_ENTRY_MAPPED)
 				retire(walk, table, page);
+		if (err && table->mirror)
+			kvp_mirror_forget(table->mirror, pager->backend);
 		if (err)
 			fail_range(walk, runs[i].range, err);
 	}

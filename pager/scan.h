@@ -34,6 +34,8 @@ struct kvp_scan {
 	bool keep; /* the pages are pinned: all stay mapped */
 	struct kvp_order order;
 
+	/* Optional. Sees each of a wave's runs, and its place among them, under the lock. */
+	void (*prepare)(struct kvp_scan *scan, const struct kvp_run *run, uint32_t nth);
 	/* Optional. Queues work on @runs after scan->order. Called without the lock. */
 	int (*visit)(struct kvp_scan *scan, const struct kvp_run *runs, uint32_t nr_runs);
 	/* Optional. The @nth range that is likely to be scanned after these, if there is one. */

@@ -33,6 +33,28 @@ int kvp_seq_leave(struct kvp_seq *seq, int err)
 	return err;
 }
 
+int kvp_seq_check_item(const struct kvp_seq *seq, uint32_t index, bool well_formed,
+		       const struct kvp_model **model)
+{
+	if (!well_formed)
+		return kvp_fail(-EINVAL, "item %u: its size or reserved field is wrong", index);
+	if (!seq)
+		return kvp_fail(-EINVAL, "item %u: the sequence is NULL", index);
+	if (*model && seq->model != *model)
+		return kvp_fail(-EINVAL, "item %u: its sequence belongs to another model", index);
+	*model = seq->model;
+	return 0;
+}
+
+int kvp_seq_check_in_batch(const struct kvp_seq *seq, const struct kvp_seq *first)
+{
+	if (seq->busy)
+		return kvp_fail(-EINVAL, "its sequence is in the batch twice");
+	if (seq->stream != first->stream)
+		return kvp_fail(-EINVAL, "its sequence has another stream than the first");
+	return 0;
+}
+
 int kvp_seq_check_unmapped(const struct kvp_seq *seq, const char *action)
 {
 	if (!kvp_list_empty(&seq->mappings))
@@ -116,6 +138,8 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 	kvp_list_init(&seq->prefetch_link);
 	for (uint32_t i = 0; i < model->nr_streams; i++)
 		kvp_table_init(&seq->tables[i], seq, model->streams[i].class);
+	for (uint32_t i = 0; !pager->backend->host_memory && i < model->nr_streams; i++)
+		seq->tables[i].mirror = (struct kvp_mirror *)(seq->tables + model->nr_streams) + i;
 	if (spec && kvp_policy_attach(seq, spec)) {
 		kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
 		return -ENOMEM;
@@ -241,6 +265,7 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
 	set_logical_length(child, parent->nr_tokens);
 	child->flags = parent->flags;
+	child->stream = parent->stream;
 	if (parent->policy)
 		child->policy->history = parent->policy->history;
 	/* Beams are forked anew at every step, and still run at their parent's pace. */
@@ -260,6 +285,16 @@ int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
 		return err;
 	err = kvp_seq_check_between_steps(seq, "fork");
 	return kvp_seq_leave(seq, err ? err : fork_seq(seq, out));
+}
+
+int kvp_seq_set_stream(struct kvp_seq *seq, void *stream)
+{
+	int err = kvp_seq_enter(seq);
+
+	if (err)
+		return err;
+	seq->stream = stream;
+	return kvp_seq_leave(seq, 0);
 }
 
 static int check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)

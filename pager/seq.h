@@ -20,6 +20,7 @@ struct kvp_seq {
 	uint32_t nr_refusals; /* since its last step */
 	bool step_failed; /* its layers may be torn */
 	bool pinned;
+	void *stream; /* the caller's, for device tensors */
 	uint32_t token_capacity;
 	int32_t *token_ids; /* NULL until a step gives some */
 	uint64_t pinned_bytes; /* its part of pager->pinned_bytes */
@@ -38,12 +39,22 @@ struct kvp_seq {
 	uint32_t prefetch_stream;
 	uint32_t prefetch_page;
 
-	struct kvp_table tables[];
+	struct kvp_table tables[]; /* on a device, their mirrors follow */
 };
 
 static inline uint64_t kvp_seq_bytes(const struct kvp_model *model)
 {
-	return sizeof(struct kvp_seq) + model->nr_streams * sizeof(struct kvp_table);
+	size_t mirror_bytes = model->pager->backend->host_memory ? 0 : sizeof(struct kvp_mirror);
+
+	return sizeof(struct kvp_seq) +
+	       model->nr_streams * (sizeof(struct kvp_table) + mirror_bytes);
+}
+
+/* For work that involves the caller's tensors, if any of them is @on_device. */
+static inline struct kvp_order kvp_seq_order(const struct kvp_seq *seq, bool on_device)
+{
+	return (struct kvp_order){ on_device ? KVP_QUEUE_CALLER : KVP_QUEUE_COMPUTE, 0,
+				   seq->stream };
 }
 
 /* Called without the lock. Takes it, and the sequence's turn. */
@@ -51,6 +62,12 @@ int kvp_seq_enter(struct kvp_seq *seq);
 
 /* Gives both back, and passes @err through. */
 int kvp_seq_leave(struct kvp_seq *seq, int err);
+
+/* Needs no lock. For item @index of a batch, whose *@model is NULL before the first. */
+int kvp_seq_check_item(const struct kvp_seq *seq, uint32_t index, bool well_formed,
+		       const struct kvp_model **model);
+/* As a batch takes its turns, none of which was taken before. */
+int kvp_seq_check_in_batch(const struct kvp_seq *seq, const struct kvp_seq *first);
 
 /* Refuses @action while a layer is mapped. */
 int kvp_seq_check_unmapped(const struct kvp_seq *seq, const char *action);

@@ -72,6 +72,7 @@ void kvp_entry_set(struct kvp_table *table, uint32_t index, enum kvp_entry_state
 	ref->owner_bits = state;
 	if (old == KVP_ENTRY_UNMAPPED) {
 		ref->data = kvp_frame_data(frame);
+		kvp_entry_touch(table, index);
 		table->fence = kvp_max(table->fence, frame->arena->fence);
 	} else if (state == KVP_ENTRY_UNMAPPED) {
 		ref->data = NULL;
@@ -185,9 +186,11 @@ static void truncate_in_order(struct kvp_table *table, uint32_t nr_tokens)
 	table->nr_pages = nr_pages;
 	table->first_page = kvp_min(table->first_page, nr_pages);
 	/* The count is the entry's own, so a shared page needs no copy. */
-	if (nr_pages > table->first_page)
+	if (nr_pages > table->first_page && nr_tokens < table->nr_tokens) {
 		table->refs[nr_pages - 1].nr_tokens =
 			nr_tokens - table->refs[nr_pages - 1].position;
+		kvp_entry_touch(table, nr_pages - 1);
+	}
 	table->mapped_from = kvp_min(mapped_from, nr_pages);
 	lower_mapped_from(table);
 	kvp_table_resize(table, nr_pages ? kvp_table_capacity(table, nr_pages) : 0);
@@ -219,6 +222,15 @@ void kvp_table_close_window(struct kvp_table *table)
 			kvp_entry_set(table, i, KVP_ENTRY_UNMAPPED);
 }
 
+static void follow_frame(struct kvp_table *table, uint32_t index)
+{
+	if (kvp_entry_state(table, index) == KVP_ENTRY_UNMAPPED ||
+	    table->refs[index].data == kvp_frame_data(table->pages[index]->frame))
+		return;
+	table->refs[index].data = kvp_frame_data(table->pages[index]->frame);
+	kvp_entry_touch(table, index);
+}
+
 void kvp_table_claim(struct kvp_table *table)
 {
 	struct kvp_pager *pager = table->seq->pager;
@@ -229,8 +241,7 @@ void kvp_table_claim(struct kvp_table *table)
 	if (table->generation == pager->generation)
 		return;
 	for (uint32_t i = table->first_page; i < table->nr_pages; i++)
-		if (kvp_entry_state(table, i) != KVP_ENTRY_UNMAPPED)
-			table->refs[i].data = kvp_frame_data(table->pages[i]->frame);
+		follow_frame(table, i);
 	table->generation = pager->generation;
 	table->fence = kvp_max(table->fence, pager->move_fence);
 }

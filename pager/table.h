@@ -12,12 +12,14 @@
  *  T2. Every entry in [mapped_from, used pages) is MAPPED.
  *  T3. No entry below lowest_kept is AHEAD or MAPPED.
  *  T4. The fence covers all work on the table's mapped pages.
+ *  T5. Whatever changes what kernels read of an entry marks it in the mirror.
  *
  * Only the sequence's caller changes which pages and tokens a table has.
  */
 #ifndef KVP_PAGER_TABLE_H
 #define KVP_PAGER_TABLE_H
 
+#include "pager/mirror.h"
 #include "pager/page.h"
 
 enum kvp_entry_state {
@@ -33,6 +35,7 @@ struct kvp_table {
 	struct kvp_seq *seq;
 	struct kvp_class *class; /* of the pages that it appends */
 	struct kvp_ledger *ledger; /* NULL under "exact", where a slot's number is its position */
+	struct kvp_mirror *mirror; /* NULL without a device */
 	struct kvp_page_ref *refs; /* [capacity]; owner_bits is the entry's state */
 	struct kvp_page **pages; /* [capacity] */
 	struct kvp_page *spare; /* reserved by the open step, to copy a shared last page into */
@@ -66,6 +69,12 @@ static inline enum kvp_entry_state kvp_entry_state(const struct kvp_table *table
 static inline bool kvp_entry_is_kept(enum kvp_entry_state state)
 {
 	return state >= KVP_ENTRY_AHEAD;
+}
+
+static inline void kvp_entry_touch(struct kvp_table *table, uint32_t index)
+{
+	if (table->mirror)
+		kvp_spans_add(&table->mirror->entries, index, index + 1);
 }
 
 /* Maps, unmaps or reclassifies an entry. To be mapped, its page must have a frame. */

@@ -114,6 +114,10 @@ int kvp_table_resize(struct kvp_table *table, uint32_t capacity)
 		shift_column(table, &offsets, column, capacity);
 	table->capacity = capacity;
 	point_at_columns(table);
+	/* The copy is charged as a part of the arrays, so it must shrink with them. */
+	if (table->mirror &&
+	    capacity < table->mirror->most_entries - table->mirror->most_entries / 4)
+		kvp_mirror_forget(table->mirror, table->seq->pager->backend);
 	return 0;
 }
 
@@ -133,6 +137,7 @@ void kvp_table_move(struct kvp_table *table, uint32_t to, uint32_t from)
 
 	if (to == from)
 		return;
+	kvp_entry_touch(table, to);
 	offsets = offsets_of(table);
 	for (int column = 0; column < NR_COLUMNS; column++) {
 		char *base = column_at(table, &offsets, column, table->capacity);
@@ -146,7 +151,11 @@ void kvp_table_swap(struct kvp_table *table, uint32_t a, uint32_t b)
 {
 	struct offsets offsets = offsets_of(table);
 
-	for (int column = 0; a != b && column < NR_COLUMNS; column++) {
+	if (a == b)
+		return;
+	kvp_entry_touch(table, a);
+	kvp_entry_touch(table, b);
+	for (int column = 0; column < NR_COLUMNS; column++) {
 		char *base = column_at(table, &offsets, column, table->capacity);
 		size_t width = width_of(&offsets, column);
 		uint64_t word;

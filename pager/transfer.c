@@ -46,18 +46,16 @@ static int stage(struct transfer *transfer)
 {
 	struct kvp_backend *backend = transfer->pager->backend;
 	struct kvp_cluster *cluster = &transfer->cluster;
-	struct kvp_order order = { KVP_QUEUE_TRANSFER, transfer->fence };
+	struct kvp_order order = { KVP_QUEUE_TRANSFER, .fence = transfer->fence };
 	int err = 0, wait_err;
 
 	for (uint32_t i = 0; !err && i < cluster->nr_pages; i++) {
 		void *frame = kvp_frame_data(transfer->frames[i]);
+		struct kvp_copy copy = { cluster->write ? cluster->buffers[i] : frame,
+					 cluster->write ? frame : cluster->buffers[i],
+					 cluster->page_bytes };
 
-		if (cluster->write)
-			err = backend->ops->copy(backend, &order, KVP_COPY_FRAME_TO_HOST,
-						 cluster->buffers[i], frame, cluster->page_bytes);
-		else
-			err = backend->ops->copy(backend, &order, KVP_COPY_HOST_TO_FRAME, frame,
-						 cluster->buffers[i], cluster->page_bytes);
+		err = backend->ops->copy(backend, &order, &copy, 1);
 	}
 	wait_err = backend->ops->wait(backend, order.fence);
 	return err ? err : wait_err;

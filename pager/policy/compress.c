@@ -7,6 +7,7 @@
 #include "pager/policy/parts.h"
 #include "pager/policy/pressure.h"
 #include "pager/repack.h"
+#include "pager/scratch.h"
 
 #define MAX_ROUNDS 12
 

@@ -28,6 +28,7 @@ static void shift_to_ranks(const struct kvp_pass *pass, struct kvp_table *table)
 		for (uint32_t slot = first + page_tokens, shift = 0; slot-- > first;
 		     ledger->shifts[slot] = shift)
 			shift = ledger->positions[slot] & KVP_HOLE ? shift : ledger->shifts[slot];
+	kvp_ledger_touch(table, 0, table->nr_pages);
 }
 
 void kvp_pass_settle_shifts(const struct kvp_pass *pass, struct kvp_table *table)
@@ -44,6 +45,7 @@ KVP_WIDE_LOOPS static void shift_past(struct kvp_table *table, uint32_t evicted)
 
 	for (size_t slot = 0, nr_slots = table->nr_slots; slot < nr_slots; slot++)
 		shifts[slot] += (int32_t)(positions[slot] & ~KVP_HOLE) < (int32_t)evicted;
+	kvp_ledger_touch(table, 0, table->nr_pages);
 }
 
 void kvp_pass_evict(struct kvp_pass *pass, struct kvp_table *table, uint32_t slot)

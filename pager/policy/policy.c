@@ -185,9 +185,11 @@ void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	     table++) {
 		struct kvp_ledger *ledger = table->ledger;
 
-		if (whole && ledger->shifts)
+		if (whole && ledger->shifts) {
 			memset(ledger->shifts, 0,
 			       kvp_ledger_slots(table) * sizeof(*ledger->shifts));
+			kvp_ledger_touch(table, 0, table->nr_pages);
+		}
 		if (!nr_tokens)
 			ledger->nr_words = state_words(&seq->policy->spec, ledger->layer);
 	}

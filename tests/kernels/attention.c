@@ -46,7 +46,7 @@ static void build_pages(struct problem *p)
 			(struct kvp_page_ref){ io.page, first, io.nr_slots, .format = p->format };
 		io.first_slot = io.nr_slots;
 		io.nr_slots = layout->page_tokens - io.nr_slots;
-		io.keys = io.values = (struct kvp_rows){ nans, 0, 0, KVP_FORMAT_F32 };
+		io.keys = io.values = (struct kvp_rows){ nans, 0, 0, KVP_FORMAT_F32, false };
 		kvp_page_store(layout, &io);
 	}
 }
@@ -101,13 +101,13 @@ static void problem_init(struct problem *p, uint64_t *state)
 	unit->queries =
 		(struct kvp_rows){ test_alloc((size_t)unit->nr_queries * group * key_dim, 4),
 				   (int64_t)group * key_dim, key_dim,
-				   PICK(state, KVP_FORMAT_F32, p->format) };
+				   PICK(state, KVP_FORMAT_F32, p->format), false };
 	kvp_convert(unit->queries.data, unit->queries.format, p->queries, KVP_FORMAT_F32,
 		    (size_t)unit->nr_queries * group * key_dim);
 	unit->output =
 		(struct kvp_rows){ test_alloc((size_t)unit->nr_queries * group * value_dim, 4),
 				   (int64_t)group * value_dim, value_dim,
-				   PICK(state, KVP_FORMAT_F32, KVP_FORMAT_F32, p->format) };
+				   PICK(state, KVP_FORMAT_F32, KVP_FORMAT_F32, p->format), false };
 	unit->log_sum_exp = test_alloc((size_t)unit->nr_queries * group, sizeof(float));
 	if (kvp_random_below(state, 2))
 		unit->page_mass = test_alloc(unit->end_page - 1, sizeof(float));

@@ -120,12 +120,13 @@ static struct problem *problem_make(uint64_t *state)
 	p->attn.rope = kvp_random_below(state, 3) ? NULL : random_rope(layout.key_dim, state);
 	unit->nr_queries = nr_queries;
 	unit->position = 100 + kvp_random_below(state, 600);
-	unit->queries = (struct kvp_rows){ random_floats(state, nr_queries * group * layout.key_dim,
-							 3, KVP_FORMAT_F32),
-					   group * layout.key_dim, layout.key_dim, KVP_FORMAT_F32 };
-	unit->output =
-		(struct kvp_rows){ test_alloc(nr_queries * group * layout.value_dim, 4),
-				   group * layout.value_dim, layout.value_dim, KVP_FORMAT_F32 };
+	unit->queries =
+		(struct kvp_rows){ random_floats(state, nr_queries * group * layout.key_dim, 3,
+						 KVP_FORMAT_F32),
+				   group * layout.key_dim, layout.key_dim, KVP_FORMAT_F32, false };
+	unit->output = (struct kvp_rows){ test_alloc(nr_queries * group * layout.value_dim, 4),
+					  group * layout.value_dim, layout.value_dim,
+					  KVP_FORMAT_F32, false };
 	if (!kvp_random_below(state, 4)) {
 		for (uint32_t q = 0; q < nr_queries; q++)
 			p->first_visible[q] = kvp_random_below(state, 500);

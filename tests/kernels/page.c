@@ -83,7 +83,12 @@ START_TEST(test_any_bits_come_back_as_they_were_stored)
 	struct kvp_layout layout = kvp_layout_make(48, 24, 24);
 	uint32_t in[2][30 * 24], out[2][30 * 24], page[48 * (24 + 32)];
 	struct kvp_page_io io = {
-		page, format, 11, 30, { in[0], 24, 0, format }, { in[1], 24, 0, format },
+		page,
+		format,
+		11,
+		30,
+		{ in[0], 24, 0, format, false },
+		{ in[1], 24, 0, format, false },
 	};
 	uint64_t state = format;
 

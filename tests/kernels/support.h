@@ -3,6 +3,7 @@
 #define KVP_TESTS_KERNELS_SUPPORT_H
 
 #include "kernels/attention.h"
+#include "kernels/kernel.h"
 #include "tests/support/test.h"
 
 #define PICK(state, ...) \

@@ -1,0 +1,23 @@
+/* scratch.h - working memory for one round of attention or compression. Getting it may sleep. */
+#ifndef KVP_PAGER_SCRATCH_H
+#define KVP_PAGER_SCRATCH_H
+
+#include "pager/pager.h"
+
+struct kvp_scratch {
+	void *data;
+	uint64_t len_bytes;
+	uint64_t excess_bytes; /* beyond the allowance, and counted as metadata */
+};
+
+/* In the host's memory, 64-byte aligned. */
+int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);
+void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch);
+
+/* In the backend's, for the work that goes by @order between the two. */
+int kvp_state_get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
+		  struct kvp_scratch *out);
+void kvp_state_put(struct kvp_pager *pager, struct kvp_order *order,
+		   const struct kvp_scratch *scratch);
+
+#endif
