@@ -5,7 +5,9 @@
 #include <stdint.h>
 #include <string.h>
 
-static inline uint32_t kvp_float_bits(float value)
+#include "base/anywhere.h"
+
+KVP_ANYWHERE uint32_t kvp_float_bits(float value)
 {
 	uint32_t bits;
 
@@ -13,7 +15,7 @@ static inline uint32_t kvp_float_bits(float value)
 	return bits;
 }
 
-static inline float kvp_float_from_bits(uint32_t bits)
+KVP_ANYWHERE float kvp_float_from_bits(uint32_t bits)
 {
 	float value;
 
@@ -21,12 +23,12 @@ static inline float kvp_float_from_bits(uint32_t bits)
 	return value;
 }
 
-static inline float kvp_bf16_to_float(uint16_t half)
+KVP_ANYWHERE float kvp_bf16_to_float(uint16_t half)
 {
 	return kvp_float_from_bits((uint32_t)half << 16);
 }
 
-static inline uint16_t kvp_float_to_bf16(float value)
+KVP_ANYWHERE uint16_t kvp_float_to_bf16(float value)
 {
 	uint32_t bits = kvp_float_bits(value);
 
@@ -36,14 +38,14 @@ static inline uint16_t kvp_float_to_bf16(float value)
 }
 
 /* Both f16 conversions work out every case and then choose, so that loops vectorize. */
-static inline uint32_t kvp_choose(int condition, uint32_t if_true, uint32_t if_false)
+KVP_ANYWHERE uint32_t kvp_choose(int condition, uint32_t if_true, uint32_t if_false)
 {
 	uint32_t mask = -(uint32_t)condition;
 
 	return (if_true & mask) | (if_false & ~mask);
 }
 
-static inline float kvp_f16_to_float(uint16_t half)
+KVP_ANYWHERE float kvp_f16_to_float(uint16_t half)
 {
 	uint32_t sign = (uint32_t)(half & 0x8000) << 16;
 	int32_t magnitude = half & 0x7fff;
@@ -55,7 +57,7 @@ static inline float kvp_f16_to_float(uint16_t half)
 				   kvp_choose(magnitude < 0x400, subnormal, normal));
 }
 
-static inline uint16_t kvp_float_to_f16(float value)
+KVP_ANYWHERE uint16_t kvp_float_to_f16(float value)
 {
 	uint32_t sign = kvp_float_bits(value) >> 16 & 0x8000;
 	uint32_t magnitude = kvp_float_bits(value) & 0x7fffffff;

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/anywhere.h"
+
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
 #define GIB (UINT64_C(1) << 30)
@@ -24,33 +26,33 @@
 #define KVP_WIDE_LOOPS
 #endif
 
-static inline uint64_t kvp_min(uint64_t a, uint64_t b)
+KVP_ANYWHERE uint64_t kvp_min(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;
 }
 
-static inline uint64_t kvp_max(uint64_t a, uint64_t b)
+KVP_ANYWHERE uint64_t kvp_max(uint64_t a, uint64_t b)
 {
 	return a > b ? a : b;
 }
 
-static inline uint64_t kvp_clamp(uint64_t value, uint64_t low, uint64_t high)
+KVP_ANYWHERE uint64_t kvp_clamp(uint64_t value, uint64_t low, uint64_t high)
 {
 	return kvp_max(low, kvp_min(value, high));
 }
 
 /* @a - @b, stopping at zero. */
-static inline uint64_t kvp_excess(uint64_t a, uint64_t b)
+KVP_ANYWHERE uint64_t kvp_excess(uint64_t a, uint64_t b)
 {
 	return a > b ? a - b : 0;
 }
 
-static inline uint64_t kvp_div_up(uint64_t value, uint64_t unit)
+KVP_ANYWHERE uint64_t kvp_div_up(uint64_t value, uint64_t unit)
 {
 	return (value + unit - 1) / unit;
 }
 
-static inline uint64_t kvp_round_up(uint64_t value, uint64_t unit)
+KVP_ANYWHERE uint64_t kvp_round_up(uint64_t value, uint64_t unit)
 {
 	return kvp_div_up(value, unit) * unit;
 }

@@ -6,77 +6,25 @@
 #include "base/util.h"
 #include "kernels/floats.h"
 
-#define F16_NAN 0x7e00
-
-/* The uniform steps with the least squared error on a unit Gaussian. */
-#define GAUSSIAN_STEP_INT4 0.3352f
-#define GAUSSIAN_STEP_INT2 0.9957f
-
-static struct kvp_grid centred_grid(float step, uint32_t bits)
-{
-	float top = (float)kvp_code_top(bits);
-
-	return (struct kvp_grid){ -0.5f * top * step, step, top };
-}
-
-/* The grid of a token's span, which is at @index of the side's steps. */
-static inline struct kvp_grid grid_at(const struct kvp_side *side, uint32_t index)
-{
-	struct kvp_grid grid = { 0, 1, (float)kvp_code_top(side->bits) };
-
-	if (!side->steps) {
-		grid.step = 1 / grid.top;
-		return grid;
-	}
-	grid = centred_grid(kvp_f16_to_float(side->steps[index]), side->bits);
-	if (side->lows)
-		grid.low = kvp_f16_to_float(side->lows[index]);
-	return grid;
-}
-
 static void read_off(struct kvp_grid grid, const uint16_t *codes, float *values, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
 		values[i] = grid.low + grid.step * (float)codes[i];
 }
 
-struct fit {
-	float step;
-	float explained; /* the values' energy less the error */
-};
-
-/* Rounds with @step, then finds the step that suits those codes best: least squares. */
-static struct fit refit(const struct kvp_coding_ops *ops, const float *values, size_t count,
-			uint32_t bits, float step)
-{
-	struct kvp_match match = ops->match(centred_grid(step, bits), values, count);
-
-	step = match.product / match.energy;
-	return (struct fit){ step, step * match.product };
-}
-
-/*
- * The Gaussian optimum clips a few channels, and suits a token that is like those
- * the scales were fitted to. One with a spike does better from the step that clips none.
- */
 static uint16_t choose_step(const struct kvp_coding_ops *ops, const float *values, size_t count,
 			    uint32_t bits)
 {
-	float whole = ops->peak(values, count) / (0.5f * (float)kvp_code_top(bits));
-	struct fit clipped, unclipped;
-	float rms;
+	float whole = kvp_whole_step(ops->peak(values, count), bits), gaussian;
+	struct kvp_match clipped;
 
-	if (bits == 8 || !(whole > 0x1p-20f && whole < KVP_F16_MAX))
+	if (!kvp_step_is_searched(whole, bits))
 		return kvp_f16_above(whole);
-	rms = sqrtf(kvp_floats_dot(values, values, count) / (float)count);
-	clipped = refit(ops, values, count, bits,
-			rms * (bits == 4 ? GAUSSIAN_STEP_INT4 : GAUSSIAN_STEP_INT2));
-	unclipped = refit(ops, values, count, bits, whole);
-	return kvp_float_to_f16(clipped.explained > unclipped.explained ? clipped.step :
-									  unclipped.step);
+	gaussian = kvp_gaussian_step(kvp_floats_dot(values, values, count), count, bits);
+	clipped = ops->match(kvp_grid_centred(gaussian, bits), values, count);
+	return kvp_better_step(clipped, ops->match(kvp_grid_centred(whole, bits), values, count));
 }
 
-/* Rounds outwards, so that every value is within half a step of a level. */
 static void choose_range(const float *values, size_t count, uint32_t bits, uint16_t *low,
 			 uint16_t *step)
 {
@@ -87,10 +35,7 @@ static void choose_range(const float *values, size_t count, uint32_t bits, uint1
 		max = values[i] > max ? values[i] : max;
 	}
 	*low = kvp_f16_below(min);
-	*step = isfinite(kvp_floats_peak(values, count)) ?
-			kvp_f16_above(fabsf(max - kvp_f16_to_float(*low)) /
-				      (float)kvp_code_top(bits)) :
-			F16_NAN;
+	*step = kvp_range_step(*low, max, isfinite(kvp_floats_peak(values, count)), bits);
 }
 
 static void encode_span(const struct kvp_coding_ops *ops, const struct kvp_side *side,
@@ -100,21 +45,7 @@ static void encode_span(const struct kvp_coding_ops *ops, const struct kvp_side 
 		choose_range(values, count, side->bits, &side->lows[index], &side->steps[index]);
 	else if (side->steps)
 		side->steps[index] = choose_step(ops, values, count, side->bits);
-	ops->round(grid_at(side, index), values, codes, count);
-}
-
-/*
- * Least squares shrinks a key, and with it the largest logits, which matter most. This
- * step leaves it its length along itself, for 1% more squared error at int4 and 13% at int2.
- */
-static void unshrink(const struct kvp_coding_ops *ops, const struct kvp_side *keys, uint32_t slot,
-		     const float *key, size_t dim)
-{
-	float step =
-		kvp_floats_dot(key, key, dim) / ops->match(grid_at(keys, slot), key, dim).product;
-
-	if (step > 0x1p-14f && step < KVP_F16_MAX)
-		keys->steps[slot] = kvp_float_to_f16(step);
+	ops->round(kvp_grid_at(side, index), values, codes, count);
 }
 
 /* Only a constant channel under RANGED has scale 0. Its NaN rounds to code 0. */
@@ -151,7 +82,7 @@ void kvp_key_decode(const struct kvp_codec *codec, uint32_t slot, float *key)
 		return;
 	}
 	kvp_key_unpack(codec->layout, keys, slot, codes);
-	read_off(grid_at(keys, slot), codes, key, dim);
+	read_off(kvp_grid_at(keys, slot), codes, key, dim);
 	rotate(codec, key, dim);
 	restore(key, codec->channels->key_offset, codec->channels->key_scale, dim);
 }
@@ -173,7 +104,9 @@ void kvp_key_encode(const struct kvp_codec *codec, uint32_t slot, const float *k
 	rotate(codec, stored, dim);
 	encode_span(codec->ops, keys, slot, stored, codes, dim);
 	if (keys->steps && keys->bits < 8)
-		unshrink(codec->ops, keys, slot, stored, dim);
+		keys->steps[slot] =
+			kvp_unshrunk_step(keys->steps[slot], kvp_floats_dot(stored, stored, dim),
+					  codec->ops->match(kvp_grid_at(keys, slot), stored, dim));
 	kvp_key_pack(codec->layout, keys, slot, codes);
 }
 
@@ -192,7 +125,7 @@ void kvp_value_decode(const struct kvp_codec *codec, uint32_t slot, float *value
 	}
 	kvp_value_unpack(layout, values, slot, codes);
 	for (uint32_t c = 0, index = slot; c < dim; c += span, index += layout->page_tokens)
-		read_off(grid_at(values, index), codes + c, value + c, kvp_min(span, dim - c));
+		read_off(kvp_grid_at(values, index), codes + c, value + c, kvp_min(span, dim - c));
 	restore(value, codec->channels->value_offset, codec->channels->value_scale, dim);
 	rotate(codec, value, dim);
 }

@@ -2,20 +2,7 @@
 #ifndef KVP_KERNELS_CODING_H
 #define KVP_KERNELS_CODING_H
 
-#include "kernels/page.h"
-
-/* Levels low + step * code, for codes up to top. */
-struct kvp_grid {
-	float low;
-	float step;
-	float top;
-};
-
-/* Sums over some values, each with its nearest code less top / 2. */
-struct kvp_match {
-	float product; /* of the two */
-	float energy; /* the square of the second */
-};
+#include "kernels/grid.h"
 
 struct kvp_coding_ops {
 	kvp_convert_fn *convert;
@@ -30,10 +17,5 @@ struct kvp_coding_ops {
 
 extern const struct kvp_coding_ops kvp_coding_scalar;
 extern const struct kvp_coding_ops kvp_coding_avx2;
-
-static inline float kvp_grid_inverse(struct kvp_grid grid)
-{
-	return grid.step > 0 ? 1 / grid.step : 0;
-}
 
 #endif

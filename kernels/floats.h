@@ -14,7 +14,9 @@
  * For functions whose constant arguments choose the code, and their loops. With
  * a sanitizer's checks in every copy they take minutes to compile, so there is one.
  */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef __CUDACC__
+#define KVP_TEMPLATE KVP_ANYWHERE
+#elif defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define KVP_TEMPLATE static __attribute__((noinline, noclone, unused))
 #define KVP_UNROLL _Pragma("GCC unroll 1")
 #else
@@ -23,7 +25,7 @@
 #endif
 
 /* Fused where that is one instruction, which ISO C does not let the compiler do unasked. */
-static inline float kvp_multiply_add(float a, float b, float c)
+KVP_ANYWHERE float kvp_multiply_add(float a, float b, float c)
 {
 #ifdef __FP_FAST_FMAF
 	return __builtin_fmaf(a, b, c);
@@ -81,13 +83,13 @@ static inline float kvp_floats_peak(const float *values, size_t count)
 /* @to may be @from. */
 static inline void kvp_floats_scale(float *to, const float *from, float factor, size_t count)
 {
-#pragma GCC unroll 4
+KVP_CPU_UNROLL(4)
 	for (size_t i = 0; i < count; i++)
 		to[i] = factor * from[i];
 }
 
 /* NaN gives @low. */
-static inline float kvp_float_clamp(float value, float low, float high)
+KVP_ANYWHERE float kvp_float_clamp(float value, float low, float high)
 {
 	value = value > low ? value : low;
 	return value < high ? value : high;
@@ -96,7 +98,7 @@ static inline float kvp_float_clamp(float value, float low, float high)
 #define KVP_F16_MAX 65504.0f
 
 /* The least f16 that is no less than @value. */
-static inline uint16_t kvp_f16_above(float value)
+KVP_ANYWHERE uint16_t kvp_f16_above(float value)
 {
 	uint16_t half = kvp_float_to_f16(value);
 
@@ -105,7 +107,7 @@ static inline uint16_t kvp_f16_above(float value)
 	return half;
 }
 
-static inline uint16_t kvp_f16_below(float value)
+KVP_ANYWHERE uint16_t kvp_f16_below(float value)
 {
 	return kvp_f16_above(-value) ^ 0x8000;
 }

@@ -35,13 +35,6 @@ struct loss {
 	float error;
 };
 
-static bool coded_alike(const struct kvp_side *a, const struct kvp_side *b, bool same_scales)
-{
-	if (a->code != b->code)
-		return false;
-	return a->code ? a->scheme == b->scheme && same_scales : a->type == b->type;
-}
-
 static void end_init(struct end *end, const struct kvp_kernel *kernel,
 		     const struct kvp_layout *layout, const struct kvp_coded_page *page)
 {
@@ -89,9 +82,8 @@ void kvp_page_move(const struct kvp_kernel *kernel, const struct kvp_layout *lay
 
 	end_init(&from, kernel, layout, &move->from);
 	end_init(&to, kernel, layout, &move->to);
-	keys.copies = coded_alike(keys.from_side, keys.to_side, same_scales);
-	values.copies = coded_alike(values.from_side, values.to_side,
-				    same_scales || values.to_side->scheme == KVP_SCHEME_RANGED_32);
+	keys.copies = kvp_keys_alike(keys.from_side, keys.to_side, same_scales);
+	values.copies = kvp_values_alike(values.from_side, values.to_side, same_scales);
 	if (!keys.copies || !values.copies) {
 		read_scales(&from, &move->from);
 		read_scales(&to, &move->to);

@@ -15,12 +15,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* For the arithmetic of formats, which CUDA kernels use too. */
-#ifdef __CUDACC__
-#define KVP_ANYWHERE static inline __host__ __device__
-#else
-#define KVP_ANYWHERE static inline
-#endif
+#include "base/anywhere.h"
 
 #define KVP_TILE_TOKENS 16
 #define KVP_VALUE_ALIGN 16
@@ -106,12 +101,12 @@ static inline void kvp_copy_strided(void *to, size_t to_step, const void *from, 
 				    size_t nr_elements, size_t element_bytes)
 {
 	if (element_bytes == 4) {
-#pragma GCC unroll 8
+KVP_CPU_UNROLL(8)
 		for (size_t i = 0; i < nr_elements; i++)
 			memmove((char *)to + i * to_step * 4,
 				(const char *)from + i * from_step * 4, 4);
 	} else {
-#pragma GCC unroll 8
+KVP_CPU_UNROLL(8)
 		for (size_t i = 0; i < nr_elements; i++)
 			memmove((char *)to + i * to_step * 2,
 				(const char *)from + i * from_step * 2, 2);

@@ -83,6 +83,42 @@ struct kvp_scales {
 	uint16_t halves[];
 };
 
+/*
+ * A block holds key offsets, key scales, value scales and value offsets. RANGED
+ * ends before the last of these, and RANGED_32 before the last two.
+ */
+KVP_ANYWHERE uint32_t kvp_value_rows(enum kvp_scheme scheme)
+{
+	return scheme == KVP_SCHEME_ROTATED ? 2 : scheme == KVP_SCHEME_RANGED ? 1 : 0;
+}
+
+/* One side's f16, [dim] each. NULL stands for offset 0 or scale 1. */
+struct kvp_scale_rows {
+	const uint16_t *offsets;
+	const uint16_t *scales;
+};
+
+KVP_ANYWHERE struct kvp_scale_rows kvp_key_scales(const struct kvp_scales *scales,
+						  const struct kvp_layout *layout)
+{
+	const struct kvp_scale_rows rows = { scales->halves, scales->halves + layout->key_dim };
+
+	return rows;
+}
+
+KVP_ANYWHERE struct kvp_scale_rows kvp_value_scales(const struct kvp_scales *scales,
+						    const struct kvp_layout *layout,
+						    enum kvp_scheme scheme)
+{
+	const uint16_t *first = scales->halves + 2 * layout->key_dim;
+	const struct kvp_scale_rows rows = {
+		kvp_value_rows(scheme) > 1 ? first + layout->value_dim : NULL,
+		kvp_value_rows(scheme) > 0 ? first : NULL,
+	};
+
+	return rows;
+}
+
 /* The header included. */
 size_t kvp_scales_bytes(const struct kvp_layout *layout, enum kvp_scheme scheme);
 

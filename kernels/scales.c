@@ -1,9 +1,4 @@
-/*
- * scales.c - what the channels of quantized pages share.
- *
- * A block holds key offsets, key scales, value scales and value offsets. RANGED
- * ends before the last of these, and RANGED_32 before the last two.
- */
+/* scales.c - what the channels of quantized pages share. */
 #include <math.h>
 
 #include "base/util.h"
@@ -30,14 +25,9 @@ struct sample {
 	uint32_t dim;
 };
 
-static uint32_t value_rows(enum kvp_scheme scheme)
-{
-	return scheme == KVP_SCHEME_ROTATED ? 2 : scheme == KVP_SCHEME_RANGED ? 1 : 0;
-}
-
 size_t kvp_scales_bytes(const struct kvp_layout *layout, enum kvp_scheme scheme)
 {
-	size_t nr_halves = 2 * layout->key_dim + value_rows(scheme) * layout->value_dim;
+	size_t nr_halves = 2 * layout->key_dim + kvp_value_rows(scheme) * layout->value_dim;
 
 	return sizeof(struct kvp_scales) + nr_halves * sizeof(uint16_t);
 }
@@ -239,13 +229,13 @@ void kvp_scales_widen(const struct kvp_scales *scales, const struct kvp_layout *
 		      enum kvp_scheme scheme, kvp_convert_fn *convert, struct kvp_channels *out)
 {
 	const size_t key_dim = layout->key_dim, value_dim = layout->value_dim;
-	const uint16_t *values = scales->halves + 2 * key_dim;
+	const struct kvp_scale_rows keys = kvp_key_scales(scales, layout);
+	const struct kvp_scale_rows values = kvp_value_scales(scales, layout, scheme);
 
-	widen_row(out->key_offset, scales->halves, key_dim, 0, convert);
-	widen_row(out->key_scale, scales->halves + key_dim, key_dim, 1, convert);
-	widen_row(out->value_scale, value_rows(scheme) > 0 ? values : NULL, value_dim, 1, convert);
-	widen_row(out->value_offset, value_rows(scheme) > 1 ? values + value_dim : NULL, value_dim,
-		  0, convert);
+	widen_row(out->key_offset, keys.offsets, key_dim, 0, convert);
+	widen_row(out->key_scale, keys.scales, key_dim, 1, convert);
+	widen_row(out->value_scale, values.scales, value_dim, 1, convert);
+	widen_row(out->value_offset, values.offsets, value_dim, 0, convert);
 }
 
 void kvp_scales_read(const struct kvp_scales *scales, const struct kvp_layout *layout,

@@ -5,40 +5,6 @@
 
 #include "kernels/floats.h"
 
-static struct kvp_side side_make(uint8_t format, enum kvp_code code)
-{
-	return (struct kvp_side){
-		.bits = kvp_code_bits(code, kvp_format_type(format)),
-		.code = code,
-		.type = kvp_format_type(format),
-		.scheme = kvp_format_scheme(format),
-	};
-}
-
-void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout, uint8_t format)
-{
-	const struct kvp_side keys = side_make(format, kvp_format_keys(format));
-	const struct kvp_side values = side_make(format, kvp_format_values(format));
-	const bool rotated = keys.scheme == KVP_SCHEME_ROTATED;
-	const uint32_t nr_spans = values.code ? kvp_value_spans(layout, values.scheme) : 0;
-	const uint32_t token_bytes[KVP_NR_PARTS] = {
-		[KVP_PART_KEYS] = keys.code ? kvp_key_words(layout, keys.bits) * sizeof(uint32_t) :
-					      layout->key_dim * keys.bits / 8,
-		[KVP_PART_VALUES] = layout->value_pitch * values.bits / 8,
-		[KVP_PART_KEY_STEPS] = keys.code && rotated ? sizeof(uint16_t) : 0,
-		[KVP_PART_VALUE_STEPS] = nr_spans * sizeof(uint16_t),
-		[KVP_PART_VALUE_LOWS] = rotated ? 0 : nr_spans * sizeof(uint16_t),
-	};
-
-	sides->keys = keys;
-	sides->values = values;
-	sides->format = format;
-	sides->starts[0] = 0;
-	for (int part = 0; part < KVP_NR_PARTS; part++)
-		sides->starts[part + 1] =
-			sides->starts[part] + token_bytes[part] * layout->page_tokens;
-}
-
 size_t kvp_coded_page_bytes(const struct kvp_layout *layout, uint8_t format)
 {
 	struct kvp_sides sides;

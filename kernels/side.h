@@ -53,7 +53,7 @@ KVP_ANYWHERE uint32_t *kvp_key_codes(const struct kvp_layout *layout, const stru
 				     uint32_t slot)
 {
 	return (uint32_t *)keys->data +
-	       (slot & -KVP_TILE_TOKENS) * kvp_key_words(layout, keys->bits) +
+	       (slot - slot % KVP_TILE_TOKENS) * kvp_key_words(layout, keys->bits) +
 	       slot % KVP_TILE_TOKENS;
 }
 
@@ -90,8 +90,42 @@ struct kvp_sides {
 	uint8_t format;
 };
 
+KVP_ANYWHERE struct kvp_side kvp_side_make(uint8_t format, enum kvp_code code)
+{
+	const enum kvp_format type = kvp_format_type(format);
+	const struct kvp_side side = {
+		NULL, NULL, NULL, kvp_code_bits(code, type), code, type, kvp_format_scheme(format),
+	};
+
+	return side;
+}
+
 /* Does all that depends on the format alone. kvp_sides_place() must follow. */
-void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout, uint8_t format);
+KVP_ANYWHERE void kvp_sides_init(struct kvp_sides *sides, const struct kvp_layout *layout,
+				 uint8_t format)
+{
+	const struct kvp_side keys = kvp_side_make(format, kvp_format_keys(format));
+	const struct kvp_side values = kvp_side_make(format, kvp_format_values(format));
+	const bool rotated = keys.scheme == KVP_SCHEME_ROTATED;
+	const uint32_t nr_spans = values.code ? kvp_value_spans(layout, values.scheme) : 0;
+	uint32_t token_bytes[KVP_NR_PARTS];
+
+	token_bytes[KVP_PART_KEYS] = keys.code ?
+					     kvp_key_words(layout, keys.bits) * sizeof(uint32_t) :
+					     layout->key_dim * keys.bits / 8;
+	token_bytes[KVP_PART_VALUES] = layout->value_pitch * values.bits / 8;
+	token_bytes[KVP_PART_KEY_STEPS] = keys.code && rotated ? sizeof(uint16_t) : 0;
+	token_bytes[KVP_PART_VALUE_STEPS] = nr_spans * sizeof(uint16_t);
+	token_bytes[KVP_PART_VALUE_LOWS] = rotated ? 0 : nr_spans * sizeof(uint16_t);
+
+	sides->keys = keys;
+	sides->values = values;
+	sides->format = format;
+	sides->starts[0] = 0;
+	for (int part = 0; part < KVP_NR_PARTS; part++)
+		sides->starts[part + 1] =
+			sides->starts[part] + token_bytes[part] * layout->page_tokens;
+}
 
 KVP_ANYWHERE void *kvp_part_at(const struct kvp_sides *sides, void *page, enum kvp_part part)
 {
@@ -119,6 +153,20 @@ void kvp_key_pack(const struct kvp_layout *layout, const struct kvp_side *keys, 
 		  uint16_t *codes);
 void kvp_value_pack(const struct kvp_layout *layout, const struct kvp_side *values, uint32_t slot,
 		    const uint16_t *codes);
+
+KVP_ANYWHERE bool kvp_keys_alike(const struct kvp_side *a, const struct kvp_side *b,
+				 bool same_scales)
+{
+	if (a->code != b->code)
+		return false;
+	return a->code ? a->scheme == b->scheme && same_scales : a->type == b->type;
+}
+
+KVP_ANYWHERE bool kvp_values_alike(const struct kvp_side *a, const struct kvp_side *b,
+				   bool same_scales)
+{
+	return kvp_keys_alike(a, b, same_scales || b->scheme == KVP_SCHEME_RANGED_32);
+}
 
 /* Bit for bit, between sides that are coded alike. */
 void kvp_key_copy(const struct kvp_layout *layout, const struct kvp_side *to, uint32_t to_slot,

@@ -13,8 +13,7 @@ static void round_to(struct kvp_grid grid, const float *values, uint16_t *codes,
 	float inverse = kvp_grid_inverse(grid);
 
 	for (size_t i = 0; i < count; i++)
-		codes[i] = (int32_t)kvp_float_clamp((values[i] - grid.low) * inverse + 0.5f, 0,
-						    grid.top);
+		codes[i] = kvp_grid_code(grid, inverse, values[i]);
 }
 
 static struct kvp_match match(struct kvp_grid grid, const float *values, size_t count)
