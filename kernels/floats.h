@@ -83,7 +83,7 @@ static inline float kvp_floats_peak(const float *values, size_t count)
 /* @to may be @from. */
 static inline void kvp_floats_scale(float *to, const float *from, float factor, size_t count)
 {
-KVP_CPU_UNROLL(4)
+	KVP_CPU_UNROLL(4)
 	for (size_t i = 0; i < count; i++)
 		to[i] = factor * from[i];
 }

@@ -101,12 +101,12 @@ static inline void kvp_copy_strided(void *to, size_t to_step, const void *from, 
 				    size_t nr_elements, size_t element_bytes)
 {
 	if (element_bytes == 4) {
-KVP_CPU_UNROLL(8)
+		KVP_CPU_UNROLL(8)
 		for (size_t i = 0; i < nr_elements; i++)
 			memmove((char *)to + i * to_step * 4,
 				(const char *)from + i * from_step * 4, 4);
 	} else {
-KVP_CPU_UNROLL(8)
+		KVP_CPU_UNROLL(8)
 		for (size_t i = 0; i < nr_elements; i++)
 			memmove((char *)to + i * to_step * 2,
 				(const char *)from + i * from_step * 2, 2);

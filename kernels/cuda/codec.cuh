@@ -17,8 +17,9 @@ struct kvp_warp_codec {
 	const struct kvp_scales *scales; /* unused unless the page is quantized */
 };
 
-static __device__ __forceinline__ kvp_warp_codec kvp_warp_codec_make(
-	const struct kvp_layout &layout, void *page, uint8_t format, const struct kvp_scales *scales)
+static __device__ __forceinline__ kvp_warp_codec
+kvp_warp_codec_make(const struct kvp_layout &layout, void *page, uint8_t format,
+		    const struct kvp_scales *scales)
 {
 	kvp_warp_codec codec;
 
@@ -43,7 +44,8 @@ static __device__ __forceinline__ void kvp_token_restore(kvp_token &token,
 							 struct kvp_scale_rows rows, uint32_t dim)
 {
 	kvp_for_each_channel(i, dim)
-		token.at[i] = kvp_channel_offset(rows, i) + kvp_channel_scale(rows, i) * token.at[i];
+		token.at[i] =
+			kvp_channel_offset(rows, i) + kvp_channel_scale(rows, i) * token.at[i];
 }
 
 static __device__ __forceinline__ float kvp_grid_level(struct kvp_grid grid, uint32_t word,
@@ -105,8 +107,8 @@ static __device__ __forceinline__ kvp_token kvp_warp_decode_value(const kvp_warp
 		value.at[i] = kvp_grid_level(grid, words[i], values.bits, slot);
 	}
 	if (kvp_value_rows(values.scheme))
-		kvp_token_restore(value, kvp_value_scales(codec.scales, &codec.layout, values.scheme),
-				  dim);
+		kvp_token_restore(
+			value, kvp_value_scales(codec.scales, &codec.layout, values.scheme), dim);
 	if (values.scheme == KVP_SCHEME_ROTATED)
 		kvp_token_rotate(value, dim);
 	return value;

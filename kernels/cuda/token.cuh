@@ -23,9 +23,13 @@
 #endif
 
 /* The floats that any lane has of @dim channels, so the body may shuffle. */
-#define kvp_for_each_float(i, dim) kvp_unrolled(i, KVP_TOKEN_FLOATS) if (i * KVP_WARP_LANES < (dim))
+#define kvp_for_each_float(i, dim) \
+	kvp_unrolled(i, KVP_TOKEN_FLOATS) \
+		if (i * KVP_WARP_LANES < (dim))
 /* Those that this lane has. */
-#define kvp_for_each_channel(i, dim) kvp_unrolled(i, KVP_TOKEN_FLOATS) if (kvp_channel(i) < (dim))
+#define kvp_for_each_channel(i, dim) \
+	kvp_unrolled(i, KVP_TOKEN_FLOATS) \
+		if (kvp_channel(i) < (dim))
 
 /* at[i] is channel kvp_channel(i), and 0 beyond the token's width. */
 struct kvp_token {
