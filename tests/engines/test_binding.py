@@ -18,6 +18,7 @@ STRUCTS = {
     "kvp_seq_stats": _abi.SeqStats,
     "kvp_kept_token": _abi.KeptToken,
     "kvp_tensor": _abi.Tensor,
+    "kvp_append_item": _abi.AppendItem,
     "kvp_attend_call": _abi.AttendCall,
     "kvp_attend_item": _abi.AttendItem,
 }

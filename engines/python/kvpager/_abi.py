@@ -23,10 +23,11 @@ F32, F16, BF16 = 1, 2, 3
 LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
+MEMORY_HOST, MEMORY_DEVICE = 0, 1
 POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
 POLICY_NEEDS_CLASSES, POLICY_USES_ROPE = 16, 32
 SEQ_TRIM_WINDOWS = 1
-TIER_RAM, TIER_DISK = 1, 2
+TIER_RAM, TIER_DISK, TIER_DEVICE = 1, 2, 3
 TOKEN_ORDINARY, TOKEN_SPECIAL, TOKEN_PUNCTUATION = 0, 1, 2
 TOKEN_UNKNOWN = -1
 
@@ -53,6 +54,8 @@ class Config(Sized):
         *_each(c_char_p, "io_engine kernel"),
         ("log", LogFunction),
         ("log_context", c_void_p),
+        ("device", c_char_p),
+        ("device_bytes", c_uint64),
     )
 
 
@@ -68,7 +71,8 @@ class Stats(Sized):
             pages_copied pages_migrated pages_quantized tokens_evicted disk_reads disk_read_bytes
             disk_writes disk_written_bytes background_reclaims direct_reclaims steps_refused
             checksum_errors io_errors io_fallbacks pages_repacked pages_promoted
-            compressions_failed compress_ns""",
+            compressions_failed compress_ns device_budget_bytes device_bytes device_peak_bytes
+            host_tier_bytes pages_offloaded pages_onloaded host_syncs table_upload_bytes""",
         ),
     )
 
@@ -117,7 +121,15 @@ class Tensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *_each(c_int64, "token_stride head_stride"),
-        *_each(c_uint32, "dtype reserved"),
+        *_each(c_uint32, "dtype memory"),
+    )
+
+
+class AppendItem(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size nr_tokens"),
+        ("seq", c_void_p),
+        *_each(Tensor, "keys values"),
     )
 
 
@@ -152,6 +164,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_pager_open": (c_int, POINTER(Config), _OUT),
     "kvp_pager_close": (None, c_void_p),
     "kvp_pager_set_budget": (c_int, c_void_p, c_uint64),
+    "kvp_pager_set_device_budget": (c_int, c_void_p, c_uint64),
     "kvp_pager_stats": (c_int, c_void_p, POINTER(Stats)),
     "kvp_model_create": (c_int, c_void_p, POINTER(ModelDesc), _OUT),
     "kvp_model_free": (None, c_void_p),
@@ -159,9 +172,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_seq_free": (None, c_void_p),
     "kvp_seq_fork": (c_int, c_void_p, _OUT),
     "kvp_seq_truncate": (c_int, c_void_p, c_uint32),
+    "kvp_seq_set_stream": (c_int, c_void_p, c_void_p),
     "kvp_seq_stats": (c_int, c_void_p, POINTER(SeqStats)),
     "kvp_step_begin": (c_int, c_void_p, c_uint32, c_void_p),
     "kvp_seq_append": (c_int, c_void_p, c_uint32, c_uint32, POINTER(Tensor), POINTER(Tensor)),
+    "kvp_append": (c_int, c_uint32, POINTER(AppendItem), c_uint32),
     "kvp_step_commit": (c_int, c_void_p),
     "kvp_step_commit_deferred": (c_int, c_void_p),
     "kvp_seq_compress": (c_int, c_void_p),

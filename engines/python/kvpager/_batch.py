@@ -75,6 +75,7 @@ class Batch:
         self.seqs: list[int] = []
         self.policy = policy
         self.is_lossy = PolicyTraits.LOSSY in policy_traits(policy)
+        self.reads_token_ids = PolicyTraits.NEEDS_CLASSES in policy_traits(policy)
         self.pager = model.pager
         self._model = model
         # Every sequence that was made, listed before it exists, so that no interrupt loses one.
@@ -176,6 +177,11 @@ class Batch:
             check(lib.kvp_step_abort(seq))
             if seq_stats(seq).nr_tokens > length:
                 check(lib.kvp_seq_truncate(seq, length))
+
+    def set_stream(self, stream: int) -> None:
+        """Orders the rows' use of device tensors on a cudaStream_t."""
+        for seq in self.seqs:
+            check(lib.kvp_seq_set_stream(seq, stream))
 
     def expect_prompt(self, ends: Sequence[int]) -> None:
         """Says at how many tokens each row's prompt ends. A row that has them expects none."""

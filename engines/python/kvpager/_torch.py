@@ -1,4 +1,4 @@
-"""Hands torch's tensors and threads to the library."""
+"""Hands torch's tensors, streams and threads to the library."""
 
 import ctypes
 import functools
@@ -11,16 +11,36 @@ from . import _abi
 from .errors import UnsupportedError
 
 DTYPES = {torch.float32: _abi.F32, torch.float16: _abi.F16, torch.bfloat16: _abi.BF16}
+MEMORIES = {"cpu": _abi.MEMORY_HOST, "cuda": _abi.MEMORY_DEVICE}
+# Named wherever a tensor is made for the library to read: torch's default device may be another.
+HOST = torch.device("cpu")
 
 
-def check_tensor(name: str, tensor: torch.Tensor) -> None:
-    """Raises unless the library can read the tensor's memory."""
-    if not tensor.is_cpu:
-        raise UnsupportedError(f"its {name} are on {tensor.device}, and the pager runs on the CPU")
-    if tensor.dtype not in DTYPES:
+def device_name(device: torch.device | str) -> str:
+    return "the CPU" if str(device) == "cpu" else str(device)
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
         raise UnsupportedError(
-            f"its {name} are {tensor.dtype}, and pages hold float32, float16 or bfloat16"
+            f"its {name} are {dtype}, and pages hold float32, float16 or bfloat16"
         )
+
+
+def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    """Raises unless the library can read the tensor as memory of `device`."""
+    if tensor.device != device:
+        raise UnsupportedError(
+            f"its {name} are on {device_name(tensor.device)}, but the cache was made for a model "
+            f"on {device_name(device)}"
+        )
+    check_dtype(name, tensor.dtype)
+
+
+def current_stream(device: torch.device) -> int:
+    """The cudaStream_t on which torch would now launch a kernel."""
+    stream: int = torch.cuda.current_stream(device).cuda_stream
+    return stream
 
 
 @functools.cache
@@ -36,8 +56,13 @@ def _gomp_parallel() -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def attend_call(nr_threads: int | None = None) -> _abi.AttendCall:
-    """A call that runs on torch's threads: they spin between ops and would starve any others."""
+def attend_call(nr_threads: int | None = None, device: torch.device = HOST) -> _abi.AttendCall:
+    """A call for a model that computes on `device`.
+
+    On the CPU it runs on torch's threads: they spin between ops and would starve any others.
+    """
+    if device != HOST:
+        return _abi.AttendCall()
     call = _abi.AttendCall(nr_threads=min(nr_threads or torch.get_num_threads(), _abi.MAX_THREADS))
     if context := _gomp_parallel():
         call.executor = ctypes.cast(_abi.lib.kvp_executor_openmp, ctypes.c_void_p)

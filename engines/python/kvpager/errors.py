@@ -22,7 +22,7 @@ class ClosedError(PagerError, ValueError):
 
 
 class BudgetError(PagerError, MemoryError):
-    """The RAM budget is exhausted."""
+    """A budget is exhausted, or the system or the device refused memory."""
 
 
 class DiskError(PagerError, OSError):
@@ -35,6 +35,10 @@ class DiskFullError(DiskError):
 
 class DamagedPageError(DiskError):
     """A swapped page could not be read back intact."""
+
+
+class DeviceMissingError(PagerError):
+    """The device, its driver or its plug-in is missing. The message says which."""
 
 
 class TokensGoneError(PagerError, ValueError):
@@ -51,6 +55,7 @@ _TYPES: dict[int, type[PagerError]] = {
     _errno.ENOMEM: BudgetError,
     _errno.ENOSPC: DiskFullError,
     _errno.EIO: DamagedPageError,
+    _errno.ENODEV: DeviceMissingError,
     _errno.ERANGE: TokensGoneError,
     _errno.ECHILD: ForkedError,
     _errno.EACCES: DiskError,

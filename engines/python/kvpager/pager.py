@@ -1,9 +1,10 @@
-"""A RAM budget and its swap space, which any number of caches may share."""
+"""Memory budgets and their swap space, which any number of caches may share."""
 
 import ctypes
 import logging
 import operator
 import os
+import re
 from functools import partial
 from typing import Any
 
@@ -50,16 +51,39 @@ def _positive_size(name: str, size: Size) -> int:
     return nr_bytes
 
 
+def parse_device(device: object) -> str:
+    """Turns a name or a torch.device into "cpu", "cuda" or "cuda:N"."""
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", str(device)):
+        raise InvalidArgumentError(f'unknown device "{device}"; choose cpu, cuda or cuda:N')
+    return str(device)
+
+
+def _choose_device(device: object, has_budget: bool) -> str:
+    if device is None:
+        device = "cuda" if has_budget else "cpu"
+    name = parse_device(device)
+    if name == "cpu" and has_budget:
+        raise InvalidArgumentError("device_mem is a GPU's budget, but the device is the CPU")
+    return "cuda:0" if name == "cuda" else name
+
+
 class Pager:
     """Keeps the caches that use it inside one RAM budget, and spills the rest to disk.
+
+    With a device, pages are kept and attended to there, and RAM takes what it has no room for.
 
     Args:
         ram: the budget for pages, metadata and staging. Default: half of the usable memory.
         disk: a folder for swap, created if it is missing. Default: no disk tier.
         disk_size: the most that swap may grow to. Default: nine tenths of the free space.
+        device: "cpu", "cuda" or "cuda:N". Default: "cuda" with `device_mem`, else "cpu".
+        device_mem: the budget on the device. Default: half of what it has free.
         threads: threads for one attention call. Default: as many as the engine uses.
         io_engine: "io_uring" or "threads". Default: io_uring where it is allowed.
         kernel: "scalar" or "avx2". Default: the fastest that this CPU runs.
+
+    Raises:
+        DeviceMissingError: there is no such device, no driver or no plug-in.
 
     Fallbacks and disk faults are reported to the "kvpager" logger.
     """
@@ -70,6 +94,8 @@ class Pager:
         disk: Folder | None = None,
         *,
         disk_size: Size | None = None,
+        device: object = None,
+        device_mem: Size | None = None,
         threads: int | None = None,
         io_engine: str = "auto",
         kernel: str = "auto",
@@ -83,6 +109,11 @@ class Pager:
             if disk is None:
                 raise InvalidArgumentError("disk_size needs a disk folder")
             config.disk_bytes = _positive_size("disk_size", disk_size)
+        self.device = _choose_device(device, has_budget=device_mem is not None)
+        if self.device != "cpu":
+            config.device = c_string(self.device)
+        if device_mem is not None:
+            config.device_bytes = _positive_size("device_mem", device_mem)
         if threads is not None:
             if not isinstance(threads, int) or not 1 <= threads <= _abi.MAX_THREADS:
                 raise InvalidArgumentError(f"threads must be from 1 to {_abi.MAX_THREADS}")
@@ -108,6 +139,12 @@ class Pager:
         """Changes the RAM budget. If what is stored would not fit, the old budget stays."""
         with self._gate:
             check(lib.kvp_pager_set_budget(self._handle, _positive_size("ram", ram)))
+
+    def set_device_budget(self, device_mem: Size) -> None:
+        """The same for the device's budget."""
+        nr_bytes = _positive_size("device_mem", device_mem)
+        with self._gate:
+            check(lib.kvp_pager_set_device_budget(self._handle, nr_bytes))
 
     @property
     def closed(self) -> bool:

@@ -15,6 +15,7 @@ from ..pager import Pager
 from ..policy import PolicyTraits, policy_traits
 from ..transformers import PagedCache
 from ..transformers._description import describe
+from ..transformers._history import History
 from ..transformers._probe import cache_argument
 from ..transformers._step import Step, run_step
 from ..transformers._store import Store
@@ -25,9 +26,7 @@ from .specs import REFERENCE
 class _TimedStep(Step):
     """Attends row by row, and adds the CPU time that each takes to `seconds`."""
 
-    def __init__(
-        self, seconds: list[float], store: Store, history: torch.Tensor, start: int
-    ) -> None:
+    def __init__(self, seconds: list[float], store: Store, history: History, start: int) -> None:
         super().__init__(store, history, start)
         self._seconds = seconds
 

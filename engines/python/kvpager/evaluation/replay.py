@@ -12,6 +12,7 @@ import torch
 
 from .._abi import check, lib
 from ..transformers import _dispatch
+from ..transformers._history import History
 from ..transformers._step import Step, run_step
 from ..transformers._store import Store
 
@@ -29,9 +30,7 @@ class Recording:
 
 
 class RecordingStep(Step):
-    def __init__(
-        self, recording: Recording, store: Store, history: torch.Tensor, start: int
-    ) -> None:
+    def __init__(self, recording: Recording, store: Store, history: History, start: int) -> None:
         super().__init__(store, history, start)
         self._recording = recording
 

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel
 
 from .. import _abi
 from .._batch import Batch
-from .._torch import DTYPES
-from ..errors import UnsupportedError
+from .._torch import DTYPES, HOST, device_name
+from ..errors import InvalidArgumentError, UnsupportedError
 from ..pager import Pager
 from ..policy import PolicyTraits
 from . import _hooks
@@ -28,6 +28,12 @@ class Description:
     def open(
         self, pager: Pager, policy: str, *, trim_windows: bool = False, owns_pager: bool = False
     ) -> Store:
+        device = self.geometry.device
+        if device != HOST and pager.device != str(device):
+            raise InvalidArgumentError(
+                f"the model is on {device}, but the pager is on {device_name(pager.device)}; "
+                f'open it with device="{device}"'
+            )
         batch = Batch.create(
             pager,
             self.geometry.layers,

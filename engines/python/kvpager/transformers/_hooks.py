@@ -101,7 +101,7 @@ def _paged_forward(
         return forward()
     with _serving(model, cache):
         inputs = dict(zip(_parameter_names(original), args, strict=False)) | kwargs
-        check_inputs(model, inputs)
+        check_inputs(model, inputs, cache._store.geometry.device)
         prompt, cache._prompt = cache._prompt, None
         if prompt and not prompt.continues and cache._store.committed_length():
             raise UnsupportedError(
@@ -200,7 +200,7 @@ def _prepare_inputs(
     nr_drafted = max(0, ids.shape[1] - prompt.nr_ids)
     wants_all = inputs.get("output_hidden_states") or inputs.get("output_router_logits")
     with _serving(model, cache), cache._store.use():
-        check_inputs(model, inputs)
+        check_inputs(model, inputs, cache._store.geometry.device)
         return prefill(
             model,
             cache._store,

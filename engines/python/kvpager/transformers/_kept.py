@@ -8,15 +8,19 @@ import torch
 
 from .. import _abi
 from .._abi import check, lib
+from .._torch import HOST
 from ..errors import InvalidArgumentError
 from ._store import Store
 
-_TIERS = {_abi.TIER_RAM: "ram", _abi.TIER_DISK: "disk"}
+_TIERS = {_abi.TIER_DEVICE: "device", _abi.TIER_RAM: "ram", _abi.TIER_DISK: "disk"}
 
 
 @dataclass(frozen=True, eq=False)
 class KeptTokens:
-    """The tokens of one KV head, by rising position. Each field has one entry per token."""
+    """The tokens of one KV head, by rising position. Each field has one entry per token.
+
+    The tensors are on the CPU, wherever the model is.
+    """
 
     positions: torch.Tensor
     """Counted in the row's tokens, without pads."""
@@ -25,7 +29,7 @@ class KeptTokens:
     key_bits: torch.Tensor
     value_bits: torch.Tensor
     tiers: tuple[str, ...]
-    """"ram" or "disk"."""
+    """"device", "ram" or "disk"."""
     scores: torch.Tensor
     """The policy's, before any pooling; 0 if it has none."""
     keys: torch.Tensor | None
@@ -47,7 +51,7 @@ def read_kept(store: Store, layer: int, head: int, row: int, with_states: bool) 
     capacity, count = store.committed_length(), ctypes.c_uint32()
     array = (_abi.KeptToken * capacity)()
     states = [
-        torch.empty(capacity, dim, dtype=torch.float32, device="cpu") if with_states else None
+        torch.empty(capacity, dim, dtype=torch.float32, device=HOST) if with_states else None
         for dim in (shape.key_dim, shape.value_dim)
     ]
     addresses = [None if x is None else x.data_ptr() for x in states]
@@ -56,7 +60,7 @@ def read_kept(store: Store, layer: int, head: int, row: int, with_states: bool) 
     keys, values = (None if x is None else x[: count.value].clone() for x in states)
 
     def column(name: str, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.tensor([getattr(token, name) for token in tokens], dtype=dtype)
+        return torch.tensor([getattr(token, name) for token in tokens], dtype=dtype, device=HOST)
 
     return KeptTokens(
         positions=column("position"),

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .._abi import TOKEN_UNKNOWN
+from .._torch import HOST
 from ..errors import BudgetError, InvalidArgumentError, TokensGoneError
 from . import _history
 from ._store import Store
@@ -34,7 +35,8 @@ def prefill(
         nr_wanted: how many of the last columns' outputs the caller needs. None: all.
     """
     offset = store.committed_length() if continues else 0
-    prompt = _history.describe(inputs, offset)
+    described = _history.describe(inputs, _history.read_padding(inputs), offset, HOST)
+    prompt = described.fields
     nr_rows, nr_columns = prompt.shape[:2]
     limit = max(0, nr_columns - (nr_wanted or nr_columns))
     long_rope = store.rope.is_long(prompt[..., _history.POSITION])
@@ -57,9 +59,9 @@ def prefill(
     has_repeats = len(rows) < nr_rows
     ends = None
     if store.batch.is_lossy:
-        ends = _history.stored(prompt).sum(1)
+        ends = described.stored.sum(1)
         if offset and len(store.history) == nr_rows:
-            ends += _history.stored(store.history).sum(1)
+            ends += store.history.stored.sum(1)
         chunk_tokens = _fit_chunk(store, len(rows), chunk_tokens)
         store.prompt_ends = ends[rows].tolist()
     # The last pass is generate()'s own, and cannot be tried again with fewer columns.
@@ -89,16 +91,23 @@ def prefill(
 
 def _fit_chunk(store: Store, nr_rows: int, chunk_tokens: int) -> int:
     """A chunk that took most of the budget would squeeze out what came before it."""
-    room: int = store.batch.pager.stats()["budget_bytes"] // _CHUNKS_PER_BUDGET
+    room = _first_tier(store)[0] // _CHUNKS_PER_BUDGET
     nr_pages = max(1, room // (nr_rows * _PAGE_TOKENS * store.geometry.token_bytes))
     return min(chunk_tokens, nr_pages * _PAGE_TOKENS)
 
 
 def _has_room(store: Store, nr_rows: int, nr_columns: int) -> bool:
     """Whether a pass would fit twice over without any compression."""
+    budget, used = _first_tier(store)
+    return 2 * nr_rows * (nr_columns + _PAGE_TOKENS) * store.geometry.token_bytes <= budget - used
+
+
+def _first_tier(store: Store) -> tuple[int, int]:
+    """The budget of the memory that pages are written to, and the bytes charged to it."""
     stats = store.batch.pager.stats()
-    free: int = stats["budget_bytes"] - stats["resident_bytes"]
-    return 2 * nr_rows * (nr_columns + _PAGE_TOKENS) * store.geometry.token_bytes <= free
+    if store.batch.pager.device == "cpu":
+        return stats["budget_bytes"], stats["resident_bytes"]
+    return stats["device_budget_bytes"], stats["device_bytes"]
 
 
 def _distinct_rows(
@@ -108,9 +117,12 @@ def _distinct_rows(
 
     Beams and parallel samples arrive as runs of equal rows, which are computed once and forked.
     """
+    changes = [
+        (x[1:] != x[:-1]).flatten(1).any(1).tolist() for x in (prompt, embeds) if x is not None
+    ]
     rows, expansion = [0], [0]
     for row in range(1, len(prompt)):
-        if not all(torch.equal(x[row], x[row - 1]) for x in (prompt, embeds) if x is not None):
+        if any(changed[row - 1] for changed in changes):
             rows.append(row)
         expansion.append(len(rows) - 1)
     return rows, expansion
@@ -126,8 +138,9 @@ def _keep_common_prefix(store: Store, prompt: torch.Tensor) -> int:
     """Leaves the cache with one row per row of `prompt`, cut to what all match."""
     common = 0
     if store.committed_length():
-        rows, common = _history.best_matches(store.history, prompt)
-        _check_comparable(store.history[rows], prompt, common)
+        cached = store.history.fields.cpu()
+        rows, common = _history.best_matches(cached, prompt)
+        _check_comparable(cached[rows], prompt, common)
     if common:
         try:
             store.select(rows)
@@ -160,7 +173,8 @@ def _columns(inputs: Inputs, offset: int, start: int, stop: int) -> Inputs:
     if inputs.get("attention_mask") is not None:
         part["attention_mask"] = inputs["attention_mask"][:, : offset + stop]
     if inputs.get("cache_position") is not None:
-        part["cache_position"] = torch.arange(offset + start, offset + stop)
+        device = inputs["cache_position"].device
+        part["cache_position"] = torch.arange(offset + start, offset + stop, device=device)
     return part
 
 
@@ -171,5 +185,5 @@ def _rows(inputs: Inputs, rows: list[int], nr_rows: int) -> Inputs:
         if tensor is not None:
             axis = tensor.ndim - 2 if name == "position_ids" else 0
             if tensor.shape[axis] == nr_rows:
-                part[name] = tensor.index_select(axis, torch.tensor(rows))
+                part[name] = tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
     return part

@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from .. import _abi
 from .._batch import LayerShape
-from .._torch import check_tensor
+from .._torch import HOST, check_tensor
 from ..errors import UnsupportedError, first_line
 from . import _dispatch
 from ._layer import make_layers
@@ -27,6 +27,7 @@ _SERVED_TENSORS = {"s_aux", "position_ids", "cache_position"}
 @dataclass(frozen=True)
 class Geometry:
     dtype: torch.dtype
+    device: torch.device
     # One entry per attention call, in the order of the calls.
     layers: tuple[LayerShape, ...]
     # The layer_idx under which the model cached what each call reads.
@@ -97,17 +98,20 @@ def _attend_to_nothing(
 def watch(model: PreTrainedModel, watcher: Watcher, **inputs: torch.Tensor) -> None:
     """Runs a forward pass that leaves no trace but in `watcher`."""
     cache = {cache_argument(model): Cache(layers=make_layers(model, watcher))}
+    device = model.device
+    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
     with (
         torch.no_grad(),
-        torch.random.fork_rng(devices=[], enabled=model.training),
-        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[] if device == HOST else [device], enabled=model.training),
+        torch.autocast(device.type, enabled=False),
     ):
         _dispatch.run(watcher, model.forward, **inputs, **cache, use_cache=True)
 
 
 class _Probe(Watcher):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self.layers: list[LayerShape] = []
         self.sources: list[int] = []
         self.dtypes: set[torch.dtype] = set()
@@ -133,7 +137,7 @@ class _Probe(Watcher):
             if isinstance(option, torch.Tensor) and name not in _SERVED_TENSORS:
                 raise UnsupportedError(f"its attention takes `{name}`, which the kernels lack")
         for name, tensor in ("queries", query), ("keys", key.new), ("values", value.new):
-            check_tensor(name, tensor)
+            check_tensor(name, tensor, self._device)
             if tensor.ndim != 4 or (tensor.shape[0], tensor.shape[2]) != (1, _NR_TOKENS):
                 raise UnsupportedError(f"its {name} are not one vector per token and head")
             if tensor.shape[3] > _abi.MAX_HEAD_DIM:
@@ -151,7 +155,7 @@ class _Probe(Watcher):
             if source in self.sources
             else 0,
         )
-        _check_formula(eager, module, shape, options)
+        _check_formula(eager, module, shape, options, self._device)
         self.layers.append(shape)
         self.sources.append(source)
         self.dtypes |= {key.new.dtype, value.new.dtype}
@@ -159,12 +163,15 @@ class _Probe(Watcher):
 
 
 def _check_formula(
-    eager: _dispatch.Function, module: torch.nn.Module, shape: LayerShape, options: dict[str, Any]
+    eager: _dispatch.Function,
+    module: torch.nn.Module,
+    shape: LayerShape,
+    options: dict[str, Any],
+    device: torch.device,
 ) -> None:
     """Raises unless the layer's own attention computes what the kernels would, given `options`."""
-    draw = functools.partial(
-        torch.randn, dtype=torch.float32, generator=torch.Generator().manual_seed(0)
-    )
+    generator = torch.Generator(HOST).manual_seed(0)
+    draw = functools.partial(torch.randn, dtype=torch.float32, device=HOST, generator=generator)
     scale = options.get("scaling") or shape.key_dim**-0.5
     query = draw(1, shape.nr_q_heads, _NR_TOKENS, shape.key_dim) / (scale * shape.key_dim**0.5)
     key = draw(1, shape.nr_kv_heads, _NR_TOKENS, shape.key_dim)
@@ -172,7 +179,7 @@ def _check_formula(
     # The last query's logits lie near 20, where a cap shows; the others' near 0, where a sink does.
     query[..., 0], key[..., 0] = 0, 20 / scale
     query[..., -1, 0] = 1
-    mask = torch.full((1, 1, _NR_TOKENS, _NR_TOKENS), -1e9, dtype=torch.float32).triu(1)
+    mask = query.new_full((1, 1, _NR_TOKENS, _NR_TOKENS), -1e9).triu(1)
 
     group = shape.nr_q_heads // shape.nr_kv_heads
     logits = scale * query @ key.repeat_interleave(group, 1).mT
@@ -181,20 +188,22 @@ def _check_formula(
     logits = logits + mask
     total = logits.logsumexp(-1, keepdim=True)
     if (sinks := options.get("s_aux")) is not None:
-        total = torch.logaddexp(total, sinks.float().view(1, -1, 1, 1))
+        total = torch.logaddexp(total, sinks.float().cpu().view(1, -1, 1, 1))
     ours = ((logits - total).exp() @ value.repeat_interleave(group, 1)).transpose(1, 2)
 
     # Some models take their dropout rate from the module; a step refuses dropout when it runs.
     if not (module.training and options.get("dropout")):
-        theirs = eager(module, query, key, value, mask, **options)[0]
+        theirs = eager(module, *(x.to(device) for x in (query, key, value, mask)), **options)[
+            0
+        ].cpu()
         if theirs.shape != ours.shape or not torch.allclose(theirs.float(), ours, atol=2e-2):
             raise UnsupportedError("its attention is not a plain, capped or sink softmax")
 
 
 def measure(model: PreTrainedModel) -> Geometry:
-    probe = _Probe()
+    probe = _Probe(model.device)
     try:
-        watch(model, probe, input_ids=torch.ones(1, _NR_TOKENS, dtype=torch.long))
+        watch(model, probe, input_ids=torch.ones(1, _NR_TOKENS, dtype=torch.long, device=HOST))
     except UnsupportedError:
         raise
     except Exception as error:
@@ -209,7 +218,11 @@ def measure(model: PreTrainedModel) -> Geometry:
         raise UnsupportedError("it caches state that its attention does not read")
     dtype = probe.dtypes.pop() if len(probe.dtypes) == 1 else torch.float32
     return Geometry(
-        dtype, tuple(probe.layers), tuple(probe.sources), _unmasked_window(model, probe)
+        dtype,
+        model.device,
+        tuple(probe.layers),
+        tuple(probe.sources),
+        _unmasked_window(model, probe),
     )
 
 

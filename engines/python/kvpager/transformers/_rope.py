@@ -4,6 +4,7 @@ A few tokens are each run at a ladder of positions, with attention giving zeros.
 reaches a key through RoPE alone, and the angle between two rungs gives each pair's frequency.
 """
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .._batch import LayerShape, Rope
+from .._torch import HOST
 from ._probe import Geometry, Watcher, watch
 from ._support import RopeLimits
 
@@ -21,6 +23,9 @@ _FARTHEST = _RUNG_FACTOR**6
 # Relative error of a fit. bfloat16 stays under 0.01; a wrong layout gives ten times this.
 _TOLERANCE = 0.03
 
+# The rungs, and for each cached layer its keys on the host as [rung, token and head, channel].
+_Ladder = tuple[list[int], dict[int, torch.Tensor]]
+
 
 def with_rope(model: PreTrainedModel, geometry: Geometry) -> tuple[LayerShape, ...]:
     """The layers, with RoPE described where they have it.
@@ -29,12 +34,7 @@ def with_rope(model: PreTrainedModel, geometry: Geometry) -> tuple[LayerShape, .
     """
     if RopeLimits.of(model) != RopeLimits(longrope=None, dynamic=None):
         return geometry.layers
-    try:
-        positions, keys = _keys_on_ladder(model, _FARTHEST)
-    except (IndexError, RuntimeError):
-        # It looks positions up in a table.
-        config = model.config.get_text_config(decoder=True)
-        positions, keys = _keys_on_ladder(model, getattr(config, "max_position_embeddings", 2) - 1)
+    positions, keys = _keys_on_longest_ladder(model)
     ropes: dict[int, Rope | None] = {}
     for source, samples in keys.items():
         if (samples - samples[:1]).norm() <= _TOLERANCE * samples.norm():
@@ -49,20 +49,27 @@ def with_rope(model: PreTrainedModel, geometry: Geometry) -> tuple[LayerShape, .
     )
 
 
-def _keys_on_ladder(
-    model: PreTrainedModel, farthest: int
-) -> tuple[list[int], dict[int, torch.Tensor]]:
-    """The rungs, and for each cached layer its keys as [rung, token and head, channel]."""
+def _keys_on_longest_ladder(model: PreTrainedModel) -> _Ladder:
+    """A model that looks positions up in a table is taken only to the table's end."""
+    config = model.config.get_text_config(decoder=True)
+    # On a GPU a look-up past the end is no exception to catch: it ruins the CUDA context.
+    if model.device == HOST or getattr(config, "rope_parameters", None):
+        with contextlib.suppress(IndexError, RuntimeError):
+            return _keys_on_ladder(model, _FARTHEST)
+    return _keys_on_ladder(model, getattr(config, "max_position_embeddings", 2) - 1)
+
+
+def _keys_on_ladder(model: PreTrainedModel, farthest: int) -> _Ladder:
     positions = [0, 1]
     while positions[-1] < farthest:
         positions.append(min(positions[-1] * _RUNG_FACTOR, farthest))
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    tokens = torch.arange(1, _NR_TOKENS + 1) * vocabulary // (_NR_TOKENS + 1)
+    tokens = torch.arange(1, _NR_TOKENS + 1, device=HOST) * vocabulary // (_NR_TOKENS + 1)
     watcher = Watcher()
     ids = tokens[:, None].repeat(1, len(positions))
-    watch(model, watcher, input_ids=ids, position_ids=torch.tensor(positions).expand_as(ids))
+    watch(model, watcher, input_ids=ids, position_ids=ids.new_tensor(positions).expand_as(ids))
     return positions, {
-        source: keys.new.double().permute(2, 0, 1, 3).flatten(1, 2)
+        source: keys.new.cpu().double().permute(2, 0, 1, 3).flatten(1, 2)
         for source, (keys, _) in watcher.updated.items()
     }
 
@@ -78,7 +85,7 @@ def _fit(positions: list[int], keys: torch.Tensor) -> Rope | None:
             halves = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
             pairs = torch.complex(*halves)
             frequencies = _frequencies(positions, pairs)
-            angles = torch.tensor(positions)[:, None, None] * frequencies
+            angles = frequencies.new_tensor(positions)[:, None, None] * frequencies
             misfit = (pairs - pairs[:1] * torch.exp(1j * angles)).norm() / keys.norm()
             # Of equal fits the later wins: it leaves out pairs that do not turn.
             if (error := math.hypot(misfit, rest_error)) <= least * (1 + 1e-3):

@@ -1,4 +1,8 @@
-"""One forward pass as one transaction on every row's sequence."""
+"""One forward pass as one transaction on every row's sequence.
+
+With the model on a GPU, nothing that a layer does here waits for the device: whatever the host
+must know is read before the first layer.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -8,9 +12,10 @@ import torch
 
 from .. import _abi
 from .._abi import check, lib
-from .._torch import DTYPES, attend_call, check_tensor
+from .._torch import DTYPES, HOST, MEMORIES, attend_call, check_tensor, current_stream
 from ..errors import BudgetError, InvalidArgumentError, UnsupportedError
 from . import _dispatch, _history
+from ._history import History
 from ._placeholders import PagedMask, PagedStates, check_placeholders
 from ._store import Store
 
@@ -18,6 +23,10 @@ from ._store import Store
 _LayerMask = tuple[PagedMask, int]
 
 _CHANGED = "its layers have changed since the cache was made"
+
+
+def _address(array: torch.Tensor | None, index: int) -> int | None:
+    return None if array is None else array.data_ptr() + index * array.itemsize
 
 
 class _NoGradient(torch.autograd.Function):
@@ -36,14 +45,15 @@ def run_step(
     store: Store,
     forward: _dispatch.Function,
     inputs: Mapping[str, Any],
-    make_step: "Callable[[Store, torch.Tensor, int], Step] | None" = None,
+    make_step: "Callable[[Store, History, int], Step] | None" = None,
 ) -> Any:
     """Calls `forward()`. If that raises anything at all, the cache stays as it was."""
     with store.use():
-        start = store.history.shape[1]
-        new = _history.describe(inputs, start)
-        long_rope = store.rope.is_long(_history.positions(inputs, start, new.shape[1]))
-        if (window := store.geometry.unmasked_window) and start + new.shape[1] > window:
+        start = store.committed_length()
+        padding = _history.read_padding(inputs)
+        new = _history.describe(inputs, padding, start, store.geometry.device)
+        long_rope = store.rope.is_long(_history.positions(inputs, start, new.nr_columns))
+        if (window := store.geometry.unmasked_window) and start + new.nr_columns > window:
             raise UnsupportedError(
                 f"its configuration has a sliding window of {window} tokens that its mask lacks, "
                 "so beyond that its results depend on the cache"
@@ -56,12 +66,13 @@ def run_step(
             )
         elif long_rope != store.long_rope:
             raise store.rope.switch_error()
-        _history.check_padding(store.history, inputs.get("attention_mask"))
-        history = torch.cat([store.history, new], dim=1)
+        _history.check_padding(store.history, padding)
+        history = store.history.join(new, axis=1)
         store.before_step()
         step = (make_step or Step)(store, history, start)
+        step.has_padding_mask = padding is not None
         try:
-            store.unsettled, store.step_columns = True, new.shape[1]
+            store.unsettled, store.step_columns = True, new.nr_columns
             step.begin()
             outputs = _dispatch.run(step, forward)
             step.commit()
@@ -77,50 +88,65 @@ def run_step(
 class Step(_dispatch.ForwardPass):
     """Appends and attends for each layer in turn. The structs are filled once and reused."""
 
-    def __init__(self, store: Store, history: torch.Tensor, start: int) -> None:
+    # Whether the pass was given an attention_mask.
+    has_padding_mask = False
+
+    def __init__(self, store: Store, history: History, start: int) -> None:
+        self._store = store
         self._geometry = store.geometry
-        self._is_lossy = store.batch.is_lossy
+        self._device = store.geometry.device
         self._layer = 0
-        self._stored = _history.stored(history)
+        self._stored = history.stored
         self._start = start
-        self._tokens = history[:, start:, _history.TOKEN]
+        self._tokens = history.fields[:, start:, _history.TOKEN]
         self._nr_rows, self._nr_columns = self._tokens.shape
         kept = self._stored[:, start:]
         counts: list[int] = kept.sum(1).tolist()
         # With pads among the new columns, tensors are packed into [token, head, dim] first.
         self._kept = None if min(counts) == self._nr_columns else kept
+        # By rows and columns, since indexing by a mask would wait for the device to count it.
+        self._kept_at = () if self._kept is None else kept.nonzero().to(self._device).unbind(1)
         # Rows that have new tokens, and where their first lies among all the new tokens.
         self._rows = [row for row, count in enumerate(counts) if count]
         firsts = list(itertools.accumulate(counts, initial=0))
         self._firsts = [firsts[row] for row in self._rows]
         self._spans = [(store.batch.seqs[row], counts[row]) for row in self._rows]
 
-        self._call = attend_call(store.batch.pager.threads)
+        self._call = attend_call(store.batch.pager.threads, self._device)
         self._items = (_abi.AttendItem * len(self._rows))(
             *(_abi.AttendItem(seq=seq, nr_queries=count) for seq, count in self._spans)
         )
         self._queries = [item.queries for item in self._items]
         self._outputs = [item.output for item in self._items]
-        self._keys = [_abi.Tensor() for _ in self._rows]
-        self._values = [_abi.Tensor() for _ in self._rows]
+        self._appends = (_abi.AppendItem * len(self._rows))(
+            *(_abi.AppendItem(seq=seq, nr_tokens=count) for seq, count in self._spans)
+        )
+        self._keys = [item.keys for item in self._appends]
+        self._values = [item.values for item in self._appends]
+        memory = MEMORIES[self._device.type]
+        for view in (*self._queries, *self._outputs, *self._keys, *self._values):
+            view.memory = memory
+        self._stream: int | None = None
         self._mask: _LayerMask | None = None
         self._first_visible: dict[_LayerMask, torch.Tensor | None] = {}
 
     def begin(self) -> None:
+        tokens = None
+        if self._device == HOST or self._store.batch.reads_token_ids:
+            tokens = self._per_token(self._tokens.cpu())
         try:
-            self._begin_rows()
+            self._begin_rows(tokens)
         except BudgetError:
-            if not self._is_lossy or len(self._spans) == 1:
+            if not self._store.batch.is_lossy or len(self._spans) == 1:
                 raise
             # Rows that had begun could not be compressed. Now they can, and the pager knows to.
             for seq, _ in self._spans:
                 check(lib.kvp_step_abort(seq))
-            self._begin_rows()
+            self._begin_rows(tokens)
 
-    def _begin_rows(self) -> None:
-        tokens = self._per_token(self._tokens)
+    def _begin_rows(self, tokens: torch.Tensor | None) -> None:
         for (seq, count), first in zip(self._spans, self._firsts, strict=True):
-            check(lib.kvp_step_begin(seq, count, tokens.data_ptr() + first * tokens.itemsize))
+            check(lib.kvp_step_begin(seq, count, _address(tokens, first)))
 
     def commit(self) -> None:
         if self._layer != len(self._geometry.layers):
@@ -132,9 +158,15 @@ class Step(_dispatch.ForwardPass):
         padding = arguments.get("attention_mask")
         if isinstance(padding, PagedMask):
             return padding
-        if padding is not None and not torch.equal(padding, self._stored):
+        if padding is not None and not self._is_our_padding(padding):
             raise UnsupportedError("it changes the padding mask that it is given")
         return PagedMask(**arguments)
+
+    def _is_our_padding(self, padding: torch.Tensor) -> bool:
+        # A model that changes a given mask shows that on its prompt. Decoding reads it only once.
+        if self._device != HOST and self.has_padding_mask and self._start and self._nr_columns == 1:
+            return padding.shape == self._stored.shape
+        return torch.equal(padding.cpu(), self._stored)
 
     def attention_function(self, eager: _dispatch.Function) -> _dispatch.Function:
         return self._attend
@@ -160,13 +192,18 @@ class Step(_dispatch.ForwardPass):
             raise UnsupportedError(_CHANGED)
         shape = geometry.layers[layer]
         self._layer += 1
+        if self._device != HOST and (stream := current_stream(self._device)) != self._stream:
+            self._store.batch.set_stream(stream)
+            self._stream = stream
         if not shape.shares_back:
             self._append(layer, key.new, value.new)
 
         call = self._call
         call.layer, call.scale, call.softcap = layer, scaling or 0.0, softcap or 0.0
-        sinks = None if s_aux is None else s_aux.float().reshape(shape.nr_q_heads).contiguous()
-        call.sink_logits = None if sinks is None else sinks.data_ptr()
+        sinks = (
+            None if s_aux is None else self._store.sink_logits(layer, s_aux).view(shape.nr_q_heads)
+        )
+        call.sink_logits = _address(sinks, 0)
         self._use_mask((attention_mask, shape.window))
         queries = self._point(self._queries, query, shape.nr_q_heads, shape.key_dim)
         output = self._attend_rows(queries, shape.nr_q_heads, shape.value_dim)
@@ -181,8 +218,8 @@ class Step(_dispatch.ForwardPass):
             raise UnsupportedError(f"it now computes in {keys.dtype}, but the cache holds {dtype}")
         keys = self._point(self._keys, keys, shape.nr_kv_heads, shape.key_dim)
         values = self._point(self._values, values, shape.nr_kv_heads, shape.value_dim)
-        for (seq, count), k, v in zip(self._spans, self._keys, self._values, strict=True):
-            check(lib.kvp_seq_append(seq, layer, count, k, v))
+        if self._rows:
+            check(lib.kvp_append(layer, self._appends, len(self._rows)))
 
     def _attend_rows(self, queries: torch.Tensor, nr_heads: int, dim: int) -> torch.Tensor:
         dense = (self._nr_rows, self._nr_columns, nr_heads, dim)
@@ -195,7 +232,7 @@ class Step(_dispatch.ForwardPass):
             self._call_attend(queries)
         if self._kept is None:
             return output
-        return output.new_zeros(dense).index_put_((self._kept,), output)
+        return output.new_zeros(dense).index_put_(self._kept_at, output)
 
     def _call_attend(self, queries: torch.Tensor) -> None:
         check(lib.kvp_attend(self._call, self._items, len(self._rows)))
@@ -204,11 +241,11 @@ class Step(_dispatch.ForwardPass):
         self, views: list[_abi.Tensor], tensor: torch.Tensor, nr_heads: int, dim: int
     ) -> torch.Tensor:
         """Aims each row's view at [batch, head, token, dim]. The result owns the memory."""
-        check_tensor("activations", tensor)
+        check_tensor("activations", tensor, self._device)
         if tensor.shape != (self._nr_rows, nr_heads, self._nr_columns, dim):
             raise UnsupportedError(f"{_CHANGED}, or it adds tokens of its own to the input")
         if self._kept is not None:
-            tensor = tensor.transpose(1, 2)[self._kept].contiguous()
+            tensor = tensor.transpose(1, 2)[self._kept_at].contiguous()
             outer, head_stride, token_stride = nr_heads * dim, dim, nr_heads * dim
             indices = self._firsts
         else:
@@ -234,9 +271,7 @@ class Step(_dispatch.ForwardPass):
             self._first_visible[mask] = self._first_positions(*mask)
         firsts = self._first_visible[mask]
         for item, first in zip(self._items, self._firsts, strict=True):
-            item.first_visible = (
-                None if firsts is None else firsts.data_ptr() + first * firsts.itemsize
-            )
+            item.first_visible = _address(firsts, first)
         self._mask = mask
 
     def _first_positions(self, mask: PagedMask, window: int) -> torch.Tensor | None:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from .._batch import Batch
+from .._torch import HOST
 from ..errors import InvalidArgumentError, PagerError, TokensGoneError
-from . import _history
+from ._history import History
 from ._placeholders import PagedStates
 from ._probe import Geometry
 from ._support import RopeLimits
@@ -21,8 +22,10 @@ class Store:
         self.batch = batch
         self.geometry = geometry
         self.rope = rope
-        self.history = _history.empty()
+        self.history = History.empty()
         self.long_rope = False
+        # For each layer with attention sinks on a device: the parameter, and its host copy.
+        self._sinks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # While a step runs: its columns, and the layers that have been given them.
         self.step_columns = 0
         self.updated: set[int] = set()
@@ -56,10 +59,10 @@ class Store:
         """Takes back what an interrupted change left. Safe to interrupt and to repeat."""
         if not self.unsettled:
             return
-        if self.history.shape[1]:
+        if self.history.nr_columns:
             # Another cache's want of room may have compressed a row that had committed.
             with contextlib.suppress(TokensGoneError):
-                self.batch.roll_back(_history.lengths(self.history))
+                self.batch.roll_back(self.history.lengths())
                 self.unsettled = False
                 return
         self.reset()
@@ -73,7 +76,7 @@ class Store:
     def after_step(self) -> None:
         """Runs once the step stands: what is compressed cannot be taken back."""
         self._uncompressed = self.batch.is_lossy or self.batch.trims_windows
-        if self.prompt_ends is not None and self.prompt_ends == _history.lengths(self.history):
+        if self.prompt_ends is not None and self.prompt_ends == self.history.lengths():
             self.prompt_ends = None
         self._announced = self.prompt_ends is not None
         if not self.speculative:
@@ -94,10 +97,10 @@ class Store:
             self.compress()
 
     def committed_length(self) -> int:
-        return self.history.shape[1]
+        return self.history.nr_columns
 
     def length(self, layer_idx: int) -> int:
-        return self.history.shape[1] + (self.step_columns if layer_idx in self.updated else 0)
+        return self.history.nr_columns + (self.step_columns if layer_idx in self.updated else 0)
 
     def update(
         self, layer_idx: int, keys: torch.Tensor, values: torch.Tensor
@@ -109,24 +112,33 @@ class Store:
         self.updated.add(layer_idx)
         return PagedStates(layer_idx, keys), PagedStates(layer_idx, values)
 
+    def sink_logits(self, layer: int, sinks: torch.Tensor) -> torch.Tensor:
+        """As float32 on the host. A parameter on a device is read once between resets."""
+        source, logits = self._sinks.get(layer, (None, sinks))
+        if source is not sinks:
+            logits = sinks.detach().to(HOST, torch.float32).contiguous()
+            if isinstance(sinks, torch.nn.Parameter) and not sinks.is_cpu:
+                self._sinks[layer] = sinks, logits
+        return logits
+
     def reset(self, nr_rows: int = 0) -> None:
-        self.history, self.unsettled = _history.empty(), True
+        self.history, self.unsettled = History.empty(), True
+        self._sinks = {}
         self.batch.reset(nr_rows)
-        self.history, self.unsettled = _history.empty(nr_rows), False
+        self.history, self.unsettled = History.empty(nr_rows), False
 
     def select(self, rows: Sequence[int]) -> None:
-        history = self.history[list(rows)]
-        self._change(history, self.batch.select, rows)
+        self._change(self.history.select(rows), self.batch.select, rows)
 
     def truncate(self, nr_columns: int) -> None:
         if not nr_columns:
             self.reset()
-        elif nr_columns < self.history.shape[1]:
-            history = self.history[:, :nr_columns]
-            self._change(history, self.batch.truncate, _history.lengths(history))
+        elif nr_columns < self.history.nr_columns:
+            history = self.history.prefix(nr_columns)
+            self._change(history, self.batch.truncate, history.lengths())
 
     def _change(
-        self, history: torch.Tensor, change: Callable[[Sequence[int]], None], rows: Sequence[int]
+        self, history: History, change: Callable[[Sequence[int]], None], rows: Sequence[int]
     ) -> None:
         try:
             change(rows)
@@ -145,12 +157,12 @@ class Store:
 
     def take(self, other: "Store") -> None:
         """Moves the rows of a sibling that has as many columns below this store's."""
-        history = torch.cat([self.history, other.history]) if len(self.history) else other.history
+        history = self.history.join(other.history, axis=0)
         self.batch.take(other.batch)
-        self.history, self.long_rope, other.history = history, other.long_rope, _history.empty()
+        self.history, self.long_rope, other.history = history, other.long_rope, History.empty()
 
     def fork(self) -> "Store":
         child = Store(self.batch.fork(), self.geometry, self.rope)
-        child.history, child.long_rope = self.history, self.long_rope
+        child.history, child.long_rope, child._sinks = self.history, self.long_rope, self._sinks
         child.speculative, child._uncompressed = self.speculative, self._uncompressed
         return child

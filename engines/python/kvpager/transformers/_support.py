@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from .._torch import check_tensor
+from .._torch import HOST, MEMORIES, check_dtype, device_name
 from ..errors import UnsupportedError
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
@@ -52,10 +52,28 @@ def check_model(model: PreTrainedModel) -> None:
             f"its {', '.join(sorted(other_layers))} layers keep recurrent or compressed state, "
             "not plain keys and values"
         )
-    check_tensor("weights", torch.empty(0, dtype=model.dtype, device=model.device))
+    _check_placement(model)
+    check_dtype("weights", model.dtype)
 
 
-def check_inputs(model: PreTrainedModel, inputs: Mapping[str, Any]) -> None:
+def _check_placement(model: PreTrainedModel) -> None:
+    if model.device.type not in MEMORIES or (model.device.type == "cuda" and torch.version.hip):
+        kind = " (ROCm)" if model.device.type == "cuda" else ""
+        raise UnsupportedError(
+            f"its weights are on {model.device}{kind}, and the pager runs on the CPU or a CUDA GPU"
+        )
+    # Offloaded weights are on meta between uses, and come to the others' device to compute.
+    devices = {str(weights.device) for weights in model.parameters()} - {"meta"}
+    if len(devices) > 1:
+        raise UnsupportedError(
+            f"its weights are spread over {', '.join(sorted(devices))}, and a pager has one device"
+        )
+
+
+def check_inputs(model: PreTrainedModel, inputs: Mapping[str, Any], device: torch.device) -> None:
+    """For a cache that was made when the model was on `device`."""
+    if device != HOST and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError("a paged pass cannot be captured in a CUDA graph: its pages move")
     wants_weights = inputs.get("output_attentions")
     if model.config.output_attentions if wants_weights is None else wants_weights:
         raise UnsupportedError("output_attentions needs weights that the kernels never form")
@@ -66,8 +84,11 @@ def check_inputs(model: PreTrainedModel, inputs: Mapping[str, Any]) -> None:
         )
     for name, value in inputs.items():
         if name in _KNOWN_INPUTS:
-            if isinstance(value, torch.Tensor) and not value.is_cpu:
-                raise UnsupportedError(f"{name} is on {value.device}; the pager runs on the CPU")
+            if isinstance(value, torch.Tensor) and value.device not in (HOST, device):
+                raise UnsupportedError(
+                    f"{name} is on {value.device}, but the cache was made for a model on "
+                    f"{device_name(device)}"
+                )
         elif isinstance(value, torch.Tensor) or (isinstance(value, Mapping | list) and value):
             raise UnsupportedError(
                 f"it was given {name}, and only text is served: no images, audio or encoder states"
@@ -104,12 +125,15 @@ class RopeLimits:
 
     def is_long(self, positions: torch.Tensor) -> bool:
         """Whether a pass over `positions` uses LongRoPE's long factors."""
-        if self.dynamic is not None and int(positions.max()) >= self.dynamic:
+        if self.dynamic is None and self.longrope is None:
+            return False
+        last = int(positions.max())
+        if self.dynamic is not None and last >= self.dynamic:
             raise UnsupportedError(
                 f"beyond {self.dynamic} tokens its dynamic RoPE rescales with every token, which "
                 "leaves the cached keys stale"
             )
-        return self.longrope is not None and int(positions.max()) >= self.longrope
+        return self.longrope is not None and last >= self.longrope
 
     def switch_error(self) -> UnsupportedError:
         return UnsupportedError(

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from .._torch import HOST, device_name
 from ..errors import InvalidArgumentError, TokensGoneError
-from ..pager import Folder, Pager, Size
+from ..pager import Folder, Pager, Size, parse_device
 from ..policy import policy_traits
 from . import _hooks
 from ._description import describe
@@ -32,11 +33,12 @@ _CROP_LOSSY = (
 
 
 class PagedCache(_hooks.HookedCache):
-    """A KV cache that stays inside a RAM budget, for `generate` and for plain forward passes.
+    """A KV cache that stays inside its budgets, for `generate` and for plain forward passes.
 
     Args:
-        model: a causal language model on the CPU. The cache serves this object only.
-        ram, disk, disk_size, threads: for a pager of the cache's own; see `kvpager.Pager`.
+        model: a causal language model on the CPU or one GPU. The cache serves this object only.
+        ram, disk, disk_size, device, device_mem, threads: for a pager of the cache's own; see
+            `kvpager.Pager`. A model on a GPU gets a pager on that GPU.
         policy: what the cache may lose, such as "auto:ratio=5". "exact" only moves pages.
         tokenizer: for a policy that needs token classes. Default: loaded by the model's name.
         pager: a pager to share with other caches, instead of one of its own.
@@ -46,6 +48,7 @@ class PagedCache(_hooks.HookedCache):
 
     Raises:
         UnsupportedError: the model cannot be served correctly. The message says why.
+        DeviceMissingError: the pager's GPU, its driver or the CUDA plug-in is missing.
     """
 
     def __init__(
@@ -57,6 +60,8 @@ class PagedCache(_hooks.HookedCache):
         *,
         pager: Pager | None = None,
         disk_size: Size | None = None,
+        device: torch.device | str | None = None,
+        device_mem: Size | None = None,
         threads: int | None = None,
         chunk_tokens: int = 512,
         trim_windows: bool = False,
@@ -64,14 +69,26 @@ class PagedCache(_hooks.HookedCache):
     ) -> None:
         traits = policy_traits(policy)
         check_tokenizer(tokenizer)
-        if pager is not None and any(x is not None for x in (ram, disk, disk_size, threads)):
-            raise InvalidArgumentError("give ram, disk, disk_size and threads to the shared pager")
+        settings = ram, disk, disk_size, device, device_mem, threads
+        if pager is not None and any(x is not None for x in settings):
+            raise InvalidArgumentError(
+                "give ram, disk, disk_size, device, device_mem and threads to the shared pager"
+            )
         if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
             raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
         model = _unwrap(model)
         description = describe(model, traits, tokenizer)
+        device = _pager_device(description.geometry.device, device)
         store = description.open(
-            pager or Pager(ram, disk, disk_size=disk_size, threads=threads),
+            pager
+            or Pager(
+                ram,
+                disk,
+                disk_size=disk_size,
+                device=device,
+                device_mem=device_mem,
+                threads=threads,
+            ),
             policy,
             trim_windows=trim_windows,
             owns_pager=pager is None,
@@ -144,7 +161,9 @@ class PagedCache(_hooks.HookedCache):
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         with self._store.use():
             if self._store.committed_length():
-                self._store.select(torch.arange(self.batch_size)[indices].flatten().tolist())
+                rows = torch.arange(self.batch_size, device=HOST)
+                indices = indices.cpu() if isinstance(indices, torch.Tensor) else indices
+                self._store.select(rows[indices].flatten().tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         with self._store.use():
@@ -177,9 +196,21 @@ class PagedCache(_hooks.HookedCache):
         raise TypeError("a PagedCache cannot be pickled; copy.deepcopy() forks it")
 
     def __repr__(self) -> str:
-        rows, columns = self._store.history.shape[:2]
+        rows, columns = self._store.history.stored.shape
         state = "closed" if self.closed else f"rows={rows}, columns={columns}"
         return f"PagedCache({type(self._model).__name__}, {state})"
+
+
+def _pager_device(
+    model_device: torch.device, asked: torch.device | str | None
+) -> torch.device | str | None:
+    if model_device == HOST:
+        return asked
+    if asked is not None and parse_device(asked) not in ("cuda", str(model_device)):
+        raise InvalidArgumentError(
+            f"the model is on {model_device}, so its pager cannot be on {device_name(asked)}"
+        )
+    return model_device
 
 
 def _unwrap(model: object) -> PreTrainedModel:
