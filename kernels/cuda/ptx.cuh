@@ -19,6 +19,9 @@
 
 #ifndef KVP_CUDA_MODEL
 
+/* The type of a kernel's parameter that is read in place, with no copy for each thread. */
+#define KVP_CONSTANT(...) const __grid_constant__ __VA_ARGS__
+
 /* Unlike <<<>>>, returns this launch's own error. */
 template <typename... Params, typename... Args>
 static inline cudaError_t kvp_launch(void (*kernel)(Params...), dim3 grid, dim3 block,
