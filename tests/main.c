@@ -21,10 +21,8 @@ int main(void)
 	/* Only a hang should time out, however slow the machine or the sanitizer. */
 	setenv("CK_DEFAULT_TIMEOUT", "240", 0);
 	runner = srunner_create(kvp_page_suite());
-	srunner_add_suite(runner, kvp_attention_suite());
-	srunner_add_suite(runner, kvp_quant_suite());
 	srunner_add_suite(runner, kvp_rope_suite());
-	srunner_add_suite(runner, kvp_edited_suite());
+	kvp_add_backend_suites(runner);
 	srunner_add_suite(runner, kvp_slots_suite());
 	srunner_add_suite(runner, kvp_swap_suite());
 	srunner_add_suite(runner, kvp_arguments_suite());

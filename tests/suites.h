@@ -8,10 +8,8 @@
 void kvp_skip_tests(int nr_tests, const char *reason);
 
 Suite *kvp_page_suite(void);
-Suite *kvp_attention_suite(void);
-Suite *kvp_quant_suite(void);
 Suite *kvp_rope_suite(void);
-Suite *kvp_edited_suite(void);
+void kvp_add_backend_suites(SRunner *runner);
 Suite *kvp_slots_suite(void);
 Suite *kvp_swap_suite(void);
 Suite *kvp_arguments_suite(void);

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/half.h"
+#include "kernels/quant.h"
 #include "tests/support/test.h"
 
 struct half_type {
@@ -77,30 +78,20 @@ START_TEST(test_a_page_has_the_documented_layout_and_nothing_of_its_past)
 }
 END_TEST
 
-START_TEST(test_any_bits_come_back_as_they_were_stored)
+START_TEST(test_pages_have_no_slack)
 {
-	enum kvp_format format = _i;
-	struct kvp_layout layout = kvp_layout_make(48, 24, 24);
-	uint32_t in[2][30 * 24], out[2][30 * 24], page[48 * (24 + 32)];
-	struct kvp_page_io io = {
-		page,
-		format,
-		11,
-		30,
-		{ in[0], 24, 0, format, false },
-		{ in[1], 24, 0, format, false },
-	};
-	uint64_t state = format;
+	struct kvp_layout layout = kvp_layout_make(32, 64, 64);
+	uint8_t int4 =
+		kvp_format_make(KVP_FORMAT_F16, KVP_CODE_INT4, KVP_CODE_INT4, KVP_SCHEME_ROTATED);
+	uint8_t kivi =
+		kvp_format_make(KVP_FORMAT_F16, KVP_CODE_INT2, KVP_CODE_INT2, KVP_SCHEME_RANGED_32);
 
-	for (size_t i = 0; i < ARRAY_SIZE(in[0]); i++)
-		for (int j = 0; j < 2; j++)
-			in[j][i] = kvp_random(&state) | (i % 7 ? 0 : 0x7f807c00);
-	kvp_page_store(&layout, &io);
-	io.keys.data = out[0];
-	io.values.data = out[1];
-	kvp_page_load(&layout, &io);
-	for (int j = 0; j < 2; j++)
-		require(!memcmp(in[j], out[j], ARRAY_SIZE(in[j]) * kvp_format_bytes(format)));
+	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, int4), 2048 + 64 + 64);
+	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, KVP_FORMAT_BF16), 8192);
+	/* KIVI's two bits cost three. */
+	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, kivi) - sizeof(struct kvp_scales) +
+				  kvp_scales_bytes(&layout, KVP_SCHEME_RANGED_32),
+			  32 * 128 * 3 / 8);
 }
 END_TEST
 
@@ -112,7 +103,6 @@ Suite *kvp_page_suite(void)
 	tcase_add_loop_test(tcase, test_every_half_widens_exactly_and_narrows_to_nearest_even, 0,
 			    2);
 	tcase_add_test(tcase, test_a_page_has_the_documented_layout_and_nothing_of_its_past);
-	tcase_add_loop_test(tcase, test_any_bits_come_back_as_they_were_stored, KVP_FORMAT_F32,
-			    KVP_FORMAT_BF16 + 1);
+	tcase_add_test(tcase, test_pages_have_no_slack);
 	return suite;
 }

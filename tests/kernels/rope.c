@@ -1,7 +1,7 @@
 /* rope.c - shifting a key against the C library's sine and cosine. */
 #include <math.h>
 
-#include "tests/kernels/support.h"
+#include "tests/backend/tokens.h"
 
 #define NR_PAIRS 24
 #define DIM 64

@@ -17,44 +17,55 @@ static double logit_of(const struct reference_row *row, uint32_t position)
 	return row->softcap ? row->softcap * tanh(logit / row->softcap) : logit;
 }
 
-static double half_step(enum kvp_format format)
+double reference_half_step(enum kvp_format format)
 {
 	if (format == KVP_FORMAT_F32)
 		return 0;
 	return format == KVP_FORMAT_F16 ? 0x1p-11 : 0x1p-8;
 }
 
+double reference_solve(const struct reference_row *row, double *output, double *mass)
+{
+	double *weights = test_alloc(row->end, sizeof(*weights));
+	double max = row->sink_logit ? *row->sink_logit : -INFINITY, sum;
+
+	for (uint32_t t = row->first; t < row->end; t++) {
+		weights[t] = logit_of(row, t);
+		max = fmax(max, weights[t]);
+	}
+	sum = row->sink_logit ? exp(*row->sink_logit - max) : 0;
+	for (uint32_t t = row->first; t < row->end; t++) {
+		weights[t] = exp(weights[t] - max);
+		sum += weights[t];
+	}
+	memset(output, 0, row->value_dim * sizeof(*output));
+	for (uint32_t t = row->first; t < row->end; t++) {
+		double weight = weights[t] / sum;
+
+		mass[t] += weight;
+		for (uint32_t d = 0; d < row->value_dim; d++)
+			output[d] += weight * row->values[(size_t)t * row->value_dim + d];
+	}
+	free(weights);
+	return max + log(sum);
+}
+
 void reference_check_row(const struct reference_row *row, const void *output,
 			 enum kvp_format format, float log_sum_exp, double *mass)
 {
-	double *weights = test_alloc(row->end, sizeof(*weights));
-	double expected[KVP_LAYOUT_MAX_DIM] = { 0 };
-	double sum = row->sink_logit ? exp((double)*row->sink_logit) : 0;
-	double tolerance = TOLERANCE + row->slack;
+	double expected[KVP_LAYOUT_MAX_DIM], tolerance = TOLERANCE + row->slack;
+	double log_sum = reference_solve(row, expected, mass);
 	float got[KVP_LAYOUT_MAX_DIM];
-
-	/* Test logits are far from overflowing a double, so no maximum is needed. */
-	for (uint32_t t = row->first; t < row->end; t++) {
-		weights[t] = exp(logit_of(row, t));
-		sum += weights[t];
-	}
-	for (uint32_t t = row->first; t < row->end; t++) {
-		mass[t] += weights[t] / sum;
-		for (uint32_t d = 0; d < row->value_dim; d++)
-			expected[d] +=
-				weights[t] / sum * row->values[(size_t)t * row->value_dim + d];
-	}
-	free(weights);
 
 	kvp_convert(got, KVP_FORMAT_F32, output, format, row->value_dim);
 	for (uint32_t d = 0; d < row->value_dim; d++)
 		require_msg(fabs(got[d] - expected[d]) <=
-				    tolerance + half_step(format) * fabs(expected[d]),
+				    tolerance + reference_half_step(format) * fabs(expected[d]),
 			    "position %u, dimension %u: got %.8f, expected %.8f", row->end - 1, d,
 			    got[d], expected[d]);
-	require_msg(sum ? fabs(log_sum_exp - log(sum)) <= tolerance : log_sum_exp == -INFINITY,
+	require_msg(log_sum_exp == log_sum || fabs(log_sum_exp - log_sum) <= tolerance,
 		    "position %u: log-sum-exp is %.8f, expected %.8f", row->end - 1, log_sum_exp,
-		    log(sum));
+		    log_sum);
 }
 
 static void check_one_mass(float got, double expected, const char *of, uint32_t index)

@@ -21,6 +21,12 @@ struct reference_row {
 	double slack; /* further error to allow, for kernels that round queries to integers */
 };
 
+/* Sets @output, adds the row's weights to @mass, and returns its log-sum-exp. */
+double reference_solve(const struct reference_row *row, double *output, double *mass);
+
+/* The relative error of rounding a float to @format. */
+double reference_half_step(enum kvp_format format);
+
 /*
  * Fails the test unless @output and @log_sum_exp are right within float's rounding,
  * and @output's also within that of @format. Adds the row's weights to @mass.

@@ -2,9 +2,9 @@
 #include <math.h>
 
 #include "kernels/floats.h"
-#include "tests/kernels/support.h"
+#include "tests/backend/cases.h"
+#include "tests/backend/tokens.h"
 
-#define NR_SCHEMES 3
 #define NR_CASES (NR_SCHEMES * (KVP_NR_CODES - 1))
 
 /* Case @index of every scheme with every code. */
@@ -23,9 +23,12 @@ static uint8_t rotated(enum kvp_code code)
 static struct tokens round_trip(const struct tokens *tokens, uint8_t format,
 				const struct kvp_scales *scales, struct kvp_coding_error *errors)
 {
-	struct kvp_coded_page page = tokens_encode(tokens, format, scales, errors);
-	struct tokens decoded = tokens_decode(tokens->layout, page);
+	struct kvp_coded_page page;
+	struct tokens decoded;
 
+	describe_layout(&tokens->layout, "%s", format_name(format).text);
+	page = tokens_encode(move_on_target, tokens, format, scales, errors);
+	decoded = tokens_decode(move_on_target, tokens->layout, page);
 	free(page.data);
 	return decoded;
 }
@@ -36,17 +39,8 @@ static struct tokens fit_and_round_trip(const struct tokens *tokens, uint8_t for
 	struct kvp_scales *scales = tokens_fit(tokens, kvp_format_scheme(format), NULL);
 	struct tokens decoded = round_trip(tokens, format, scales, errors);
 
-	free(scales);
+	scales_free(scales);
 	return decoded;
-}
-
-static double distance(const float *a, const float *b, size_t count)
-{
-	double sum = 0;
-
-	for (size_t i = 0; i < count; i++)
-		sum += ((double)a[i] - b[i]) * ((double)a[i] - b[i]);
-	return sum;
 }
 
 static bool same_token(const struct tokens *a, uint32_t a_slot, const struct tokens *b,
@@ -66,21 +60,6 @@ static void fill_token(struct tokens *tokens, uint32_t slot, float value)
 		tokens->values[slot * tokens->layout.value_dim + c] = value;
 }
 
-START_TEST(test_pages_have_no_slack)
-{
-	struct kvp_layout layout = kvp_layout_make(32, 64, 64);
-	uint8_t kivi =
-		kvp_format_make(KVP_FORMAT_F16, KVP_CODE_INT2, KVP_CODE_INT2, KVP_SCHEME_RANGED_32);
-
-	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, rotated(KVP_CODE_INT4)), 2048 + 64 + 64);
-	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, KVP_FORMAT_BF16), 8192);
-	/* KIVI's two bits cost three. */
-	ck_assert_uint_eq(kvp_coded_page_bytes(&layout, kivi) - sizeof(struct kvp_scales) +
-				  kvp_scales_bytes(&layout, KVP_SCHEME_RANGED_32),
-			  32 * 128 * 3 / 8);
-}
-END_TEST
-
 /*
  * Min/max quantization of @count elements, @stride apart, each divided by its
  * entry of @scales, if any. The allowance is for rounding a low and a step to f16.
@@ -96,8 +75,8 @@ static void check_half_step(const float *exact, const float *got, const float *s
 	}
 	half_step = (max - min + 0x1p-10 * fabs(min)) / kvp_code_top(bits) / 2 * 1.002 + 1e-6;
 	for (size_t i = 0; i < count; i++)
-		require(fabsf(got[i * stride] - exact[i * stride]) <=
-			half_step * (scales ? scales[i] : 1));
+		expect(fabsf(got[i * stride] - exact[i * stride]) <=
+		       half_step * (scales ? scales[i] : 1));
 }
 
 static void check_papers_bounds(const struct tokens *exact, uint8_t format)
@@ -127,7 +106,7 @@ START_TEST(test_kivi_and_zipcache_stay_within_half_a_step)
 {
 	uint64_t state = 1;
 
-	for (int shape = 0; shape < 8; shape++) {
+	for (int shape = 0; shape < effort(8); shape++) {
 		struct tokens exact = tokens_random(random_layout(&state), &state);
 
 		for (int i = 0; i < NR_CASES; i++)
@@ -152,7 +131,7 @@ START_TEST(test_an_outlier_key_channel_leaves_other_channels_unchanged)
 			exact.keys[t * 64 + 5] *= 1000;
 		wild = fit_and_round_trip(&exact, format_of(i), NULL);
 		for (int at = 0; at < 32 * 64; at++)
-			require(at % 64 == 5 || calm.keys[at] == wild.keys[at]);
+			expect(at % 64 == 5 || calm.keys[at] == wild.keys[at]);
 		tokens_free(&exact);
 		tokens_free(&calm);
 		tokens_free(&wild);
@@ -177,13 +156,14 @@ START_TEST(test_rotated_steps_reach_the_gaussian_optimum_and_report_their_error)
 		struct tokens got = fit_and_round_trip(&exact, rotated(code), errors);
 
 		/* A key keeps its length along itself, which turns an error e into e / (1 - e). */
-		require(distance(exact.keys, got.keys, count) <
-			optimum[code] / (1 - optimum[code]) * count);
-		require(distance(exact.values, got.values, count) < optimum[code] * count);
-		require(fabs(errors[0].key_error / distance(exact.keys, got.keys, 80) - 1) < 0.01);
-		require(fabs(errors[0].value_error / distance(exact.values, got.values, 80) - 1) <
-			0.01);
-		require(errors[0].key_energy == kvp_floats_dot(exact.keys, exact.keys, 80));
+		expect(distance(exact.keys, got.keys, count) <
+		       optimum[code] / (1 - optimum[code]) * count);
+		expect(distance(exact.values, got.values, count) < optimum[code] * count);
+		expect(fabs(errors[0].key_error / distance(exact.keys, got.keys, 80) - 1) < 0.01);
+		expect(fabs(errors[0].value_error / distance(exact.values, got.values, 80) - 1) <
+		       0.01);
+		expect(fabsf(errors[0].key_energy / kvp_floats_dot(exact.keys, exact.keys, 80) -
+			     1) <= target.tolerance->energy);
 		tokens_free(&got);
 	}
 	tokens_free(&exact);
@@ -200,7 +180,7 @@ static double logit_error(const struct tokens *exact, const float *power, const 
 	for (uint32_t at = 0; at < exact->layout.page_tokens * dim; at++)
 		error += power[at % dim] * distance(exact->keys + at, got.keys + at, 1);
 	tokens_free(&got);
-	free(scales);
+	scales_free(scales);
 	return error;
 }
 
@@ -212,8 +192,8 @@ START_TEST(test_knowing_the_queries_lowers_the_error_of_logits)
 
 	for (int c = 0; c < 64; c++)
 		power[c] = c % 16 ? 1 : 400;
-	require(logit_error(&exact, power, power) < 0.4 * logit_error(&exact, power, NULL));
-	require(logit_error(&exact, power, useless) == logit_error(&exact, power, NULL));
+	expect(logit_error(&exact, power, power) < 0.4 * logit_error(&exact, power, NULL));
+	expect(logit_error(&exact, power, useless) == logit_error(&exact, power, NULL));
 	tokens_free(&exact);
 }
 END_TEST
@@ -226,11 +206,11 @@ START_TEST(test_a_sink_neither_sets_the_scales_nor_is_clipped)
 
 	exact.keys[3] = exact.values[3] = 500;
 	got = fit_and_round_trip(&exact, rotated(KVP_CODE_INT4), errors);
-	require(errors[0].key_error < 0.02f * errors[0].key_energy);
-	require(fabsf(got.values[3] - 500) < 125);
+	expect(errors[0].key_error < 0.02f * errors[0].key_energy);
+	expect(fabsf(got.values[3] - 500) < 125);
 	for (int t = 1; t < 128; t++)
-		require(errors[t].key_error < 0.03f * errors[t].key_energy &&
-			errors[t].value_error < 0.04f * errors[t].value_energy);
+		expect(errors[t].key_error < 0.03f * errors[t].key_energy &&
+		       errors[t].value_error < 0.04f * errors[t].value_energy);
 	tokens_free(&exact);
 	tokens_free(&got);
 }
@@ -252,19 +232,19 @@ START_TEST(test_a_wild_token_is_reported_and_harms_no_other)
 		fill_token(&exact, 9, i % 2 ? wild[i / 2] : 1);
 		exact.keys[9 * 72 + 7] = exact.values[9 * 40 + 7] = wild[i / 2];
 		got = round_trip(&exact, format, scales, errors);
-		require(!(errors[9].key_error < 1e20f) && !(errors[9].value_error < 1e20f));
+		expect(!(errors[9].key_error < 1e20f) && !(errors[9].value_error < 1e20f));
 		for (uint32_t t = 0; t < 32; t++)
-			require(t == 9 || same_token(&got, t, &calm, t));
+			expect(t == 9 || same_token(&got, t, &calm, t));
 		tokens_free(&got);
 
 		got = fit_and_round_trip(&exact, format, errors);
-		require(isfinite(errors[8].key_error) && isfinite(errors[8].value_error));
-		require(isfinite(wild[i / 2]) || errors[8].key_error < errors[8].key_energy);
+		expect(isfinite(errors[8].key_error) && isfinite(errors[8].value_error));
+		expect(isfinite(wild[i / 2]) || errors[8].key_error < errors[8].key_energy);
 		tokens_free(&got);
 	}
 	tokens_free(&exact);
 	tokens_free(&calm);
-	free(scales);
+	scales_free(scales);
 }
 END_TEST
 
@@ -280,8 +260,8 @@ START_TEST(test_constant_tokens_survive)
 		for (uint32_t t = 0; t < 16; t++)
 			fill_token(&exact, t, constants[i]);
 		got = fit_and_round_trip(&exact, format_of(_i), errors);
-		require(errors[3].key_error <= 1e-6f * errors[3].key_energy + 1e-12f);
-		require(errors[3].value_error <= 1e-6f * errors[3].value_energy + 1e-12f);
+		expect(errors[3].key_error <= 1e-6f * errors[3].key_energy + 1e-12f);
+		expect(errors[3].value_error <= 1e-6f * errors[3].value_energy + 1e-12f);
 		tokens_free(&got);
 	}
 	tokens_free(&exact);
@@ -295,18 +275,18 @@ static void check_lossless(const struct kvp_layout *layout, struct kvp_coded_pag
 	struct kvp_coding_error errors[KVP_LAYOUT_MAX_TOKENS];
 	struct kvp_move move = { from, page_make(layout, format, scales), layout->page_tokens,
 				 .errors = errors };
-	struct tokens before = tokens_decode(*layout, from), after;
+	struct tokens before = tokens_decode(move_on_target, *layout, from), after;
 
 	for (uint32_t t = 0; t < move.nr_tokens; t++) {
 		move.from_slots[t] = t;
 		move.to_slots[t] = move.nr_tokens - 1 - t;
 	}
-	kvp_page_move(kernel_under_test, layout, &move);
-	after = tokens_decode(*layout, move.to);
+	move_on_target(layout, &move, 1);
+	after = tokens_decode(move_on_target, *layout, move.to);
 	for (uint32_t t = 0; t < move.nr_tokens; t++) {
-		require(same_token(&before, t, &after, move.to_slots[t]));
-		require(errors[t].key_error == 0 && errors[t].value_error == 0);
-		require(format != from.format || errors[t].value_energy == 0);
+		expect(same_token(&before, t, &after, move.to_slots[t]));
+		expect(errors[t].key_error == 0 && errors[t].value_error == 0);
+		expect(format != from.format || errors[t].value_energy == 0);
 	}
 	tokens_free(&before);
 	tokens_free(&after);
@@ -324,35 +304,31 @@ START_TEST(test_a_move_between_like_codes_keeps_the_bits)
 		struct tokens exact = tokens_random(random_layout(&state), &state);
 		struct kvp_scales *scales = tokens_fit(&exact, scheme, NULL);
 		struct kvp_scales *other = tokens_fit(&exact, scheme, NULL);
-		struct kvp_coded_page page = tokens_encode(&exact, format, scales, NULL);
+		struct kvp_coded_page page =
+			tokens_encode(move_on_target, &exact, format, scales, NULL);
 
+		describe_layout(&exact.layout, "%s", format_name(format).text);
 		check_lossless(&exact.layout, page, format,
 			       !keys && scheme == KVP_SCHEME_RANGED_32 ? other : scales);
 		check_lossless(&exact.layout, page,
 			       kvp_format_make(KVP_FORMAT_F32, keys, KVP_CODE_FLOAT, scheme),
 			       scales);
 		free(page.data);
-		free(scales);
-		free(other);
+		scales_free(scales);
+		scales_free(other);
 		tokens_free(&exact);
 	}
 }
 END_TEST
 
-static void add_tests(TCase *tcase)
+void add_quant_tests(struct group *group)
 {
-	tcase_add_test(tcase, test_pages_have_no_slack);
-	tcase_add_test(tcase, test_kivi_and_zipcache_stay_within_half_a_step);
-	tcase_add_test(tcase, test_an_outlier_key_channel_leaves_other_channels_unchanged);
-	tcase_add_test(tcase, test_rotated_steps_reach_the_gaussian_optimum_and_report_their_error);
-	tcase_add_test(tcase, test_knowing_the_queries_lowers_the_error_of_logits);
-	tcase_add_test(tcase, test_a_sink_neither_sets_the_scales_nor_is_clipped);
-	tcase_add_test(tcase, test_a_move_between_like_codes_keeps_the_bits);
-	tcase_add_loop_test(tcase, test_a_wild_token_is_reported_and_harms_no_other, 0, NR_CASES);
-	tcase_add_loop_test(tcase, test_constant_tokens_survive, 0, NR_CASES);
-}
-
-Suite *kvp_quant_suite(void)
-{
-	return suite_for_each_kernel("quant", add_tests, 7 + 2 * NR_CASES);
+	add_test(group, test_kivi_and_zipcache_stay_within_half_a_step);
+	add_test(group, test_an_outlier_key_channel_leaves_other_channels_unchanged);
+	add_test(group, test_rotated_steps_reach_the_gaussian_optimum_and_report_their_error);
+	add_test(group, test_knowing_the_queries_lowers_the_error_of_logits);
+	add_test(group, test_a_sink_neither_sets_the_scales_nor_is_clipped);
+	add_test(group, test_a_move_between_like_codes_keeps_the_bits);
+	add_loop_test(group, test_a_wild_token_is_reported_and_harms_no_other, NR_CASES);
+	add_loop_test(group, test_constant_tokens_survive, NR_CASES);
 }

@@ -1,0 +1,29 @@
+/* cases.h - the groups of tests that every backend runs. */
+#ifndef KVP_TESTS_BACKEND_CASES_H
+#define KVP_TESTS_BACKEND_CASES_H
+
+#include "tests/suites.h"
+
+struct group {
+	TCase *tcase; /* NULL: the tests are only counted */
+	int nr_tests;
+};
+
+void add_loop_test(struct group *group, const TTest *test, int nr_loops);
+
+static inline void add_test(struct group *group, const TTest *test)
+{
+	add_loop_test(group, test, 1);
+}
+
+void add_decode_tests(struct group *group);
+void add_prefill_tests(struct group *group);
+void add_batch_tests(struct group *group);
+void add_page_tests(struct group *group);
+void add_move_tests(struct group *group);
+void add_quant_tests(struct group *group);
+void add_copy_tests(struct group *group);
+/* For the hooks that only devices have. */
+void add_device_tests(struct group *group);
+
+#endif

@@ -1,0 +1,79 @@
+/*
+ * suite.c - the same cases for every backend.
+ *
+ * CK_RUN_SUITE=backend-NAME picks a backend, and CK_RUN_CASE one kind of work.
+ */
+#include "tests/backend/cases.h"
+#include "tests/backend/target.h"
+
+struct variant {
+	const char *suite;
+	void (*open)(void);
+	const char *kernel; /* of a CPU backend */
+	bool is_cuda;
+};
+
+static const struct {
+	const char *name;
+	void (*add_tests)(struct group *group);
+	bool needs_device;
+} groups[] = {
+	{ "copy", add_copy_tests, false },	 { "device", add_device_tests, true },
+	{ "store", add_page_tests, false },	 { "move", add_move_tests, false },
+	{ "quant", add_quant_tests, false },	 { "decode", add_decode_tests, false },
+	{ "prefill", add_prefill_tests, false }, { "batch", add_batch_tests, false },
+};
+
+void add_loop_test(struct group *group, const TTest *test, int nr_loops)
+{
+	group->nr_tests += nr_loops;
+	if (group->tcase)
+		tcase_add_loop_test(group->tcase, test, 0, nr_loops);
+}
+
+/* The plug-in is loaded only in a test's own process: CUDA does not survive fork(). */
+static const char *why_missing(const struct variant *variant)
+{
+	const char *plugin = getenv("KVPAGER_CUDA_PLUGIN");
+	const struct kvp_kernel *kernel;
+
+	if (variant->is_cuda && (!plugin || !*plugin))
+		return "backend-cuda: KVPAGER_CUDA_PLUGIN is not set";
+	if (variant->kernel && kvp_kernel_find(variant->kernel, &kernel))
+		return kvp_error_message();
+	return NULL;
+}
+
+static void add_suite(SRunner *runner, const struct variant *variant)
+{
+	const char *missing = why_missing(variant);
+	Suite *suite = suite_create(variant->suite);
+	struct group group = { 0 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(groups); i++) {
+		if (groups[i].needs_device && variant->kernel)
+			continue;
+		if (!missing) {
+			group.tcase = test_case(suite, groups[i].name);
+			tcase_add_checked_fixture(group.tcase, variant->open, target_close);
+			tcase_set_tags(group.tcase, variant->is_cuda ? "cuda" : NULL);
+		}
+		groups[i].add_tests(&group);
+	}
+	if (missing)
+		kvp_skip_tests(group.nr_tests, missing);
+	srunner_add_suite(runner, suite);
+}
+
+void kvp_add_backend_suites(SRunner *runner)
+{
+	static const struct variant variants[] = {
+		{ "backend-scalar", target_open_scalar, "scalar", false },
+		{ "backend-avx2", target_open_avx2, "avx2", false },
+		{ "backend-deferred", target_open_deferred, NULL, false },
+		{ "backend-cuda", target_open_cuda, NULL, true },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(variants); i++)
+		add_suite(runner, &variants[i]);
+}
