@@ -139,6 +139,8 @@ format:
 	clang-format -i $(SOURCES) $(HEADERS)
 	$(VENV)/bin/ruff format .
 
+include cuda.mk
+
 clean:
 	rm -rf $(BUILD)
 

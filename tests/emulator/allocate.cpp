@@ -1,0 +1,242 @@
+/* allocate.cpp - the runtime's device memory, pools and pinned memory. */
+#include <stdlib.h>
+#include <string.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "tests/emulator/memory.h"
+#include "tests/emulator/runtime.h"
+
+struct CUmemPoolHandle_st {
+};
+
+namespace emu
+{
+
+/* The driver carves smaller pinned allocations out of larger ones, so they start mid-page. */
+constexpr size_t WHOLE_PAGES_BYTES = 1 << 20;
+constexpr size_t PAGE_BYTES = 4096;
+constexpr size_t SMALL_OFFSET = 512;
+
+/* As the host sees it: a block is gone once its release is queued. */
+static auto &lengths = *new std::map<void *, size_t>;
+static auto &pools = *new std::set<cudaMemPool_t>;
+
+static uint64_t free_bytes()
+{
+	return runtime.memory_bytes - std::min(runtime.memory_bytes, runtime.counts.device_bytes);
+}
+
+static char *take(size_t len_bytes)
+{
+	char *base = len_bytes <= free_bytes() ? heap_reserve(len_bytes) : nullptr;
+
+	if (base) {
+		lengths[base] = len_bytes;
+		runtime.counts.device_bytes += len_bytes;
+	}
+	return base;
+}
+
+static void give_back(void *base)
+{
+	auto entry = lengths.extract(base);
+
+	if (!entry)
+		fault("%p is freed, but is no allocation of device memory", base);
+	runtime.counts.device_bytes -= entry.mapped();
+}
+
+static void need_pool(cudaMemPool_t pool)
+{
+	if (!pools.count(pool))
+		fault("the pool %p does not exist", pool);
+}
+
+static void wait_for_device()
+{
+	runtime.counts.blocking_calls++;
+	drain_all();
+}
+
+static void add_pinned(void *base, size_t len_bytes)
+{
+	runtime.counts.blocking_calls++;
+	runtime.counts.pinned_bytes += len_bytes;
+	pin(base, len_bytes);
+}
+
+static void remove_pinned(void *base)
+{
+	size_t len_bytes = unpin(base);
+
+	if (!len_bytes)
+		fault("%p is not the start of pinned memory", base);
+	runtime.counts.pinned_bytes -= len_bytes;
+}
+
+} // namespace emu
+
+using namespace emu;
+
+cudaError_t cudaMalloc(void **devPtr, size_t size)
+{
+	return call(KVP_EMU_ALLOC, [&] {
+		char *base = take(size);
+
+		runtime.counts.blocking_calls++;
+		if (!base)
+			return cudaErrorMemoryAllocation;
+		heap_commit(base);
+		*devPtr = base;
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaFree(void *devPtr)
+{
+	return release_call([&] {
+		if (devPtr) {
+			give_back(devPtr);
+			wait_for_device();
+			heap_release((char *)devPtr);
+		}
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaMallocFromPoolAsync(void **ptr, size_t size, cudaMemPool_t memPool,
+				    cudaStream_t stream)
+{
+	return call(KVP_EMU_ALLOC, [&] {
+		char *base = take(size);
+
+		need_pool(memPool);
+		if (!base)
+			return cudaErrorMemoryAllocation;
+		enqueue(
+			stream, [=] { heap_commit(base); }, true);
+		*ptr = base;
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaFreeAsync(void *devPtr, cudaStream_t hStream)
+{
+	return release_call([&] {
+		if (devPtr) {
+			give_back(devPtr);
+			enqueue(
+				hStream, [=] { heap_release((char *)devPtr); }, true);
+		}
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t *memPool, const cudaMemPoolProps *poolProps)
+{
+	return call(KVP_EMU_ANY, [&] {
+		if (poolProps->allocType != cudaMemAllocationTypePinned ||
+		    poolProps->location.type != cudaMemLocationTypeDevice ||
+		    (unsigned)poolProps->location.id >= MAX_DEVICES)
+			return cudaErrorInvalidValue;
+		*memPool = *pools.insert(new CUmemPoolHandle_st).first;
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t memPool)
+{
+	return release_call([&] {
+		need_pool(memPool);
+		pools.erase(memPool);
+		delete memPool;
+		return cudaSuccess;
+	});
+}
+
+/* A pool keeps nothing here, so its settings and trimming change nothing. */
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr, void *)
+{
+	return call(KVP_EMU_ANY, [&] {
+		need_pool(memPool);
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t)
+{
+	return release_call([&] {
+		need_pool(memPool);
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
+{
+	return call(KVP_EMU_ANY, [&] {
+		*free = free_bytes();
+		*total = runtime.memory_bytes;
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned)
+{
+	return call(KVP_EMU_HOST_ALLOC, [&] {
+		size_t offset = size < WHOLE_PAGES_BYTES ? SMALL_OFFSET : 0;
+		void *pages;
+
+		if (!size)
+			return cudaErrorInvalidValue;
+		if (size > HEAP_BYTES || posix_memalign(&pages, PAGE_BYTES, offset + size))
+			return cudaErrorMemoryAllocation;
+		*pHost = memset((char *)pages + offset, GARBAGE, size);
+		add_pinned(*pHost, size);
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaFreeHost(void *ptr)
+{
+	return release_call([&] {
+		if (ptr) {
+			wait_for_device();
+			remove_pinned(ptr);
+			free((char *)ptr - (uintptr_t)ptr % PAGE_BYTES);
+		}
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned)
+{
+	return call(KVP_EMU_HOST_ALLOC, [&] {
+		if (!size || is_global(ptr))
+			return cudaErrorInvalidValue;
+		add_pinned(ptr, size);
+		return cudaSuccess;
+	});
+}
+
+/* Unlike cudaFreeHost(), it is not known to wait for work that uses the memory. */
+cudaError_t cudaHostUnregister(void *ptr)
+{
+	return release_call([&] {
+		runtime.counts.blocking_calls++;
+		remove_pinned(ptr);
+		return cudaSuccess;
+	});
+}
+
+cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned)
+{
+	return call(KVP_EMU_ANY, [&] {
+		if (!is_pinned(pHost, 1))
+			return cudaErrorInvalidValue;
+		*pDevice = pHost;
+		return cudaSuccess;
+	});
+}
