@@ -81,15 +81,10 @@ static struct kvp_io_req *dequeue(struct kvp_io *io, bool wait, bool *closing)
 
 struct kvp_io_req *kvp_io_next(struct kvp_io *io, bool wait, bool *closing)
 {
-	struct kvp_io_req *req;
+	struct kvp_io_req *req = dequeue(io, wait, closing);
 
-	while ((req = dequeue(io, wait, closing))) {
-		int err = req->prepare ? req->prepare(req) : 0;
-
-		if (!err)
-			break;
-		req->done(req, err);
-	}
+	if (req && req->prepare)
+		req->prepare(req);
 	return req;
 }
 

@@ -117,14 +117,12 @@ int kvp_swap_extend(struct kvp_swap *swap, uint64_t from_bytes, uint64_t to_byte
 	return -ENOSPC;
 }
 
-static int prepare_cluster(struct kvp_io_req *req)
+static void prepare_cluster(struct kvp_io_req *req)
 {
 	struct kvp_cluster *cluster = container_of(req, struct kvp_cluster, req);
-	int err = cluster->prepare ? cluster->prepare(cluster) : 0;
 
-	for (uint32_t i = 0; !err && cluster->write && i < cluster->nr_pages; i++)
+	for (uint32_t i = 0; cluster->write && i < cluster->nr_pages; i++)
 		cluster->checksums[i] = kvp_checksum(cluster->buffers[i], cluster->page_bytes);
-	return err;
 }
 
 static void finish_cluster(struct kvp_io_req *req, int err)

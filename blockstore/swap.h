@@ -36,8 +36,7 @@ struct kvp_cluster {
 	uint32_t page_bytes;
 	void *buffers[KVP_CLUSTER_PAGES];
 	uint64_t checksums[KVP_CLUSTER_PAGES]; /* set by a write, checked by a read */
-	/* Optional. Runs on the I/O thread before the buffers are touched. */
-	int (*prepare)(struct kvp_cluster *cluster);
+
 	/* Runs on the I/O thread. Bit i of @damaged: page i was read, but is not what was written.
 	 */
 	void (*done)(struct kvp_cluster *cluster, int err, uint64_t damaged);

@@ -18,8 +18,10 @@ static int page_out(struct kvp_seq *seq)
 	do {
 		uint64_t in_use = kvp_swap_used_bytes(pager) + pager->outgoing_bytes;
 
-		err = kvp_swap_space_grow(pager, 0,
-					  kvp_min(in_use + own_bytes, pager->committed_bytes));
+		err = pager->swap ? kvp_swap_space_grow(
+					    pager, 0,
+					    kvp_min(in_use + own_bytes, pager->committed_bytes)) :
+				    0;
 	} while (err > 0);
 	kvp_writeback_retry(pager);
 	kvp_reclaim_seq(seq);
@@ -43,7 +45,7 @@ static int advise(struct kvp_seq *seq, enum kvp_advice advice)
 {
 	if (advice < KVP_ADVICE_WILLNEED || advice > KVP_ADVICE_PAGEOUT)
 		return kvp_fail(-EINVAL, "there is no advice number %d", (int)advice);
-	if (!seq->pager->swap || seq->pinned)
+	if (!seq->pager->spills || seq->pinned)
 		return 0;
 	kvp_list_remove(&seq->prefetch_link);
 	if (advice == KVP_ADVICE_WILLNEED) {

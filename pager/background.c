@@ -27,7 +27,7 @@ static bool should_prefetch(const struct kvp_pager *pager)
 
 void kvp_background_poke(struct kvp_pager *pager)
 {
-	if (pager->swap && (should_reclaim(pager) || should_prefetch(pager)))
+	if (pager->spills && (should_reclaim(pager) || should_prefetch(pager)))
 		pthread_cond_signal(&pager->reclaimer_wanted);
 }
 

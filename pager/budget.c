@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "pager/host_tier.h"
 #include "pager/model.h"
+#include "pager/ram.h"
 #include "pager/transfer.h"
 
 #define MIN_BUDGET_BYTES (64 * KIB)
@@ -16,6 +18,8 @@
 /* Copy-on-write of a swapped page needs two; more keeps a read in flight. */
 #define MIN_WINDOW_FRAMES 4
 #define MAX_SCRATCH_BYTES (32 * MIB)
+/* A device moves and multiplies faster, so it needs this many times the last two limits. */
+#define DEVICE_SCALE 8
 #define MAX_HEADROOM_BYTES (64 * MIB)
 #define MAX_RESERVE_BYTES (256 * MIB)
 /* A page in the making for each format, and their sources. */
@@ -23,11 +27,11 @@
 #define MAX_CLUSTER_BYTES (512 * KIB)
 #define MAX_WATERMARK_GAP_BYTES (32 * MIB)
 
-int kvp_budget_check(uint64_t budget_bytes)
+int kvp_budget_check(const char *name, uint64_t budget_bytes)
 {
 	if (budget_bytes < MIN_BUDGET_BYTES || budget_bytes > MAX_BUDGET_BYTES)
-		return kvp_fail(-EINVAL, "a RAM budget of %s is outside the limits of %s to %s",
-				kvp_size_format(budget_bytes).text,
+		return kvp_fail(-EINVAL, "a %s budget of %s is outside the limits of %s to %s",
+				name, kvp_size_format(budget_bytes).text,
 				kvp_size_format(MIN_BUDGET_BYTES).text,
 				kvp_size_format(MAX_BUDGET_BYTES).text);
 	return 0;
@@ -40,6 +44,11 @@ uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes)
 		kvp_min(budget_bytes / 16, kvp_max(ARENA_BYTES, budget_bytes / MAX_ARENAS));
 
 	return UINT64_C(1) << (63 - __builtin_clzll(bytes));
+}
+
+uint64_t kvp_budget_fine_arena_bytes(uint64_t budget_bytes)
+{
+	return kvp_budget_arena_bytes(budget_bytes / 16);
 }
 
 static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
@@ -60,24 +69,28 @@ static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
 		plan->smallest_frame_bytes = 4 * KIB;
 }
 
+static uint64_t ram_bytes(const struct kvp_pager *pager)
+{
+	return pager->host ? pager->host->budget_bytes : pager->budget_bytes;
+}
+
 static void plan_swap(const struct kvp_pager *pager, struct kvp_plan *plan)
 {
 	plan->window_bytes = kvp_clamp(pager->budget_bytes / 8,
 				       (uint64_t)MIN_WINDOW_FRAMES * plan->largest_frame_bytes,
-				       MAX_WINDOW_BYTES);
+				       MAX_WINDOW_BYTES * (pager->host ? DEVICE_SCALE : 1));
 	plan->cluster_bytes =
 		kvp_clamp(plan->window_bytes / 8, plan->largest_frame_bytes, MAX_CLUSTER_BYTES);
-	/* Staged requests each bring a cluster's worth of buffer. */
 	plan->max_transfers =
-		pager->backend->host_memory ? kvp_clamp(plan->window_bytes / (64 * KIB), 1, 64) : 2;
-	plan->transfer_bytes =
-		2 * plan->max_transfers * kvp_transfer_cost(pager, plan->cluster_bytes);
+		kvp_clamp(kvp_min(plan->window_bytes, ram_bytes(pager) / 8) / (64 * KIB), 1, 64);
+	plan->transfer_bytes = 2 * plan->max_transfers * kvp_transfer_cost(pager);
 }
 
 void kvp_budget_plan(struct kvp_pager *pager)
 {
 	struct kvp_plan plan = {
-		.scratch_bytes = kvp_min(pager->budget_bytes / 32, MAX_SCRATCH_BYTES),
+		.scratch_bytes = kvp_min(kvp_min(pager->budget_bytes / 32, ram_bytes(pager) / 8),
+					 MAX_SCRATCH_BYTES * (pager->host ? DEVICE_SCALE : 1)),
 		.headroom_bytes = kvp_min(pager->budget_bytes / 64, MAX_HEADROOM_BYTES),
 	};
 
@@ -90,16 +103,22 @@ void kvp_budget_plan(struct kvp_pager *pager)
 				kvp_max(plan.scratch_bytes, model->lossy_scratch_bytes);
 	}
 	pager->pool.fine_arena_bytes =
-		kvp_min(pager->pool.arena_bytes, kvp_budget_arena_bytes(pager->budget_bytes / 16));
+		kvp_min(pager->pool.arena_bytes, kvp_budget_fine_arena_bytes(pager->budget_bytes));
 	plan_frames(pager, &plan);
 	if (pager->nr_lossy)
 		plan.reserve_bytes = kvp_min(pager->budget_bytes / 32, MAX_RESERVE_BYTES) +
 				     (uint64_t)MIN_RESERVE_FRAMES * plan.largest_frame_bytes;
-	if (!pager->backend->host_memory)
-		plan.dma_bytes = 4 * plan.scratch_bytes;
-	if (pager->swap)
+	if (pager->spills)
 		plan_swap(pager, &plan);
 	pager->plan = plan;
+	if (pager->host)
+		kvp_ram_plan(pager);
+}
+
+/* Requests are in RAM. */
+static uint64_t own_share(const struct kvp_pager *pager, uint64_t transfer_bytes)
+{
+	return pager->host ? 0 : transfer_bytes;
 }
 
 uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager)
@@ -107,32 +126,46 @@ uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager)
 	/* Work that began under an earlier plan may hold more than this one allows. */
 	return pager->pool.bytes + pager->metadata_bytes +
 	       kvp_max(pager->plan.scratch_bytes, pager->scratch_bytes) +
-	       kvp_max(pager->plan.transfer_bytes, pager->transfer_bytes);
+	       own_share(pager, kvp_max(pager->plan.transfer_bytes, pager->transfer_bytes));
+}
+
+int64_t kvp_budget_in_frames(const struct kvp_pager *pager, int64_t len_bytes)
+{
+	int64_t frame_bytes = pager->plan.smallest_frame_bytes;
+
+	return len_bytes > 0 ?
+		       len_bytes / (frame_bytes + (int64_t)KVP_FRAME_OVERHEAD_BYTES) * frame_bytes :
+		       len_bytes;
 }
 
 int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes)
 {
 	const struct kvp_plan *plan = &pager->plan;
-	int64_t for_arenas = (int64_t)(pager->budget_bytes - pager->metadata_bytes -
-				       metadata_bytes - plan->scratch_bytes - plan->transfer_bytes -
-				       plan->slack_bytes - plan->headroom_bytes);
-	int64_t frame_cost = (int64_t)(plan->smallest_frame_bytes + KVP_FRAME_OVERHEAD_BYTES);
+	int64_t for_arenas =
+		(int64_t)(pager->budget_bytes - pager->metadata_bytes - metadata_bytes -
+			  plan->scratch_bytes - own_share(pager, plan->transfer_bytes) -
+			  plan->slack_bytes - plan->headroom_bytes);
 
-	if (for_arenas > 0)
-		for_arenas = for_arenas / frame_cost * plan->smallest_frame_bytes;
-	return for_arenas - (int64_t)(plan->window_bytes + plan->reserve_bytes);
+	return kvp_budget_in_frames(pager, for_arenas) -
+	       (int64_t)(plan->window_bytes + plan->reserve_bytes);
 }
 
 uint64_t kvp_budget_resident(const struct kvp_pager *pager)
 {
 	return pager->pool.bytes + pager->metadata_bytes + pager->scratch_bytes +
-	       pager->transfer_bytes;
+	       own_share(pager, pager->transfer_bytes);
 }
 
 void kvp_budget_note_peak(struct kvp_pager *pager)
 {
-	pager->stats.resident_peak_bytes =
-		kvp_max(pager->stats.resident_peak_bytes, kvp_budget_resident(pager));
+	struct kvp_stats *stats = &pager->stats;
+	uint64_t bytes = kvp_budget_resident(pager);
+
+	if (pager->host) {
+		stats->device_peak_bytes = kvp_max(stats->device_peak_bytes, bytes);
+		bytes = kvp_ram_resident(pager);
+	}
+	stats->resident_peak_bytes = kvp_max(stats->resident_peak_bytes, bytes);
 }
 
 static uint64_t watermark(const struct kvp_pager *pager, uint64_t nr_gaps)

@@ -1,12 +1,13 @@
 /*
  * budget.h - account for memory, and decide what may be stored.
  *
+ * The budget is that of the top tier: RAM, or a device, when ram.h has RAM's.
  * The capacity is what the budget leaves for pages at rest, after metadata and
  * the plan's allowances. Compression may overdraw it by the reserve. Invariants:
  *
  *  B1. Arenas, metadata and the allowances fit the budget, except while it is
  *      being lowered.
- *  B2. Committed pages fit the capacity plus the swap file, so every step that
+ *  B2. Committed pages fit the capacity plus the lower tiers, so every step that
  *      has begun can be completed, unless pages of different sizes have
  *      fragmented a file that cannot grow.
  *  B3. Pinned pages fit the capacity.
@@ -27,12 +28,21 @@ struct kvp_demand {
 	bool holds_scratch; /* so it must not wait for scratch to be given back */
 };
 
-/* These two need no lock. */
-int kvp_budget_check(uint64_t budget_bytes);
+/* These need no lock. @name is what messages call a budget. */
+static inline const char *kvp_budget_name(const struct kvp_pager *pager)
+{
+	return pager->backend->host_memory ? "RAM" : "device";
+}
+
+int kvp_budget_check(const char *name, uint64_t budget_bytes);
 uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes);
+uint64_t kvp_budget_fine_arena_bytes(uint64_t budget_bytes);
 
 /* Redoes the plan, after the budget, the arena size or the models changed. */
 void kvp_budget_plan(struct kvp_pager *pager);
+
+/* The frames that arenas of @len_bytes have for certain. What is negative stays so. */
+int64_t kvp_budget_in_frames(const struct kvp_pager *pager, int64_t len_bytes);
 
 /* The capacity once @metadata_bytes more are in use. Negative if they do not fit. */
 int64_t kvp_budget_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes);

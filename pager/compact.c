@@ -10,20 +10,6 @@
 #include "pager/budget.h"
 #include "pager/table.h"
 
-static bool is_oversized(const struct kvp_pager *pager, const struct kvp_arena *arena)
-{
-	return arena->nr_frames > kvp_arena_frames(&pager->pool, arena->class);
-}
-
-bool kvp_compact_has_oversized(struct kvp_pager *pager)
-{
-	kvp_list_for_each(class_at, &pager->pool.classes)
-		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link))
-			if (is_oversized(pager, container_of(at, struct kvp_arena, link)))
-				return true;
-	return false;
-}
-
 /* Whether the arena's pages fit into the others, or into smaller ones that could be added. */
 static bool can_be_emptied(const struct kvp_pager *pager, const struct kvp_arena *arena)
 {
@@ -33,7 +19,7 @@ static bool can_be_emptied(const struct kvp_pager *pager, const struct kvp_arena
 	if (!nr_homeless)
 		return true;
 	/* Not before the pages fit the new budget: most of them might go to disk anyway. */
-	if (!pager->former_budget_bytes || !is_oversized(pager, arena) ||
+	if (!pager->former_budget_bytes || !kvp_arena_is_oversized(&pager->pool, arena) ||
 	    (int64_t)pager->kept_bytes > kvp_budget_capacity(pager, 0))
 		return false;
 	nr_arenas = kvp_div_up(nr_homeless, kvp_arena_frames(&pager->pool, arena->class));

@@ -10,9 +10,6 @@
  */
 int kvp_compact(struct kvp_pager *pager, const struct kvp_class *spared);
 
-/* Whether an arena from the days of a larger budget is left. */
-bool kvp_compact_has_oversized(struct kvp_pager *pager);
-
 /* Gives back what fine classes have free, down to less than an arena each. Never sleeps. */
 void kvp_compact_fine(struct kvp_pager *pager);
 

@@ -1,6 +1,7 @@
 /* fault.c - bring one entry's page in. */
 #include "pager/fault.h"
 
+#include "pager/host_tier.h"
 #include "pager/ledger.h"
 #include "pager/room.h"
 #include "pager/transfer.h"
@@ -48,13 +49,27 @@ int kvp_fault_start(struct kvp_table *table, uint32_t index)
 	return 0;
 }
 
+enum kvp_tier kvp_entry_tier(const struct kvp_table *table, uint32_t index)
+{
+	const struct kvp_pager *pager = table->seq->pager;
+
+	if (kvp_entry_is_kept(kvp_entry_state(table, index)))
+		return pager->host ? KVP_TIER_DEVICE : KVP_TIER_RAM;
+	return table->pages[index]->in_host || !pager->swap ? KVP_TIER_RAM : KVP_TIER_DISK;
+}
+
 static int report_failure(struct kvp_table *table, uint32_t index)
 {
 	uint32_t slot = index * kvp_page_tokens(table);
 	const struct kvp_stream *stream = &table->seq->model->streams[table - table->seq->tables];
 	int read_error = table->pages[index]->frame->error;
 
+	const struct kvp_host_tier *host = table->seq->pager->host;
+
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	if (host && read_error == KVP_HOST_FAILED)
+		return kvp_fail(-EIO, "a page of layer %u could not be brought to the device: %s",
+				stream->layer, host->failure);
 	return kvp_fail(
 		-EIO, "the swap page with tokens %u to %u of layer %u, head %u %s: %s",
 		kvp_slot_position(table, slot) & ~KVP_HOLE,

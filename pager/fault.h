@@ -15,6 +15,9 @@ bool kvp_fault_ahead(struct kvp_table *table, uint32_t index, enum kvp_entry_sta
 /* Maps into the window, unless it is mapped already. Sleeps only if no frame is free. */
 int kvp_fault_start(struct kvp_table *table, uint32_t index);
 
+/* Where the entry's page is, or is on its way to. */
+enum kvp_tier kvp_entry_tier(const struct kvp_table *table, uint32_t index);
+
 /* Whether a mapped entry's bytes are there. */
 static inline bool kvp_fault_is_done(const struct kvp_table *table, uint32_t index)
 {

@@ -103,6 +103,9 @@ enum kvp_log_level {
 	KVP_LOG_WARNING = 2,
 };
 
+/* Pages that leave the device go straight to disk, so that little RAM is page-locked. */
+#define KVP_NO_HOST_TIER (1u << 0)
+
 struct kvp_config {
 	uint32_t size;
 	/* Threads for one attention call, the caller included. 0: the usable CPUs. */
@@ -131,6 +134,8 @@ struct kvp_config {
 	const char *device;
 	/* Frames, tables and scratch on the device. 0: half of what it has free. */
 	uint64_t device_bytes;
+	uint32_t flags;
+	uint32_t reserved;
 };
 
 /* @config may be NULL for all defaults. */
@@ -171,7 +176,7 @@ struct kvp_stats {
 	/* Counted since the pager was opened. */
 	uint64_t pages_spilled; /* written to disk */
 	uint64_t pages_faulted; /* read from disk */
-	uint64_t pages_read_ahead; /* of those, requested before a caller waited for them */
+	uint64_t pages_read_ahead; /* from disk or the host tier, before a caller waited for them */
 	uint64_t pages_dropped; /* frames freed without a write: the disk had the page */
 	uint64_t pages_copied; /* by copy-on-write */
 	uint64_t pages_migrated; /* by compaction */
@@ -197,7 +202,7 @@ struct kvp_stats {
 	uint64_t device_bytes; /* everything charged to that budget */
 	uint64_t device_peak_bytes;
 	uint64_t host_tier_bytes; /* pages that have a copy in RAM */
-	uint64_t pages_offloaded; /* copied from the device to RAM */
+	uint64_t pages_offloaded; /* copied from the device, to RAM or by way of it */
 	uint64_t pages_onloaded; /* copied to the device, from RAM or by way of it */
 	uint64_t host_syncs; /* times that a call waited for the device, other than for a fault */
 	uint64_t table_upload_bytes; /* entries and scales that were sent to the device */
@@ -381,16 +386,16 @@ KVP_API KVP_MUST_CHECK int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_sta
 enum kvp_advice {
 	KVP_ADVICE_WILLNEED = 1, /* about to run: read it in the background, as far as RAM allows */
 	KVP_ADVICE_COLD = 2, /* idle until its next step: reclaim it first */
-	KVP_ADVICE_PAGEOUT = 3, /* move it to disk now, and wait for that */
+	KVP_ADVICE_PAGEOUT = 3, /* move it to the next tier down now, and wait for that */
 };
 
-/* Advice never changes a result, and does nothing without a disk tier or while pinned. */
+/* Advice never changes a result, and does nothing without a lower tier or while pinned. */
 KVP_API KVP_MUST_CHECK int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice advice);
 
 /*
- * Reads the sequence in and keeps it in RAM, with whatever it gains later.
- * -ENOMEM if all pins together would exceed the budget; a shared page counts
- * once for each pinned sequence. Pins do not nest.
+ * Reads the sequence in and keeps it in RAM, or on the device, with whatever it
+ * gains later. -ENOMEM if all pins together would exceed the budget; a shared page
+ * counts once for each pinned sequence. Pins do not nest.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_pin(struct kvp_seq *seq);
 KVP_API void kvp_seq_unpin(struct kvp_seq *seq);

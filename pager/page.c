@@ -4,6 +4,7 @@
 #include <assert.h>
 
 #include "pager/budget.h"
+#include "pager/host_tier.h"
 
 static_assert(KVP_MAX_SEQUENCES < 1 << 23, "every sequence can refer to one page");
 
@@ -18,16 +19,18 @@ struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class
 	return page;
 }
 
-static void release_slot(struct kvp_pager *pager, struct kvp_page *page, uint32_t frame_bytes)
+void kvp_page_release_slot(struct kvp_pager *pager, struct kvp_page *page, uint32_t frame_bytes)
 {
-	if (page->has_slot)
+	if (page->in_host)
+		kvp_host_detach(pager, page);
+	else if (page->has_slot)
 		kvp_slots_free(&pager->slots, page->slot, frame_bytes / pager->swap->unit_bytes);
 	page->has_slot = false;
 }
 
 static void destroy(struct kvp_pager *pager, struct kvp_page *page, uint32_t frame_bytes)
 {
-	release_slot(pager, page, frame_bytes);
+	kvp_page_release_slot(pager, page, frame_bytes);
 	kvp_metadata_free(pager, page, sizeof(*page));
 }
 
@@ -78,8 +81,17 @@ void kvp_page_attach(struct kvp_pager *pager, struct kvp_page *page, struct kvp_
 
 void kvp_frame_dirty(struct kvp_pager *pager, struct kvp_frame *frame)
 {
-	release_slot(pager, frame->page, kvp_frame_bytes(frame));
+	kvp_page_release_slot(pager, frame->page, kvp_frame_bytes(frame));
 	kvp_frame_set_state(pager, frame, KVP_FRAME_DIRTY);
+}
+
+bool kvp_frame_try_dirty(struct kvp_pager *pager, struct kvp_frame *frame)
+{
+	if (frame->state != KVP_FRAME_CLEAN ||
+	    (int64_t)(pager->dirty_bytes + kvp_frame_bytes(frame)) > kvp_budget_capacity(pager, 0))
+		return false;
+	kvp_frame_dirty(pager, frame);
+	return true;
 }
 
 void kvp_frame_settle(struct kvp_pager *pager, struct kvp_frame *frame)

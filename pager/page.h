@@ -15,13 +15,17 @@
 /* Packed into three words: with most pages on disk, descriptors are what fills RAM. */
 struct kvp_page {
 	struct kvp_frame *frame;
-	uint64_t checksum; /* of the slot's bytes */
-	uint64_t slot : 40; /* its first unit in the swap file */
+	union {
+		uint64_t checksum; /* of the slot's bytes */
+		struct kvp_frame *host_frame;
+	};
+	uint64_t slot : 39; /* its first unit in the swap file */
 	uint64_t has_slot : 1;
+	uint64_t in_host : 1; /* its slot is a frame of the host tier instead */
 	uint64_t refs : 23; /* table entries; 0 while its last I/O ends */
 };
 
-#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 40)
+#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 39)
 
 /* A page with one reference and no bytes yet. Its frame size and descriptor are admitted. */
 struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class);
@@ -29,12 +33,17 @@ struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class
 /* The caller's entry must be unmapped. */
 void kvp_page_put(struct kvp_pager *pager, const struct kvp_class *class, struct kvp_page *page);
 
+void kvp_page_release_slot(struct kvp_pager *pager, struct kvp_page *page, uint32_t frame_bytes);
+
 /* Gives the page a frame that has just been taken, as DIRTY or READING. Map it next. */
 void kvp_page_attach(struct kvp_pager *pager, struct kvp_page *page, struct kvp_frame *frame,
 		     enum kvp_frame_state state);
 
 /* Makes the frame, which is CLEAN, DIRTY or has just failed to be written, the only copy. */
 void kvp_frame_dirty(struct kvp_pager *pager, struct kvp_frame *frame);
+
+/* The same if it is CLEAN and B4 allows. Returns whether it did. */
+bool kvp_frame_try_dirty(struct kvp_pager *pager, struct kvp_frame *frame);
 
 void kvp_frame_set_state(struct kvp_pager *pager, struct kvp_frame *frame,
 			 enum kvp_frame_state state);

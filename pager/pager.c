@@ -10,8 +10,10 @@
 #include "pager/background.h"
 #include "pager/budget.h"
 #include "pager/host.h"
+#include "pager/host_tier.h"
 #include "pager/plugin.h"
 #include "pager/policy/registry.h"
+#include "pager/ram.h"
 #include "pager/seq.h"
 #include "pager/transfer.h"
 
@@ -68,8 +70,7 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 	pager->nr_threads =
 		config->nr_threads ? config->nr_threads : kvp_min(kvp_host_cpus(), KVP_MAX_THREADS);
 	pager->budget_bytes = config->ram_bytes ? config->ram_bytes : kvp_host_memory_bytes() / 2;
-	if (config->device_bytes)
-		pager->budget_bytes = config->device_bytes;
+
 	pager->pid = getpid();
 	pager->log = config->log;
 	pager->log_context = config->log_context;
@@ -100,6 +101,8 @@ static void pager_destroy(struct kvp_pager *pager)
 {
 	if (pager->swap)
 		kvp_swap_close(pager->swap);
+	if (pager->host)
+		kvp_host_tier_close(pager);
 	kvp_scorers_destroy(pager);
 	kvp_slots_destroy(&pager->slots);
 	kvp_pool_destroy(&pager->pool);
@@ -129,21 +132,42 @@ static int open_disk_tier(struct kvp_pager *pager, const struct kvp_config *conf
 	return err;
 }
 
+/* The budget so far is RAM's, and becomes the device's. */
+static int open_host_tier(struct kvp_pager *pager, const struct kvp_config *config)
+{
+	uint64_t ram_bytes = pager->budget_bytes;
+	int err;
+
+	pager->budget_bytes =
+		config->device_bytes ? config->device_bytes : pager->backend->free_bytes / 2;
+	err = kvp_budget_check("device", pager->budget_bytes);
+	return err ? err :
+		     kvp_host_tier_open(pager, ram_bytes, !(config->flags & KVP_NO_HOST_TIER));
+}
+
 static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 {
 	int err = kvp_abi_check_threads(pager->nr_threads);
 
 	if (!err)
-		err = kvp_budget_check(pager->budget_bytes);
+		err = kvp_budget_check("RAM", pager->budget_bytes);
+	if (!err && ((config->flags & ~KVP_NO_HOST_TIER) || config->reserved))
+		err = kvp_fail(
+			-EINVAL,
+			"the pager flags %#x include unknown ones, or the reserved field is set",
+			config->flags);
+	if (!err && !pager->backend->host_memory)
+		err = open_host_tier(pager, config);
 	if (!err)
 		err = open_disk_tier(pager, config);
 	if (!err)
 		err = kvp_workers_create(pager->nr_threads, &pager->workers);
 	if (err)
 		return err;
+	pager->spills = pager->swap || (pager->host && pager->host->stores_pages);
 	pager->pool.arena_bytes = kvp_budget_arena_bytes(pager->budget_bytes);
 	kvp_budget_plan(pager);
-	return pager->swap ? kvp_background_start(pager) : 0;
+	return pager->spills ? kvp_background_start(pager) : 0;
 }
 
 int kvp_pager_open_on(struct kvp_backend *backend, const struct kvp_config *config,
@@ -208,9 +232,25 @@ void kvp_pager_close(struct kvp_pager *pager)
 		kvp_pager_sleep(pager);
 	pthread_cond_signal(&pager->reclaimer_wanted);
 	pthread_mutex_unlock(&pager->lock);
-	if (pager->swap)
+	if (pager->spills)
 		pthread_join(pager->reclaimer, NULL);
 	pager_destroy(pager);
+}
+
+/* The top tier's figures are the device's. */
+static void add_device_stats(struct kvp_pager *pager, struct kvp_stats *stats)
+{
+	struct kvp_backend_counters counters;
+
+	stats->device_budget_bytes = stats->budget_bytes;
+	stats->device_bytes = stats->resident_bytes;
+	stats->budget_bytes = pager->host->budget_bytes;
+	stats->resident_bytes = kvp_ram_resident(pager);
+	stats->frame_bytes = pager->host->pool.bytes;
+	stats->host_tier_bytes = pager->host->stored_bytes;
+	pager->backend->ops->count(pager->backend, &counters);
+	stats->host_syncs = counters.host_syncs;
+	stats->table_upload_bytes = counters.table_upload_bytes;
 }
 
 int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
@@ -233,15 +273,10 @@ int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
 	stats.budget_bytes = pager->budget_bytes;
 	stats.resident_bytes = kvp_budget_resident(pager);
 	stats.frame_bytes = pager->pool.bytes;
+	if (pager->host)
+		add_device_stats(pager, &stats);
 	stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
 	stats.pinned_bytes = pager->pinned_bytes;
 	pthread_mutex_unlock(&pager->lock);
-	if (!pager->backend->host_memory) {
-		struct kvp_backend_counters counters;
-
-		pager->backend->ops->count(pager->backend, &counters);
-		stats.host_syncs = counters.host_syncs;
-		stats.table_upload_bytes = counters.table_upload_bytes;
-	}
 	return kvp_abi_export(out, &stats, sizeof(stats), "kvp_stats");
 }

@@ -5,7 +5,7 @@
  *  1. A sequence's turn (seq->busy), held for a whole call.
  *  2. pager->lock: descriptors, frames, queues, counters and table entries. It
  *     never spans I/O, a kernel, a wait for a fence or a caller's callback.
- *  3. The I/O engine's queue.
+ *  3. The queues of the I/O engine and the movers, and the backend's own lock.
  *
  * Internal functions are called with pager->lock held unless they say
  * otherwise. Those that "may sleep" drop it meanwhile.
@@ -24,7 +24,7 @@
 
 /* How the budget is divided.  */
 struct kvp_plan {
-	uint64_t window_bytes; /* frames that only streaming may use; 0 without a disk */
+	uint64_t window_bytes; /* frames that only streaming may use; 0 without a lower tier */
 	uint64_t scratch_bytes; /* for attention in progress */
 	uint64_t transfer_bytes; /* for swap requests in progress */
 	uint64_t slack_bytes; /* an arena for each class, which may be nearly empty */
@@ -43,6 +43,8 @@ struct kvp_pager {
 	struct kvp_backend *backend;
 	struct kvp_workers *workers;
 	struct kvp_swap *swap; /* NULL without a disk tier */
+	struct kvp_host_tier *host; /* NULL without a device */
+	bool spills; /* pages that leave their frames have a tier to go to */
 	uint32_t nr_threads;
 	pid_t pid;
 	void (*log)(void *context, enum kvp_log_level level, const char *message);
@@ -59,7 +61,7 @@ struct kvp_pager {
 	uint32_t nr_lossy; /* sequences */
 	struct kvp_stats stats; /* the counters and peaks; gauges are filled in on request */
 
-	/* The budget: see budget.h. */
+	/* The budget of the top tier, which is RAM or the device: see budget.h. */
 	uint64_t budget_bytes;
 	uint64_t former_budget_bytes; /* while it is being changed; else 0 */
 	struct kvp_plan plan;
@@ -105,19 +107,19 @@ struct kvp_pager {
 	uint32_t nr_writes;
 	uint64_t nr_failed_transfers;
 	int write_error; /* stops writeback until someone needs it again */
+	bool writes_delayed; /* until another transfer ends */
 	bool swap_growing;
 	uint64_t ample_retry_ns; /* until then, the file grows only by what is needed */
 };
 
-/* These two need a disk tier. */
 static inline uint64_t kvp_swap_file_bytes(const struct kvp_pager *pager)
 {
-	return pager->slots.nr_units * pager->swap->unit_bytes;
+	return pager->swap ? pager->slots.nr_units * pager->swap->unit_bytes : 0;
 }
 
 static inline uint64_t kvp_swap_used_bytes(const struct kvp_pager *pager)
 {
-	return pager->slots.nr_used * pager->swap->unit_bytes;
+	return pager->swap ? pager->slots.nr_used * pager->swap->unit_bytes : 0;
 }
 
 /* Called without the lock. Takes it, unless this is a child of the pager's process. */

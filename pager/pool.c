@@ -102,6 +102,20 @@ uint64_t kvp_pool_unplaced_bytes(const struct kvp_pool *pool, const struct kvp_c
 	return bytes;
 }
 
+bool kvp_arena_is_oversized(const struct kvp_pool *pool, const struct kvp_arena *arena)
+{
+	return arena->nr_frames > kvp_arena_frames(pool, arena->class);
+}
+
+struct kvp_arena *kvp_pool_oversized(const struct kvp_pool *pool)
+{
+	kvp_list_for_each(class_at, &pool->classes)
+		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link))
+			if (kvp_arena_is_oversized(pool, container_of(at, struct kvp_arena, link)))
+				return container_of(at, struct kvp_arena, link);
+	return NULL;
+}
+
 /* Changes the count of free frames, and moves the arena to the list that fits it. */
 static void add_free(struct kvp_pool *pool, struct kvp_arena *arena, int64_t nr_frames)
 {
@@ -130,8 +144,8 @@ int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class)
 
 	if (!arena)
 		return kvp_fail(-ENOMEM, "the system refused memory for an arena");
-	err = pool->backend->ops->alloc(pool->backend, (size_t)nr_frames * class->frame_bytes,
-					&base);
+	err = (pool->dma ? pool->backend->ops->dma_alloc : pool->backend->ops->alloc)(
+		pool->backend, (size_t)nr_frames * class->frame_bytes, &base);
 	if (err) {
 		free(arena);
 		return err;
@@ -153,14 +167,17 @@ int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class)
 
 void kvp_arena_release(struct kvp_pool *pool, struct kvp_arena *arena)
 {
+	size_t len_bytes = (size_t)arena->nr_frames * arena->class->frame_bytes;
+
 	assert(arena->nr_free == arena->nr_frames);
 	add_free(pool, arena, -(int64_t)arena->nr_frames);
 	kvp_list_remove(&arena->link);
 	arena->class->nr_frames -= arena->nr_frames;
 	pool->bytes -= cost_of(arena->class, arena->nr_frames);
-	pool->backend->ops->free(pool->backend, arena->base,
-				 (size_t)arena->nr_frames * arena->class->frame_bytes,
-				 arena->fence);
+	if (pool->dma)
+		pool->backend->ops->dma_free(pool->backend, arena->base, len_bytes);
+	else
+		pool->backend->ops->free(pool->backend, arena->base, len_bytes, arena->fence);
 	free(arena);
 }
 

@@ -33,7 +33,10 @@ struct kvp_frame {
 	struct kvp_arena *arena;
 	struct kvp_page *page;
 	uint32_t maps; /* table entries that point here */
-	uint32_t keeps; /* those of them that are not in a window */
+	union {
+		uint32_t keeps; /* those of them that are not in a window */
+		uint32_t used_at; /* in the host tier, by the low bits of pager->clock */
+	};
 	enum kvp_frame_state state;
 	int error; /* of its last read; 0 if FAILED by a wrong checksum */
 };
@@ -70,6 +73,7 @@ struct kvp_class {
 
 struct kvp_pool {
 	struct kvp_backend *backend;
+	bool dma; /* its arenas are in RAM, beside a device */
 	struct kvp_list classes;
 	uint64_t arena_bytes; /* the size that new arenas aim for */
 	uint64_t fine_arena_bytes; /* the most that those of fine classes aim for */
@@ -113,6 +117,10 @@ uint64_t kvp_arena_cost(const struct kvp_pool *pool, const struct kvp_class *cla
 
 /* What first arenas would cost for the classes in use, but for @except, that have none. */
 uint64_t kvp_pool_unplaced_bytes(const struct kvp_pool *pool, const struct kvp_class *except);
+
+/* Whether it is left from the days of a larger budget; and one that is, or NULL. */
+bool kvp_arena_is_oversized(const struct kvp_pool *pool, const struct kvp_arena *arena);
+struct kvp_arena *kvp_pool_oversized(const struct kvp_pool *pool);
 
 int kvp_arena_add(struct kvp_pool *pool, struct kvp_class *class);
 

@@ -1,6 +1,7 @@
 /* read_kept.c - read back what a lossy policy has kept. */
 #include "base/order.h"
 #include "pager/abi.h"
+#include "pager/fault.h"
 #include "pager/gather.h"
 #include "pager/policy/policy.h"
 #include "pager/read.h"
@@ -124,8 +125,7 @@ static struct kvp_kept_token describe(const struct kvp_table *table, uint64_t pi
 		.score = table->ledger ? kvp_policy_score(table, kvp_pick_slot(pick)) : 0,
 		.key_bits = kvp_code_bits(kvp_format_keys(format), kvp_format_type(format)),
 		.value_bits = kvp_code_bits(kvp_format_values(format), kvp_format_type(format)),
-		.tier = kvp_entry_is_kept(kvp_entry_state(table, index)) ? KVP_TIER_RAM :
-									   KVP_TIER_DISK,
+		.tier = kvp_entry_tier(table, index),
 	};
 }
 

@@ -7,12 +7,12 @@
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
 
-/* By how much B4 would be broken. Without a disk, admission has seen to it. */
+/* By how much B4 would be broken. Without a lower tier, admission has seen to it. */
 static uint64_t dirty_excess(const struct kvp_pager *pager, const struct kvp_need *need)
 {
 	int64_t excess;
 
-	if (!pager->swap || need->may_borrow || (need->class && !need->dirty_bytes))
+	if (!pager->spills || need->may_borrow || (need->class && !need->dirty_bytes))
 		return 0;
 	excess = (int64_t)(pager->dirty_bytes + need->dirty_bytes) -
 		 kvp_budget_capacity(pager, need->metadata_bytes) -
@@ -60,7 +60,7 @@ static int provide_memory(struct kvp_pager *pager, const struct kvp_need *need)
 		err = kvp_arena_add(&pager->pool, need->class);
 		kvp_budget_note_peak(pager);
 	}
-	return need->resized_arenas && kvp_compact_has_oversized(pager) ? -EAGAIN : err;
+	return need->resized_arenas && kvp_pool_oversized(&pager->pool) ? -EAGAIN : err;
 }
 
 bool kvp_room_ready(struct kvp_pager *pager, const struct kvp_need *need)
@@ -83,8 +83,8 @@ struct waiter {
 
 static int no_room(const struct kvp_pager *pager)
 {
-	return kvp_fail(-ENOMEM, "the RAM budget of %s is taken up by pages that cannot move%s",
-			kvp_size_format(pager->budget_bytes).text,
+	return kvp_fail(-ENOMEM, "the %s budget of %s is taken up by pages that cannot move%s",
+			kvp_budget_name(pager), kvp_size_format(pager->budget_bytes).text,
 			pager->pinned_bytes ? "; unmap or unpin a sequence" : "");
 }
 
@@ -112,7 +112,7 @@ static bool reclaim_directly(struct kvp_pager *pager, uint64_t short_bytes)
 {
 	uint64_t batch_bytes = kvp_max(short_bytes, pager->plan.window_bytes / 4);
 
-	if (!pager->swap)
+	if (!pager->spills)
 		return false;
 	/* Enough is leaving already; taking more would only empty the tables. */
 	if (pager->outgoing_bytes >= batch_bytes && !kvp_writeback_stuck(pager))

@@ -73,7 +73,7 @@ static void read_ahead(struct walk *walk)
 	uint64_t room = kvp_excess(share, own_window_bytes(walk));
 
 	/* Topping up a little at a time would make small reads. */
-	if (!pager->swap || room < kvp_min(pager->plan.cluster_bytes, share / 2))
+	if (!pager->spills || room < kvp_min(pager->plan.cluster_bytes, share / 2))
 		return;
 	if (walk->fetch.range < walk->next.range ||
 	    (walk->fetch.range == walk->next.range && walk->fetch.page < walk->next.page))
@@ -185,9 +185,8 @@ static void retire(const struct walk *walk, struct kvp_table *table, uint32_t in
 	}
 	kvp_entry_set(table, index, KVP_ENTRY_MAPPED);
 	/* An idle sequence has more use for the slot than a page that stays. */
-	if (frame->state == KVP_FRAME_CLEAN && kvp_swap_space_scarce(pager) &&
-	    (int64_t)(pager->dirty_bytes + frame_bytes) <= kvp_budget_capacity(pager, 0))
-		kvp_frame_dirty(pager, frame);
+	if (kvp_slot_is_scarce(pager, frame->page))
+		kvp_frame_try_dirty(pager, frame);
 }
 
 static void fail_range(struct walk *walk, uint32_t range, int err)

@@ -4,9 +4,11 @@
 #include <stdlib.h>
 
 #include "pager/budget.h"
+#include "pager/host_tier.h"
 
 /* Takes as much as the allowance has, and admits the rest. */
-static int charge_scratch(struct kvp_pager *pager, struct kvp_scratch *scratch)
+static int charge_scratch(struct kvp_pager *pager, uint64_t *used_bytes,
+			  struct kvp_scratch *scratch)
 {
 	struct kvp_demand demand = { .from_reserve = true, .holds_scratch = true };
 	uint64_t allowed_bytes;
@@ -14,21 +16,28 @@ static int charge_scratch(struct kvp_pager *pager, struct kvp_scratch *scratch)
 
 	for (;; kvp_pager_sleep(pager)) {
 		allowed_bytes = kvp_min(scratch->len_bytes, pager->plan.scratch_bytes);
-		if (pager->scratch_bytes + allowed_bytes <= pager->plan.scratch_bytes)
+		if (*used_bytes + allowed_bytes <= pager->plan.scratch_bytes)
 			break;
 	}
-	pager->scratch_bytes += allowed_bytes;
+	*used_bytes += allowed_bytes;
 	demand.metadata_bytes = scratch->excess_bytes = scratch->len_bytes - allowed_bytes;
 	err = scratch->excess_bytes ? kvp_budget_admit(pager, &demand) : 0;
 	pager->metadata_bytes += scratch->excess_bytes;
 	return err;
 }
 
-static void discharge_scratch(struct kvp_pager *pager, const struct kvp_scratch *scratch)
+static void discharge_scratch(struct kvp_pager *pager, uint64_t *used_bytes,
+			      const struct kvp_scratch *scratch)
 {
-	pager->scratch_bytes -= scratch->len_bytes - scratch->excess_bytes;
+	*used_bytes -= scratch->len_bytes - scratch->excess_bytes;
 	pager->metadata_bytes -= scratch->excess_bytes;
 	pthread_cond_broadcast(&pager->progress);
+}
+
+/* RAM has an allowance of its own beside a device's, so a holder of that may wait for this. */
+static uint64_t *host_count(struct kvp_pager *pager)
+{
+	return pager->host ? &pager->host->scratch_bytes : &pager->scratch_bytes;
 }
 
 /* On the device if there is an @order. */
@@ -36,7 +45,8 @@ static int get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_by
 	       struct kvp_scratch *out)
 {
 	struct kvp_scratch scratch = { .len_bytes = len_bytes };
-	int err = charge_scratch(pager, &scratch);
+	uint64_t *used_bytes = order ? &pager->scratch_bytes : host_count(pager);
+	int err = charge_scratch(pager, used_bytes, &scratch);
 
 	if (!err && order)
 		err = pager->backend->ops->scratch_alloc(pager->backend, order, len_bytes,
@@ -44,7 +54,7 @@ static int get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_by
 	else if (!err && !(scratch.data = aligned_alloc(64, len_bytes)))
 		err = kvp_system_refused(len_bytes);
 	if (err) {
-		discharge_scratch(pager, &scratch);
+		discharge_scratch(pager, used_bytes, &scratch);
 		return err;
 	}
 	kvp_budget_note_peak(pager);
@@ -60,7 +70,7 @@ int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scra
 void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
 {
 	free(scratch->data);
-	discharge_scratch(pager, scratch);
+	discharge_scratch(pager, host_count(pager), scratch);
 }
 
 int kvp_state_get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
@@ -76,5 +86,5 @@ void kvp_state_put(struct kvp_pager *pager, struct kvp_order *order,
 		free(scratch->data);
 	else
 		pager->backend->ops->scratch_free(pager->backend, order, scratch->data);
-	discharge_scratch(pager, scratch);
+	discharge_scratch(pager, &pager->scratch_bytes, scratch);
 }

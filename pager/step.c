@@ -56,7 +56,7 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 	}
 	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
 	 */
-	if (seq->policy && !seq->pager->swap)
+	if (seq->policy && !seq->pager->spills)
 		demand.metadata_bytes += kvp_compress_excess_scratch(seq, length - seq->nr_tokens);
 	return demand;
 }

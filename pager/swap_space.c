@@ -2,12 +2,11 @@
 #include "pager/swap_space.h"
 
 #include "pager/budget.h"
-#include "pager/page.h"
+#include "pager/host_tier.h"
+#include "pager/ram.h"
 #include "pager/room.h"
 #include "pager/transfer.h"
 
-/* Slots beyond the pages' own: a page may have to go out before another can come in. */
-#define SPARE_FRAMES 4
 /* A nearly full disk is not asked for more than is needed at every step. */
 #define RETRY_DELAY_NS 1000000000
 
@@ -16,6 +15,21 @@ static uint64_t limit_bytes(const struct kvp_pager *pager)
 	uint64_t unit = pager->swap->unit_bytes;
 
 	return kvp_min(pager->swap->limit_bytes / unit, KVP_MAX_SWAP_UNITS) * unit;
+}
+
+uint64_t kvp_spill_limit(const struct kvp_pager *pager)
+{
+	return (pager->swap ? limit_bytes(pager) : 0) + kvp_host_capacity(pager, 0);
+}
+
+uint32_t kvp_swap_space_take(struct kvp_pager *pager, uint32_t frame_bytes, uint32_t nr_slots,
+			     uint64_t *first_unit)
+{
+	nr_slots = kvp_slots_alloc(&pager->slots, frame_bytes / pager->swap->unit_bytes, nr_slots,
+				   first_unit);
+	pager->stats.swap_peak_bytes =
+		kvp_max(pager->stats.swap_peak_bytes, kvp_swap_used_bytes(pager));
+	return nr_slots;
 }
 
 static uint64_t map_growth(const struct kvp_pager *pager, uint64_t to_bytes)
@@ -49,6 +63,9 @@ static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 	pthread_mutex_lock(&pager->lock);
 	if (!err)
 		err = kvp_room_wait(pager, &need);
+
+	if (!err && pager->host)
+		kvp_ram_free_up(pager, need.metadata_bytes);
 	if (!err)
 		err = kvp_slots_grow(&pager->slots, to_bytes / pager->swap->unit_bytes);
 	if (!err) {
@@ -64,7 +81,7 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 {
 	uint64_t unit = pager->swap->unit_bytes;
 	uint64_t limit = limit_bytes(pager);
-	uint64_t spare = (uint64_t)SPARE_FRAMES * pager->plan.largest_frame_bytes;
+	uint64_t spare = (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
 	uint64_t least = needed_bytes ? kvp_round_up(needed_bytes + spare, unit) : 0;
 	uint64_t ample =
 		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);
@@ -73,12 +90,13 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 	int err;
 
 	if (least > limit)
-		return kvp_fail(-ENOSPC,
-				"the disk tier is full: the sequences need %s of swap beside %s of "
-				"RAM, and it is limited to %s",
-				kvp_size_format(least).text,
-				kvp_size_format(pager->budget_bytes).text,
-				kvp_size_format(limit).text);
+		return kvp_fail(
+			-ENOSPC,
+			"the disk tier is full: the sequences need %s of swap beside %s of "
+			"memory, and it is limited to %s",
+			kvp_size_format(least).text,
+			kvp_size_format(pager->budget_bytes + kvp_host_capacity(pager, 0)).text,
+			kvp_size_format(limit).text);
 	if (!try_ample && kvp_swap_file_bytes(pager) >= least)
 		return 0;
 	if (pager->swap_growing) {
@@ -94,17 +112,20 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 		return 1;
 	}
 	if (!map_fits(pager, least))
-		return kvp_fail(
-			-ENOMEM, "the RAM budget of %s has no room for the map of %s of swap",
-			kvp_size_format(pager->budget_bytes).text, kvp_size_format(least).text);
+		return kvp_fail(-ENOMEM,
+				"the %s budget of %s has no room for the map of %s of swap",
+				kvp_budget_name(pager), kvp_size_format(pager->budget_bytes).text,
+				kvp_size_format(least).text);
 	err = extend(pager, least);
 	return err ? err : 1;
 }
 
 int kvp_swap_space_unstick(struct kvp_pager *pager)
 {
-	uint64_t to_bytes =
-		kvp_min(kvp_swap_file_bytes(pager) + pager->outgoing_bytes, limit_bytes(pager));
+	uint64_t to_bytes = pager->swap ?
+				    kvp_min(kvp_swap_file_bytes(pager) + pager->outgoing_bytes,
+					    limit_bytes(pager)) :
+				    0;
 
 	if (pager->swap_growing) {
 		kvp_pager_sleep(pager);
@@ -145,12 +166,21 @@ bool kvp_swap_space_take_back(struct kvp_pager *pager)
 
 bool kvp_swap_space_has_holes(const struct kvp_pager *pager)
 {
-	return !pager->write_error && kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >=
-					      pager->plan.smallest_frame_bytes;
+	uint32_t frame_bytes = pager->plan.smallest_frame_bytes;
+
+	if (pager->host && pager->write_error != KVP_HOST_FAILED &&
+	    pager->host->stored_bytes + frame_bytes <= kvp_host_capacity(pager, 0))
+		return true;
+	return !pager->write_error &&
+	       kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >= frame_bytes;
 }
 
-bool kvp_swap_space_scarce(const struct kvp_pager *pager)
+bool kvp_slot_is_scarce(const struct kvp_pager *pager, const struct kvp_page *page)
 {
-	return kvp_swap_file_bytes(pager) < pager->committed_bytes &&
-	       pager->slots.nr_units - pager->slots.nr_used < pager->slots.nr_units / 8;
+	uint64_t total_bytes =
+		page->in_host ? kvp_host_capacity(pager, 0) : kvp_swap_file_bytes(pager);
+	uint64_t used_bytes =
+		page->in_host ? pager->host->stored_bytes : kvp_swap_used_bytes(pager);
+
+	return total_bytes < pager->committed_bytes && used_bytes > total_bytes - total_bytes / 8;
 }

@@ -2,7 +2,17 @@
 #ifndef KVP_PAGER_SWAP_SPACE_H
 #define KVP_PAGER_SWAP_SPACE_H
 
-#include "pager/pager.h"
+#include "pager/page.h"
+
+/* Slots beyond the pages' own: a page may have to go out before another can come in. */
+#define KVP_SPARE_SLOTS 4
+
+/* The most that the lower tiers could hold. */
+uint64_t kvp_spill_limit(const struct kvp_pager *pager);
+
+/* Takes up to @nr_slots adjacent slots in the file. Returns how many. */
+uint32_t kvp_swap_space_take(struct kvp_pager *pager, uint32_t frame_bytes, uint32_t nr_slots,
+			     uint64_t *first_unit);
 
 /*
  * Grows the file to hold @wanted_bytes of pages if it can, and @needed_bytes
@@ -24,7 +34,7 @@ bool kvp_swap_space_take_back(struct kvp_pager *pager);
 /* Whether the smallest page might still be written. */
 bool kvp_swap_space_has_holes(const struct kvp_pager *pager);
 
-/* The file cannot give every page a slot, and has few left. */
-bool kvp_swap_space_scarce(const struct kvp_pager *pager);
+/* The tier that has the page's slot cannot give every page one, and has few left. */
+bool kvp_slot_is_scarce(const struct kvp_pager *pager, const struct kvp_page *page);
 
 #endif

@@ -1,74 +1,63 @@
 /*
- * transfer.c - move queued frames to and from swap, in clusters.
+ * transfer.c - move queued frames to and from their slots, in clusters.
  *
  * Both queues are in table order, which is the order in which pages are read.
  * Writing a stretch of the laundry to adjacent slots thus lets later faults
  * merge into large reads. A failed write loses nothing: its frames stay dirty.
+ *
+ * A device's frames are copied to or from host frames, which either are the
+ * pages' slots or pass them on to and from the disk.
  */
 #include "pager/transfer.h"
 
 #include <stdlib.h>
 
-#include "pager/budget.h"
-#include "pager/page.h"
+#include "pager/demote.h"
+#include "pager/host_tier.h"
+#include "pager/ram.h"
+#include "pager/request.h"
+#include "pager/swap_space.h"
 
-#define STAGING_ALIGN_BYTES 4096
-/* More writes in flight would gain no bandwidth, and reads would queue behind them. */
-#define MAX_WRITES 8
+/* The leg between a device and RAM. */
+struct hop {
+	struct kvp_haul haul;
+	struct kvp_frame *frames[KVP_CLUSTER_PAGES];
+};
 
 struct transfer {
 	struct kvp_cluster cluster;
 	struct kvp_pager *pager;
 	struct kvp_frame *frames[KVP_CLUSTER_PAGES];
-	char *staging; /* NULL if the disk reaches the frames themselves */
-	uint64_t fence;
+	bool with_disk;
+	bool hop_failed;
+	uint64_t damaged;
+	struct hop hop[]; /* one, if there is a device */
 };
 
-uint64_t kvp_transfer_cost(const struct kvp_pager *pager, uint64_t cluster_bytes)
+uint64_t kvp_transfer_cost(const struct kvp_pager *pager)
 {
-	if (pager->backend->host_memory)
-		return sizeof(struct transfer);
-	return sizeof(struct transfer) + kvp_round_up(cluster_bytes, STAGING_ALIGN_BYTES);
+	return sizeof(struct transfer) + (pager->host ? sizeof(struct hop) : 0);
 }
 
 int kvp_writeback_error(const struct kvp_pager *pager)
 {
+	const char *place = pager->host ? "the device" : "RAM";
+
+	if (pager->host && pager->write_error == KVP_HOST_FAILED)
+		return kvp_fail(-EIO, "pages cannot leave the device: %s", pager->host->failure);
+	if (!pager->swap)
+		return kvp_fail(-ENOMEM, "pages cannot leave the device: RAM is full; raise its "
+					 "budget or add a disk tier");
 	if (pager->write_error)
-		return kvp_fail(-ENOSPC,
-				"pages cannot leave RAM: the disk tier takes no writes: %s",
-				kvp_strerror(pager->write_error));
-	return kvp_fail(-ENOSPC, "pages cannot leave RAM: the disk tier is full at %s",
+		return kvp_fail(-ENOSPC, "pages cannot leave %s: the disk tier takes no writes: %s",
+				place, kvp_strerror(pager->write_error));
+	return kvp_fail(-ENOSPC, "pages cannot leave %s: the disk tier is full at %s", place,
 			kvp_size_format(kvp_swap_file_bytes(pager)).text);
 }
 
-/* Copies between the frames and staging. Runs on an I/O thread, without the lock. */
-static int stage(struct transfer *transfer)
+static enum kvp_direction direction_of(bool write)
 {
-	struct kvp_backend *backend = transfer->pager->backend;
-	struct kvp_cluster *cluster = &transfer->cluster;
-	struct kvp_order order = { KVP_QUEUE_TRANSFER, .fence = transfer->fence };
-	int err = 0, wait_err;
-
-	for (uint32_t i = 0; !err && i < cluster->nr_pages; i++) {
-		void *frame = kvp_frame_data(transfer->frames[i]);
-		struct kvp_copy copy = { cluster->write ? cluster->buffers[i] : frame,
-					 cluster->write ? frame : cluster->buffers[i],
-					 cluster->page_bytes };
-
-		err = backend->ops->copy(backend, &order, &copy, 1);
-	}
-	wait_err = backend->ops->wait(backend, order.fence);
-	return err ? err : wait_err;
-}
-
-static int prepare(struct kvp_cluster *cluster)
-{
-	struct transfer *transfer = container_of(cluster, struct transfer, cluster);
-	struct kvp_backend *backend = transfer->pager->backend;
-
-	if (!transfer->staging)
-		return backend->ops->wait(backend, transfer->fence);
-	return cluster->write ? stage(transfer) : 0;
+	return write ? KVP_TO_HOST : KVP_TO_DEVICE;
 }
 
 /* One bad sector fails a whole request, so its pages are then read one by one. */
@@ -87,7 +76,8 @@ static void end_read(struct kvp_pager *pager, struct kvp_frame *frame, int err, 
 
 static void end_write(struct kvp_pager *pager, struct kvp_frame *frame, int err, uint64_t checksum)
 {
-	frame->page->checksum = checksum;
+	if (!frame->page->in_host)
+		frame->page->checksum = checksum;
 	if (err)
 		kvp_frame_dirty(pager, frame);
 	else
@@ -95,146 +85,249 @@ static void end_write(struct kvp_pager *pager, struct kvp_frame *frame, int err,
 	kvp_frame_settle(pager, frame);
 }
 
-static void count(struct kvp_stats *stats, const struct kvp_cluster *cluster, int err,
-		  uint64_t damaged)
+/* A page that only streams through the device stays in RAM, where there is room. */
+static void promote(struct kvp_pager *pager, const struct kvp_frame *frame,
+		    struct kvp_frame *host_frame)
 {
-	uint64_t bytes = (uint64_t)cluster->nr_pages * cluster->page_bytes;
-
-	stats->checksum_errors += __builtin_popcountll(damaged);
-	if (err) {
-		stats->io_errors++;
-	} else if (cluster->write) {
-		stats->disk_writes++;
-		stats->disk_written_bytes += bytes;
-		stats->pages_spilled += cluster->nr_pages;
-	} else {
-		stats->disk_reads++;
-		stats->disk_read_bytes += bytes;
-		stats->pages_faulted += cluster->nr_pages;
-	}
-}
-
-/* A dying disk fails without end, so only the 1st, 2nd, 4th, 8th... failure is logged. */
-static void log_failure(struct kvp_pager *pager, bool write, int err)
-{
-	uint64_t nr_failures;
-
-	pthread_mutex_lock(&pager->lock);
-	nr_failures = ++pager->nr_failed_transfers;
-	pthread_mutex_unlock(&pager->lock);
-	if (nr_failures & (nr_failures - 1))
+	if (frame->keeps || !frame->page->refs ||
+	    pager->host->stored_bytes + kvp_frame_bytes(frame) > kvp_host_promotion_mark(pager))
 		return;
-	kvp_pager_log(pager, KVP_LOG_ERROR, "a swap %s failed (%llu so far): %s",
-		      write ? "write" : "read", (unsigned long long)nr_failures,
-		      err ? kvp_strerror(err) : "wrong checksum");
+	kvp_page_release_slot(pager, frame->page, kvp_frame_bytes(frame));
+	kvp_host_attach(pager, frame->page, host_frame);
 }
 
-static void complete(struct kvp_cluster *cluster, int err, uint64_t damaged)
+static void end_hop(struct transfer *transfer, int err)
 {
-	struct transfer *transfer = container_of(cluster, struct transfer, cluster);
+	const struct kvp_cluster *cluster = &transfer->cluster;
 	struct kvp_pager *pager = transfer->pager;
 
-	if (!err && transfer->staging && !cluster->write)
-		err = stage(transfer);
-	if (err || damaged)
-		log_failure(pager, cluster->write, err);
+	for (uint32_t i = 0; i < cluster->nr_pages; i++) {
+		if (transfer->with_disk && !cluster->write && !err && !(transfer->damaged >> i & 1))
+			promote(pager, transfer->frames[i], transfer->hop->frames[i]);
+		kvp_host_put(pager, transfer->hop->frames[i]);
+	}
+	if (transfer->with_disk)
+		pager->host->passing_bytes[direction_of(cluster->write)] -=
+			(uint64_t)cluster->nr_pages * cluster->page_bytes;
+	if (!err)
+		*(cluster->write ? &pager->stats.pages_offloaded : &pager->stats.pages_onloaded) +=
+			cluster->nr_pages;
+}
 
-	pthread_mutex_lock(&pager->lock);
-	count(&pager->stats, cluster, err, damaged);
+static void complete(struct transfer *transfer, int err)
+{
+	struct kvp_cluster *cluster = &transfer->cluster;
+	struct kvp_pager *pager = transfer->pager;
+
+	kvp_request_enter(pager, transfer->with_disk && !transfer->hop_failed ? cluster : NULL, err,
+			  transfer->damaged);
+	if (pager->host)
+		end_hop(transfer, err);
 	for (uint32_t i = 0; i < cluster->nr_pages; i++)
 		if (cluster->write)
 			end_write(pager, transfer->frames[i], err, cluster->checksums[i]);
 		else if (err && cluster->nr_pages > 1)
 			read_alone(pager, transfer->frames[i], err);
 		else
-			end_read(pager, transfer->frames[i], err, damaged >> i & 1);
-	if (cluster->write && err)
-		pager->write_error = err;
-	pager->nr_writes -= cluster->write;
-	pager->nr_reads -= !cluster->write;
-	pager->transfer_bytes -=
-		kvp_transfer_cost(pager, (uint64_t)cluster->nr_pages * cluster->page_bytes);
-	free(transfer->staging);
+			end_read(pager, transfer->frames[i], err, transfer->damaged >> i & 1);
+	kvp_request_end(pager, cluster->write, err);
 	free(transfer);
 	kvp_pager_leave(pager);
 }
 
-/* How many frames at the head of @queue can go in one request. */
-static uint32_t cluster_length(const struct kvp_pager *pager, const struct kvp_list *queue)
+static void disk_done(struct kvp_cluster *cluster, int err, uint64_t damaged)
 {
-	const struct kvp_frame *first = kvp_list_first(queue, struct kvp_frame, link);
-	uint32_t slot_units = kvp_frame_bytes(first) / pager->swap->unit_bytes;
-	uint32_t limit =
-		kvp_clamp(pager->plan.cluster_bytes / kvp_frame_bytes(first), 1, KVP_CLUSTER_PAGES);
-	uint32_t nr_frames = 0;
+	struct transfer *transfer = container_of(cluster, struct transfer, cluster);
+	struct kvp_host_tier *host = transfer->pager->host;
 
-	kvp_list_for_each(at, queue) {
-		const struct kvp_frame *frame = container_of(at, struct kvp_frame, link);
-
-		if (nr_frames == limit || (nr_frames && (first->error || frame->error)) ||
-		    frame->arena->class != first->arena->class ||
-		    (frame->page->has_slot &&
-		     frame->page->slot != (uint64_t)first->page->slot + nr_frames * slot_units))
-			break;
-		nr_frames++;
-	}
-	return nr_frames;
+	transfer->damaged = damaged;
+	if (host && !cluster->write && !err)
+		kvp_mover_submit(host->movers[KVP_TO_DEVICE], &transfer->hop->haul);
+	else
+		complete(transfer, err);
 }
 
-static struct transfer *transfer_alloc(struct kvp_pager *pager, uint64_t len_bytes)
+static void hop_done(struct kvp_haul *haul, int err)
 {
-	struct transfer *transfer = calloc(1, sizeof(*transfer));
+	struct transfer *transfer = (void *)((char *)haul - offsetof(struct transfer, hop));
 
-	if (transfer && !pager->backend->host_memory) {
-		transfer->staging = aligned_alloc(STAGING_ALIGN_BYTES,
-						  kvp_round_up(len_bytes, STAGING_ALIGN_BYTES));
-		if (!transfer->staging) {
-			free(transfer);
-			return NULL;
-		}
+	transfer->hop_failed = err;
+	if (err)
+		complete(transfer, kvp_request_device_failed(transfer->pager));
+	else if (transfer->with_disk && transfer->cluster.write)
+		kvp_swap_submit(transfer->pager->swap, &transfer->cluster);
+	else
+		complete(transfer, 0);
+}
+
+static bool follows(const struct kvp_pager *pager, const struct kvp_frame *first,
+		    const struct kvp_frame *frame, uint64_t nth)
+{
+	if (first->error || frame->error || frame->arena->class != first->arena->class ||
+	    frame->page->in_host != first->page->in_host)
+		return false;
+	return !frame->page->has_slot || frame->page->in_host ||
+	       frame->page->slot ==
+		       first->page->slot + nth * kvp_frame_bytes(first) / pager->swap->unit_bytes;
+}
+
+/* A request for as many frames at the head of @queue as can go in one. */
+static struct transfer *transfer_alloc(struct kvp_pager *pager, struct kvp_list *queue,
+				       bool with_disk)
+{
+	const struct kvp_frame *first = kvp_list_first(queue, struct kvp_frame, link);
+	uint32_t limit = kvp_cluster_pages(pager, kvp_frame_bytes(first)), nr_frames = 0;
+	struct transfer *transfer = calloc(1, kvp_transfer_cost(pager));
+
+	if (!transfer)
+		return NULL;
+	kvp_list_for_each_item(frame, queue, struct kvp_frame, link)
+	{
+		if (nr_frames == limit || (nr_frames && !follows(pager, first, frame, nr_frames)))
+			break;
+		transfer->frames[nr_frames++] = frame;
 	}
+	transfer->pager = pager;
+	transfer->with_disk = with_disk;
+	transfer->cluster.write = queue == &pager->laundry;
+	transfer->cluster.nr_pages = nr_frames;
+	transfer->cluster.page_bytes = kvp_frame_bytes(first);
+	transfer->cluster.done = disk_done;
 	return transfer;
 }
 
-/* Sends the first @nr_frames of the laundry or the read queue on their way. */
-static int submit(struct kvp_pager *pager, bool write, uint32_t nr_frames, uint64_t first_unit)
+/* Cuts the transfer down to the host frames that it can have. -EAGAIN if that is none. */
+static int take_host_frames(struct transfer *transfer, uint64_t room_bytes)
 {
-	struct kvp_list *queue = write ? &pager->laundry : &pager->read_queue;
-	uint32_t frame_bytes = kvp_frame_bytes(kvp_list_first(queue, struct kvp_frame, link));
-	struct transfer *transfer = transfer_alloc(pager, (uint64_t)nr_frames * frame_bytes);
-	struct kvp_cluster *cluster;
+	struct kvp_cluster *cluster = &transfer->cluster;
+	int nr_frames = (int)kvp_min(cluster->nr_pages, room_bytes / cluster->page_bytes);
 
-	if (!transfer)
-		return -ENOMEM;
-	transfer->pager = pager;
-	cluster = &transfer->cluster;
-	cluster->write = write;
-	cluster->first_unit = first_unit;
+	if (nr_frames)
+		nr_frames = kvp_host_take(transfer->pager, transfer->frames[0]->arena->class,
+					  transfer->hop->frames, nr_frames);
+	if (nr_frames <= 0)
+		return nr_frames ? nr_frames : -EAGAIN;
 	cluster->nr_pages = nr_frames;
-	cluster->page_bytes = frame_bytes;
-	cluster->prepare = prepare;
-	cluster->done = complete;
-	for (uint64_t i = 0; i < nr_frames; i++) {
-		struct kvp_frame *frame = kvp_list_first(queue, struct kvp_frame, link);
+	return 0;
+}
+
+/* Frames for the way between a device and the disk. One page can always pass. */
+static int take_passage(struct transfer *transfer)
+{
+	const struct kvp_host_tier *host = transfer->pager->host;
+	uint64_t passing_bytes;
+
+	if (!host)
+		return 0;
+	passing_bytes = host->passing_bytes[direction_of(transfer->cluster.write)];
+	return take_host_frames(transfer,
+				kvp_max(kvp_excess(host->window_bytes / 2, passing_bytes),
+					passing_bytes ? 0 : transfer->cluster.page_bytes));
+}
+
+static void plan_hop(struct transfer *transfer)
+{
+	struct kvp_cluster *cluster = &transfer->cluster;
+	struct kvp_haul *haul = &transfer->hop->haul;
+
+	for (uint32_t i = 0; i < cluster->nr_pages; i++) {
+		void *device = cluster->buffers[i],
+		     *host = kvp_frame_data(transfer->hop->frames[i]);
+
+		haul->copies[i] =
+			(struct kvp_copy){ cluster->write ? host : device,
+					   cluster->write ? device : host, cluster->page_bytes };
+		haul->fence = kvp_max(haul->fence, transfer->frames[i]->arena->fence);
+		cluster->buffers[i] = host;
+	}
+	haul->nr_copies = cluster->nr_pages;
+	haul->done = hop_done;
+	if (transfer->with_disk)
+		transfer->pager->host->passing_bytes[direction_of(cluster->write)] +=
+			(uint64_t)cluster->nr_pages * cluster->page_bytes;
+}
+
+/* Its pages have their slots, and it has its host frames. */
+static void submit(struct transfer *transfer)
+{
+	struct kvp_cluster *cluster = &transfer->cluster;
+	struct kvp_pager *pager = transfer->pager;
+
+	for (uint32_t i = 0; i < cluster->nr_pages; i++) {
+		struct kvp_frame *frame = transfer->frames[i];
 
 		kvp_list_remove(&frame->link);
-		if (write) {
-			frame->page->slot = first_unit + i * frame_bytes / pager->swap->unit_bytes;
-			frame->page->has_slot = true;
+		if (cluster->write)
 			kvp_frame_set_state(pager, frame, KVP_FRAME_WRITING);
-		}
-		transfer->frames[i] = frame;
-		transfer->fence = kvp_max(transfer->fence, frame->arena->fence);
 		cluster->checksums[i] = frame->page->checksum;
-		cluster->buffers[i] = transfer->staging ? transfer->staging + i * frame_bytes :
-							  kvp_frame_data(frame);
+		cluster->buffers[i] = kvp_frame_data(frame);
 	}
-	pager->nr_writes += write;
-	pager->nr_reads += !write;
-	pager->transfer_bytes += kvp_transfer_cost(pager, (uint64_t)nr_frames * frame_bytes);
-	kvp_budget_note_peak(pager);
-	kvp_swap_submit(pager->swap, cluster);
+	cluster->first_unit = transfer->frames[0]->page->slot;
+	kvp_request_begin(pager, cluster->write);
+	if (pager->host)
+		plan_hop(transfer);
+	if (pager->host && (cluster->write || !transfer->with_disk))
+		kvp_mover_submit(pager->host->movers[direction_of(cluster->write)],
+				 &transfer->hop->haul);
+	else
+		kvp_swap_submit(pager->swap, cluster);
+}
+
+static int prepare_read(struct transfer *transfer)
+{
+	if (transfer->with_disk)
+		return take_passage(transfer);
+	for (uint32_t i = 0; i < transfer->cluster.nr_pages; i++)
+		transfer->hop->frames[i] = kvp_host_use(transfer->pager, transfer->frames[i]->page);
 	return 0;
+}
+
+static int prepare_offload(struct transfer *transfer)
+{
+	struct kvp_pager *pager = transfer->pager;
+	int err =
+		take_host_frames(transfer, kvp_host_capacity(pager, 0) - pager->host->stored_bytes);
+
+	for (uint32_t i = 0; !err && i < transfer->cluster.nr_pages; i++)
+		kvp_host_attach(pager, transfer->frames[i]->page, transfer->hop->frames[i]);
+	return err;
+}
+
+/* -ENOSPC if no hole in the file fits. */
+static int prepare_spill(struct transfer *transfer)
+{
+	struct kvp_cluster *cluster = &transfer->cluster;
+	struct kvp_pager *pager = transfer->pager;
+	uint32_t nr_slots;
+	int err = take_passage(transfer);
+
+	if (err)
+		return err;
+	nr_slots = kvp_swap_space_take(pager, cluster->page_bytes, cluster->nr_pages,
+				       &cluster->first_unit);
+	for (uint64_t i = 0; i < nr_slots; i++) {
+		transfer->frames[i]->page->slot =
+			cluster->first_unit + i * cluster->page_bytes / pager->swap->unit_bytes;
+		transfer->frames[i]->page->has_slot = true;
+	}
+	for (uint32_t i = nr_slots; pager->host && i < cluster->nr_pages; i++)
+		kvp_host_put(pager, transfer->hop->frames[i]);
+	cluster->nr_pages = nr_slots;
+	return nr_slots ? 0 : -ENOSPC;
+}
+
+/* Sends the head of @queue on its way. -EAGAIN if another transfer has to end first. */
+static int start(struct kvp_pager *pager, struct kvp_list *queue, bool with_disk,
+		 int (*prepare)(struct transfer *transfer))
+{
+	struct transfer *transfer = transfer_alloc(pager, queue, with_disk);
+	int err = transfer ? prepare(transfer) : -ENOMEM;
+
+	if (err)
+		free(transfer);
+	else
+		submit(transfer);
+	return err;
 }
 
 static void start_reads(struct kvp_pager *pager)
@@ -242,9 +335,10 @@ static void start_reads(struct kvp_pager *pager)
 	while (!kvp_list_empty(&pager->read_queue) && pager->nr_reads < pager->plan.max_transfers) {
 		struct kvp_frame *first =
 			kvp_list_first(&pager->read_queue, struct kvp_frame, link);
-		int err = submit(pager, false, cluster_length(pager, &pager->read_queue),
-				 first->page->slot);
+		int err = start(pager, &pager->read_queue, !first->page->in_host, prepare_read);
 
+		if (err == -EAGAIN)
+			return;
 		if (err) {
 			end_read(pager, first, err, false);
 			pthread_cond_broadcast(&pager->progress);
@@ -252,7 +346,7 @@ static void start_reads(struct kvp_pager *pager)
 	}
 }
 
-/* No hole fits @first, but a smaller page behind it may find one. */
+/* There is no room for @first, but a smaller page behind it may find some. */
 static bool promote_smaller(struct kvp_pager *pager, const struct kvp_frame *first)
 {
 	if (kvp_frame_bytes(first) == pager->plan.smallest_frame_bytes)
@@ -269,31 +363,42 @@ static bool promote_smaller(struct kvp_pager *pager, const struct kvp_frame *fir
 	return false;
 }
 
+static int start_write(struct kvp_pager *pager, const struct kvp_frame *first)
+{
+	const struct kvp_host_tier *host = pager->host;
+
+	if (host && host->stored_bytes + kvp_frame_bytes(first) <= kvp_host_capacity(pager, 0))
+		return start(pager, &pager->laundry, false, prepare_offload);
+	/* Colder pages are making way. */
+	if (host && host->leaving_bytes)
+		return -EAGAIN;
+	if (!pager->swap)
+		return -ENOSPC;
+	return kvp_disk_takes_writes(pager) ? start(pager, &pager->laundry, true, prepare_spill) :
+					      -EBUSY;
+}
+
 static void start_writes(struct kvp_pager *pager)
 {
-	while (!kvp_list_empty(&pager->laundry) && !pager->write_error &&
-	       pager->nr_writes < kvp_min(pager->plan.max_transfers, MAX_WRITES)) {
-		struct kvp_frame *first = kvp_list_first(&pager->laundry, struct kvp_frame, link);
-		uint32_t slot_units = kvp_frame_bytes(first) / pager->swap->unit_bytes;
-		uint64_t first_unit;
-		uint32_t nr_frames =
-			kvp_slots_alloc(&pager->slots, slot_units,
-					cluster_length(pager, &pager->laundry), &first_unit);
+	int err = 0;
 
-		if (!nr_frames && promote_smaller(pager, first))
-			continue;
-		if (!nr_frames)
-			return;
-		pager->write_error = submit(pager, true, nr_frames, first_unit);
-		if (pager->write_error)
-			kvp_slots_free(&pager->slots, first_unit, (uint64_t)nr_frames * slot_units);
-		pager->stats.swap_peak_bytes =
-			kvp_max(pager->stats.swap_peak_bytes, kvp_swap_used_bytes(pager));
+	while (!err && !kvp_list_empty(&pager->laundry) && pager->write_error != KVP_HOST_FAILED &&
+	       pager->nr_writes < pager->plan.max_transfers) {
+		struct kvp_frame *first = kvp_list_first(&pager->laundry, struct kvp_frame, link);
+
+		err = start_write(pager, first);
+		if (err == -ENOSPC && promote_smaller(pager, first))
+			err = 0;
+		if (err == -ENOMEM || err == KVP_HOST_FAILED)
+			pager->write_error = err;
 	}
+	pager->writes_delayed = err == -EAGAIN;
 }
 
 void kvp_transfers_start(struct kvp_pager *pager)
 {
 	start_reads(pager);
+	if (pager->host)
+		kvp_demotions_start(pager);
 	start_writes(pager);
 }

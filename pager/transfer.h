@@ -1,11 +1,11 @@
-/* transfer.h - move queued frames to and from swap, in clusters. */
+/* transfer.h - move queued frames to and from their slots, in clusters. */
 #ifndef KVP_PAGER_TRANSFER_H
 #define KVP_PAGER_TRANSFER_H
 
 #include "pager/pager.h"
 
-/* The memory that one request of @cluster_bytes takes. */
-uint64_t kvp_transfer_cost(const struct kvp_pager *pager, uint64_t cluster_bytes);
+/* The memory that one request takes. */
+uint64_t kvp_transfer_cost(const struct kvp_pager *pager);
 
 /* Submits from the read queue and the laundry as far as the plan allows. Completions go on. */
 void kvp_transfers_start(struct kvp_pager *pager);
@@ -19,7 +19,7 @@ static inline bool kvp_transfers_pending(const struct kvp_pager *pager)
 /* After kvp_transfers_start(): the laundry cannot be written, for lack of slots or by an error. */
 static inline bool kvp_writeback_stuck(const struct kvp_pager *pager)
 {
-	return !kvp_list_empty(&pager->laundry) && !pager->nr_writes;
+	return !kvp_list_empty(&pager->laundry) && !pager->nr_writes && !pager->writes_delayed;
 }
 
 /* Explains stuck writeback. */

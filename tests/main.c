@@ -32,6 +32,7 @@ int main(void)
 	srunner_add_suite(runner, kvp_pin_suite());
 	srunner_add_suite(runner, kvp_failure_suite());
 	srunner_add_suite(runner, kvp_stress_suite());
+	srunner_add_suite(runner, kvp_tiers_suite());
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	srunner_run_all(runner, CK_ENV);

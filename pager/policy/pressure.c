@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "pager/policy/relief.h"
+#include "pager/swap_space.h"
 
 /* Each refusal in a row may ask others for this share of the budget. */
 #define REFUSAL_SHARE 6
@@ -71,19 +72,19 @@ static bool is_pressed(struct kvp_relief *relief, const struct kvp_demand *deman
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand)
 {
-	struct kvp_relief relief = { .pager = pager, .own = own, .spills = pager->swap };
+	struct kvp_relief relief = { .pager = pager, .own = own, .spills = pager->spills };
 	bool slept = false;
 
 	if (!pager->nr_lossy)
 		return false;
 	kvp_list_init(&relief.passes);
-	if (pager->swap) {
+	if (pager->spills) {
 		if ((!own || kvp_relief_reaches(&relief, own)) &&
 		    is_pressed(&relief, demand, &slept))
 			slept |= kvp_relieve_by_level(&relief);
 		relief.spills = false;
 		relief.disk_bytes =
-			pager->swap->limit_bytes - pager->swap->limit_bytes / KVP_START_SHARE;
+			kvp_spill_limit(pager) - kvp_spill_limit(pager) / KVP_START_SHARE;
 	}
 	if (!is_pressed(&relief, demand, &slept)) {
 		pager->unmet_bytes = 0;
@@ -123,8 +124,9 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 	uint64_t start_ns, end_ns;
 	struct timespec now;
 
-	if (!pager->nr_lossy || pager->swap || !*patience_ns || !kvp_relief_shortfall(&relief, 0) ||
-	    !other_threads_may_yield(pager, own) || !kvp_relief_is_possible(&relief))
+	if (!pager->nr_lossy || pager->spills || !*patience_ns ||
+	    !kvp_relief_shortfall(&relief, 0) || !other_threads_may_yield(pager, own) ||
+	    !kvp_relief_is_possible(&relief))
 		return false;
 	pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
 	pager->refused = own;
@@ -143,7 +145,7 @@ void kvp_pressure_note_refusal(struct kvp_seq *seq, const struct kvp_demand *dem
 	struct kvp_pager *pager = seq->pager;
 	uint64_t bytes = demand->page_bytes + demand->metadata_bytes;
 
-	if (!pager->nr_lossy || pager->swap)
+	if (!pager->nr_lossy || pager->spills)
 		return;
 	/* The rest of its batch will be aborted, and ask again with it. */
 	kvp_for_each_seq(other, pager)

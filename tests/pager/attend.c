@@ -93,7 +93,7 @@ START_TEST(test_no_bit_depends_on_where_pages_are_or_on_the_budget)
 		require_ok(kvp_attend(&call, &in_ram[i], 1));
 	}
 	ck_assert_uint_eq(rig_stats(rig).pages_faulted, 0);
-	require_ok(kvp_pager_set_budget(rig->pager, 384 * KIB));
+	require_ok(rig_set_budget(rig, 384 * KIB));
 	for (int i = 0; i < 3; i++) {
 		struct kvp_attend_item item = probe_item(shadow, 1, nr_queries[i], true);
 

@@ -176,7 +176,7 @@ START_TEST(test_the_budget_shrinks_and_grows_under_a_running_sequence)
 	struct shadow *shadow = shadow_of_length(&rig->model, 3000);
 
 	for (size_t i = 0; i < ARRAY_SIZE(budgets); i++) {
-		require_ok(kvp_pager_set_budget(rig->pager, budgets[i]));
+		require_ok(rig_set_budget(rig, budgets[i]));
 		ck_assert_uint_le(rig_stats(rig).resident_bytes, budgets[i]);
 		decode(rig, shadow, 1);
 		validate_pager(rig->pager);
@@ -197,11 +197,11 @@ START_TEST(test_without_a_disk_shrinking_compacts_or_is_refused)
 	/* Interleaved, so that no arena empties by itself. */
 	for (int step = 0; step < 4 * 40; step++)
 		require_ok(shadow_grow(shadows[step % 4], 32));
-	require_error(kvp_pager_set_budget(rig->pager, 2 * MIB), -ENOMEM, "short of holding");
+	require_error(rig_set_budget(rig, 2 * MIB), -ENOMEM, "short of holding");
 	ck_assert_uint_eq(rig_stats(rig).budget_bytes, 8 * MIB);
 	for (int i = 1; i < 4; i++)
 		shadow_free(shadows[i]);
-	require_ok(kvp_pager_set_budget(rig->pager, 2 * MIB));
+	require_ok(rig_set_budget(rig, 2 * MIB));
 	ck_assert_uint_le(rig_stats(rig).resident_bytes, 2 * MIB);
 	ck_assert_uint_gt(rig_stats(rig).pages_migrated, 0);
 	probe_all(shadows[0]);
@@ -278,7 +278,7 @@ START_TEST(test_a_full_pager_accepts_any_larger_budget)
 
 	while (!shadow_grow(shadow, 32))
 		;
-	require_ok(kvp_pager_set_budget(rig->pager, 2 * MIB));
+	require_ok(rig_set_budget(rig, 2 * MIB));
 	shadow_free(shadow);
 	rig_close(rig);
 }

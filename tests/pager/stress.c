@@ -1,4 +1,5 @@
 /* stress.c - seeded random operations against shadows, alone and from several threads. */
+#include "pager/host_tier.h"
 #include "tests/support/probe.h"
 
 #define NR_SHADOWS 4
@@ -12,6 +13,7 @@ struct actor {
 	int nr_operations;
 	bool alone;
 	bool may_fragment; /* two page sizes share a swap file that cannot grow */
+	bool has_host_tier;
 	unsigned int nr_steps;
 };
 
@@ -100,8 +102,10 @@ static void operate(struct actor *actor)
 		kvp_seq_unpin(shadow->seq);
 	} else if (choice < 97 && actor->alone) {
 		map_briefly(actor, shadow);
+	} else if (actor->has_host_tier && below(actor, 2)) {
+		granted(kvp_pager_set_budget(actor->rig->pager, (200 + below(actor, 1000)) * KIB));
 	} else {
-		granted(kvp_pager_set_budget(actor->rig->pager, (400 + below(actor, 1200)) * KIB));
+		granted(rig_set_budget(actor->rig, (400 + below(actor, 1200)) * KIB));
 	}
 }
 
@@ -140,7 +144,11 @@ static struct rig_model second_model(struct rig *rig, bool other_sizes)
 static void actor_init(struct actor *actor, struct rig *rig, const struct rig_model *second,
 		       uint64_t seed, int nr_operations)
 {
-	*actor = (struct actor){ .rig = rig, .state = seed, .nr_operations = nr_operations };
+	*actor = (struct actor){ .rig = rig,
+				 .state = seed,
+				 .nr_operations = nr_operations,
+				 .has_host_tier =
+					 rig->pager->host && rig->pager->host->stores_pages };
 	for (int i = 0; i < NR_SHADOWS; i++)
 		actor->shadows[i] = shadow_create(i % 2 ? second : &rig->model, 0);
 }
@@ -148,7 +156,9 @@ static void actor_init(struct actor *actor, struct rig *rig, const struct rig_mo
 static void require_nothing_left(struct rig *rig)
 {
 	settle_pager(rig->pager);
-	ck_assert_uint_eq(rig_stats(rig).swap_bytes + rig_stats(rig).pinned_bytes, 0);
+	ck_assert_uint_eq(rig_stats(rig).swap_bytes + rig_stats(rig).host_tier_bytes +
+				  rig_stats(rig).pinned_bytes,
+			  0);
 	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 1600 * KIB);
 	rig_close(rig);
 }
@@ -158,32 +168,43 @@ static const struct setup {
 	bool mixed_sizes;
 } setups[] = { { 0, true }, { RIG_NO_DISK, true }, { 512 * KIB, false }, { 512 * KIB, true } };
 
-START_TEST(test_random_operations_keep_every_invariant)
+static void act_alone(struct rig *rig, const struct setup *setup, uint64_t seed)
 {
-	const struct setup *setup = &setups[_i / NR_RIG_KINDS];
-	struct rig *rig = rig_open(_i % NR_RIG_KINDS, 512 * KIB, setup->disk_bytes);
 	struct rig_model second = second_model(rig, setup->mixed_sizes);
 	struct actor actor;
 
-	actor_init(&actor, rig, &second, test_seed(_i), 400);
+	actor_init(&actor, rig, &second, seed, 400);
 	actor.alone = true;
 	actor.may_fragment = setup->mixed_sizes && setup->disk_bytes == 512 * KIB;
 	act(&actor);
 	ck_assert_uint_gt(actor.nr_steps, 30);
 	require_nothing_left(rig);
 }
+
+START_TEST(test_random_operations_keep_every_invariant)
+{
+	const struct setup *setup = &setups[_i / NR_RIG_KINDS];
+
+	act_alone(rig_open(_i % NR_RIG_KINDS, 512 * KIB, setup->disk_bytes), setup, test_seed(_i));
+}
 END_TEST
 
-START_TEST(test_random_operations_from_threads_that_share_pages)
+START_TEST(test_random_operations_on_three_tiers_keep_every_invariant)
 {
-	struct rig *rig = rig_open(_i, 512 * KIB, 0);
+	act_alone(rig_open_tiers(RIG_DEFERRED, 400 * KIB, 400 * KIB, setups[_i].disk_bytes),
+		  &setups[_i], test_seed(50 + _i));
+}
+END_TEST
+
+static void act_together(struct rig *rig, int first_seed)
+{
 	struct rig_model second = second_model(rig, true);
 	struct shadow *prompt = shadow_of_length(&rig->model, 333);
 	struct actor actors[NR_THREADS];
 	pthread_t threads[NR_THREADS];
 
 	for (int i = 0; i < NR_THREADS; i++) {
-		actor_init(&actors[i], rig, &second, test_seed(100 + _i * NR_THREADS + i), 150);
+		actor_init(&actors[i], rig, &second, test_seed(first_seed + i), 150);
 		shadow_free(actors[i].shadows[0]);
 		require_ok(shadow_fork(prompt, &actors[i].shadows[0]));
 	}
@@ -195,6 +216,17 @@ START_TEST(test_random_operations_from_threads_that_share_pages)
 	probe_all(prompt);
 	shadow_free(prompt);
 	require_nothing_left(rig);
+}
+
+START_TEST(test_random_operations_from_threads_that_share_pages)
+{
+	act_together(rig_open(_i, 512 * KIB, 0), 100 + _i * NR_THREADS);
+}
+END_TEST
+
+START_TEST(test_random_operations_from_threads_on_three_tiers)
+{
+	act_together(rig_open_tiers(_i, 512 * KIB, 640 * KIB, 0), 200 + _i * NR_THREADS);
 }
 END_TEST
 
@@ -310,6 +342,10 @@ Suite *kvp_stress_suite(void)
 	rig_add_test(tcase, test_random_operations_from_threads_that_share_pages);
 	rig_add_test(tcase, test_concurrent_batches_that_need_more_than_all_frames_finish);
 	rig_add_test(tcase, test_batches_that_overlap_in_opposite_orders_take_turns);
+	tcase_add_loop_test(tcase, test_random_operations_on_three_tiers_keep_every_invariant, 0,
+			    ARRAY_SIZE(setups));
+	tcase_add_loop_test(tcase, test_random_operations_from_threads_on_three_tiers, RIG_DEFERRED,
+			    NR_RIG_KINDS);
 	/* The deferred backend has no use for an executor. */
 	tcase_add_loop_test(tcase, test_the_budget_drops_below_the_scratch_of_a_running_prefill, 0,
 			    RIG_DEFERRED);

@@ -4,6 +4,8 @@
 #include "pager/pager.h"
 #include "tests/support/deferred.h"
 
+#define AMPLE_RAM_BYTES (256 * MIB)
+
 static void count_message(void *context, enum kvp_log_level level, const char *message)
 {
 	struct rig *rig = context;
@@ -33,12 +35,18 @@ void rig_add_model(struct rig *rig, struct rig_model *model)
 	require_ok(kvp_model_create(rig->pager, &desc, &model->handle));
 }
 
-struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes)
+struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
+			   uint64_t disk_bytes)
 {
 	struct rig *rig = test_alloc(0, sizeof(*rig));
-	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = ram_bytes, .nr_threads = 3,
+	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = top_bytes, .nr_threads = 3,
 					    .log = count_message, .log_context = rig);
 
+	if (kind >= RIG_DEFERRED) {
+		config.device_bytes = top_bytes;
+		config.ram_bytes = host_bytes ? host_bytes : AMPLE_RAM_BYTES;
+		config.flags = host_bytes ? 0 : KVP_NO_HOST_TIER;
+	}
 	if (disk_bytes != RIG_NO_DISK) {
 		config.disk_dir = test_dir();
 		config.disk_bytes = disk_bytes;
@@ -55,6 +63,17 @@ struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes
 	return rig;
 }
 
+struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes)
+{
+	return rig_open_tiers(kind, ram_bytes, 0, disk_bytes);
+}
+
+int rig_set_budget(struct rig *rig, uint64_t bytes)
+{
+	return (rig->pager->host ? kvp_pager_set_device_budget : kvp_pager_set_budget)(rig->pager,
+										       bytes);
+}
+
 void rig_close(struct rig *rig)
 {
 	validate_pager(rig->pager);
@@ -69,11 +88,27 @@ void rig_stop_background(struct rig *rig)
 	pthread_mutex_unlock(&rig->pager->lock);
 }
 
-struct kvp_stats rig_stats(const struct rig *rig)
+struct kvp_stats rig_tier_stats(const struct rig *rig)
 {
 	struct kvp_stats stats = KVP_INIT(kvp_stats);
 
 	require_ok(kvp_pager_stats(rig->pager, &stats));
+	return stats;
+}
+
+struct kvp_stats rig_stats(const struct rig *rig)
+{
+	struct kvp_stats stats = rig_tier_stats(rig);
+
+	if (stats.device_budget_bytes) {
+		stats.budget_bytes = stats.device_budget_bytes;
+		stats.resident_bytes = stats.device_bytes;
+		stats.resident_peak_bytes = stats.device_peak_bytes;
+		pthread_mutex_lock(&rig->pager->lock);
+		stats.frame_bytes = rig->pager->pool.bytes;
+		pthread_mutex_unlock(&rig->pager->lock);
+		stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
+	}
 	return stats;
 }
 

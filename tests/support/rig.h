@@ -43,6 +43,13 @@ struct rig {
 /* @disk_bytes 0 is the default size. The rig has the default model. */
 struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes);
 
+/* On a device, those @ram_bytes are the device's, and there is no host tier. Here there is one. */
+struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
+			   uint64_t disk_bytes);
+
+/* Of the top tier. */
+int rig_set_budget(struct rig *rig, uint64_t bytes);
+
 /* Validates first. Whatever is left is freed with the pager. */
 void rig_close(struct rig *rig);
 
@@ -52,6 +59,8 @@ void rig_stop_background(struct rig *rig);
 struct rig_model rig_default_model(void);
 void rig_add_model(struct rig *rig, struct rig_model *model);
 
+/* As the pager gives them, and with the top tier's figures in place of RAM's. */
+struct kvp_stats rig_tier_stats(const struct rig *rig);
 struct kvp_stats rig_stats(const struct rig *rig);
 int rig_swap_fd(const struct rig *rig);
 

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include "pager/budget.h"
+#include "pager/host_tier.h"
 #include "pager/ledger.h"
+#include "pager/ram.h"
 #include "pager/transfer.h"
 #include "tests/support/test.h"
 
@@ -12,6 +14,7 @@ struct totals {
 	/* A page with n references adds 1/n at each, so that it counts once. */
 	double committed_bytes;
 	double slot_bytes;
+	double host_bytes;
 	uint64_t window_bytes;
 	uint64_t pinned_bytes;
 	uint64_t nr_maps;
@@ -26,7 +29,9 @@ static void validate_entry(const struct kvp_table *table, uint32_t i, struct tot
 	double share = (double)kvp_entry_class(table, i)->frame_bytes / page->refs;
 
 	totals->committed_bytes += share;
-	totals->slot_bytes += page->has_slot ? share : 0;
+	totals->slot_bytes += page->has_slot && !page->in_host ? share : 0;
+	totals->host_bytes += page->in_host ? share : 0;
+	require(!page->in_host || (page->has_slot && page->host_frame->page == page));
 	require_msg(used == (page->frame || page->has_slot), "P2");
 	require_msg(!used || i < table->mapped_from || state == KVP_ENTRY_MAPPED, "T2");
 	require_msg(i >= table->lowest_kept || !kvp_entry_is_kept(state), "T3");
@@ -135,7 +140,8 @@ static void validate_arena(const struct kvp_arena *arena, struct totals *totals,
 		require(frame->page->has_slot ==
 			(frame->state != KVP_FRAME_DIRTY && frame->state != KVP_FRAME_LAUNDRY));
 		if (!frame->page->refs)
-			totals->slot_bytes += kvp_frame_bytes(frame);
+			*(frame->page->in_host ? &totals->host_bytes : &totals->slot_bytes) +=
+				kvp_frame_bytes(frame);
 	}
 }
 
@@ -155,6 +161,36 @@ static void validate_pool(struct kvp_pager *pager, struct totals *totals)
 	require(bytes_in[KVP_FRAME_DIRTY] + pager->outgoing_bytes == pager->dirty_bytes);
 }
 
+static void validate_host_tier(struct kvp_pager *pager, struct totals *totals)
+{
+	const struct kvp_host_tier *host = pager->host;
+	uint64_t stored_bytes = 0, leaving_bytes = 0;
+
+	kvp_list_for_each(class_at, &host->pool.classes) {
+		kvp_for_each_arena(at, container_of(class_at, struct kvp_class, link)) {
+			const struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
+
+			for (const struct kvp_frame *frame = arena->frames;
+			     frame < arena->frames + arena->nr_frames; frame++) {
+				bool leaving = frame->state == KVP_FRAME_WRITING;
+
+				require_msg((frame->state == KVP_FRAME_FREE) == !frame->maps &&
+						    (kvp_transfers_pending(pager) ||
+						     frame->maps == !!frame->page),
+					    "H1");
+				require_msg(!frame->page || kvp_list_empty(&frame->link) == leaving,
+					    "H2");
+				stored_bytes += frame->page ? kvp_frame_bytes(frame) : 0;
+				leaving_bytes += leaving ? kvp_frame_bytes(frame) : 0;
+			}
+		}
+	}
+	require(stored_bytes == host->stored_bytes && leaving_bytes == host->leaving_bytes);
+	require((uint64_t)(totals->host_bytes + 0.25) == stored_bytes);
+	require(kvp_ram_resident(pager) <= host->budget_bytes);
+	totals->slot_bytes += (double)leaving_bytes;
+}
+
 void validate_pager(struct kvp_pager *pager)
 {
 	struct totals totals = { 0 };
@@ -165,6 +201,8 @@ void validate_pager(struct kvp_pager *pager)
 	kvp_list_for_each(at, &pager->sequences)
 		validate_seq(container_of(at, struct kvp_seq, link), &totals);
 	validate_pool(pager, &totals);
+	if (pager->host)
+		validate_host_tier(pager, &totals);
 	require((uint64_t)(totals.committed_bytes + 0.25) == pager->committed_bytes);
 	require((uint64_t)(totals.slot_bytes + 0.25) == pager->slots.nr_used * unit_bytes);
 	require(totals.window_bytes == pager->window_bytes);
@@ -173,8 +211,8 @@ void validate_pager(struct kvp_pager *pager)
 
 	capacity = kvp_budget_capacity(pager, 0) + (int64_t)pager->plan.reserve_bytes;
 	require_msg(kvp_budget_resident(pager) <= pager->budget_bytes, "B1");
-	require_msg((int64_t)(pager->committed_bytes - pager->slots.nr_units * unit_bytes) <=
-			    capacity,
+	require_msg((int64_t)(pager->committed_bytes - pager->slots.nr_units * unit_bytes -
+			      kvp_host_capacity(pager, 0)) <= capacity,
 		    "B2");
 	require_msg((int64_t)pager->pinned_bytes <= capacity, "B3");
 	pthread_mutex_unlock(&pager->lock);
@@ -182,7 +220,7 @@ void validate_pager(struct kvp_pager *pager)
 
 void settle_pager(struct kvp_pager *pager)
 {
-	for (bool busy = pager->swap; busy;) {
+	for (bool busy = pager->spills; busy;) {
 		usleep(200);
 		pthread_mutex_lock(&pager->lock);
 		busy = kvp_transfers_pending(pager) || !kvp_list_empty(&pager->prefetching) ||

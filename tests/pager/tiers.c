@@ -1,0 +1,257 @@
+/* tiers.c - pages between a device, RAM and the disk. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "tests/support/probe.h"
+
+#define DEVICE_BYTES (512 * KIB)
+#define RAM_BYTES (2 * MIB)
+
+/* Tokens that take about so much. */
+#define TOKENS_OF(bytes) ((bytes) / RIG_TOKEN_BYTES)
+
+static struct rig *open_rig(int kind, uint64_t disk_bytes)
+{
+	return rig_open_tiers(kind, DEVICE_BYTES, RAM_BYTES, disk_bytes);
+}
+
+static void close_rig(struct rig *rig)
+{
+	ck_assert_uint_le(rig_tier_stats(rig).device_peak_bytes, DEVICE_BYTES);
+	ck_assert_uint_le(rig_tier_stats(rig).resident_peak_bytes, RAM_BYTES);
+	rig_close(rig);
+}
+
+static void decode(struct rig *rig, struct shadow *shadow, int nr_steps)
+{
+	while (nr_steps--) {
+		require_ok(probe_step(&shadow, 1, 1));
+		settle_pager(rig->pager);
+	}
+}
+
+static uint32_t tokens_in(const struct shadow *shadow, enum kvp_tier tier)
+{
+	struct kvp_kept_token *tokens = test_alloc(shadow->nr_tokens, sizeof(*tokens));
+	uint32_t nr_tokens, nr_found = 0, nr_streams = shadow->model->nr_layers * 2;
+
+	for (uint32_t stream = 0; stream < nr_streams; stream++) {
+		require_ok(kvp_seq_read_head(shadow->seq, stream / 2, stream % 2, shadow->nr_tokens,
+					     tokens, NULL, NULL, &nr_tokens));
+		for (uint32_t i = 0; i < nr_tokens; i++)
+			nr_found += tokens[i].tier == tier;
+	}
+	free(tokens);
+	return nr_found / nr_streams;
+}
+
+START_TEST(test_what_fits_the_device_never_leaves_it)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, 200);
+
+	decode(rig, shadow, 2);
+	ck_assert_uint_eq(tokens_in(shadow, KVP_TIER_DEVICE), 202);
+	ck_assert_uint_eq(rig_tier_stats(rig).pages_offloaded, 0);
+	ck_assert_uint_eq(rig_tier_stats(rig).frame_bytes, 0);
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_ram_takes_what_the_device_cannot_before_the_disk_does)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, TOKENS_OF(MIB));
+	struct kvp_stats stats;
+
+	decode(rig, shadow, 3);
+	probe_all(shadow);
+	stats = rig_tier_stats(rig);
+	ck_assert_uint_ge(stats.host_tier_bytes, MIB - DEVICE_BYTES);
+	ck_assert_uint_ge(stats.pages_onloaded * RIG_PAGE_BYTES, 3 * (MIB - DEVICE_BYTES));
+	/* Clean pages keep their copy, so nothing but last pages is sent twice. */
+	ck_assert_uint_le(stats.pages_offloaded * RIG_PAGE_BYTES, MIB + 32 * RIG_PAGE_BYTES);
+	ck_assert_uint_gt(stats.pages_read_ahead, stats.pages_onloaded / 2);
+	ck_assert_uint_eq(stats.pages_spilled, 0);
+	ck_assert_uint_eq(tokens_in(shadow, KVP_TIER_DISK), 0);
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+/* Under LRU, RAM would hold just the pages that are needed last. */
+START_TEST(test_a_scan_of_three_tiers_reads_only_the_overflow_from_disk)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, TOKENS_OF(3 * MIB));
+	struct kvp_stats before, after;
+
+	decode(rig, shadow, 2);
+	before = rig_tier_stats(rig);
+	decode(rig, shadow, 2);
+	after = rig_tier_stats(rig);
+	ck_assert_uint_gt(after.disk_read_bytes - before.disk_read_bytes, MIB);
+	ck_assert_uint_lt(after.disk_read_bytes - before.disk_read_bytes, 3 * MIB);
+	ck_assert_uint_le(after.pages_spilled - before.pages_spilled, 32);
+	probe_all(shadow);
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_an_idle_sequence_sinks_to_disk_and_rises_when_it_runs_again)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *shadows[2] = { shadow_of_length(&rig->model, TOKENS_OF(1200 * KIB)),
+				      shadow_of_length(&rig->model, TOKENS_OF(1200 * KIB)) };
+
+	for (int turn = 0; turn < 3; turn++) {
+		struct shadow *running = shadows[turn % 2], *idle = shadows[1 - turn % 2];
+
+		decode(rig, running, 8);
+		ck_assert_uint_lt(tokens_in(running, KVP_TIER_DISK), running->nr_tokens / 20);
+		ck_assert_uint_gt(tokens_in(idle, KVP_TIER_DISK), idle->nr_tokens / 4);
+		ck_assert_uint_eq(tokens_in(idle, KVP_TIER_DEVICE), 0);
+	}
+	for (int i = 0; i < 2; i++) {
+		probe_all(shadows[i]);
+		shadow_free(shadows[i]);
+	}
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_without_a_disk_both_budgets_fill_and_then_a_step_is_refused)
+{
+	struct rig *rig = open_rig(_i, RIG_NO_DISK);
+	struct shadow *shadow = shadow_create(&rig->model, 0);
+	int err;
+
+	while (!(err = shadow_begin(shadow, 64))) {
+		for (uint32_t layer = 0; layer < rig->model.nr_layers; layer++)
+			require_ok(shadow_append(shadow, layer, 64));
+		require_ok(shadow_commit(shadow));
+	}
+	require_error(err, -ENOMEM, "raise either budget");
+	ck_assert_uint_gt(shadow->nr_tokens, TOKENS_OF((DEVICE_BYTES + RAM_BYTES) * 3 / 4));
+	probe_all(shadow);
+	require_ok(shadow_truncate(shadow, shadow->nr_tokens - 40));
+	require_ok(probe_step(&shadow, 1, 20));
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_the_ram_budget_shrinks_and_grows_under_a_device)
+{
+	struct rig *rig = rig_open_tiers(_i, DEVICE_BYTES, 64 * MIB, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, TOKENS_OF(2 * MIB));
+
+	require_error(kvp_pager_set_budget(rig->pager, 64 * KIB), -ENOMEM, "RAM budget of 64");
+	ck_assert_uint_eq(rig_tier_stats(rig).budget_bytes, 64 * MIB);
+	require_ok(kvp_pager_set_budget(rig->pager, MIB));
+	ck_assert_uint_le(rig_tier_stats(rig).resident_bytes, MIB);
+	ck_assert_uint_gt(tokens_in(shadow, KVP_TIER_DISK), TOKENS_OF(MIB / 2));
+	ck_assert_uint_gt(tokens_in(shadow, KVP_TIER_RAM), TOKENS_OF(MIB / 2));
+	probe_all(shadow);
+
+	require_ok(kvp_pager_set_budget(rig->pager, 8 * MIB));
+	decode(rig, shadow, 2);
+	ck_assert_uint_eq(tokens_in(shadow, KVP_TIER_DISK), 0);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_ram_that_holds_the_only_copies_is_not_given_up)
+{
+	struct rig *rig = open_rig(_i, RIG_NO_DISK);
+	struct shadow *shadow = shadow_of_length(&rig->model, TOKENS_OF(1500 * KIB));
+
+	require_error(kvp_pager_set_budget(rig->pager, MIB), -ENOMEM, "RAM budget of 1");
+	decode(rig, shadow, 1);
+	probe_all(shadow);
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_a_disk_that_takes_no_writes_leaves_ram_working)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *idle = shadow_of_length(&rig->model, TOKENS_OF(MIB));
+	struct shadow *running = shadow_create(&rig->model, 0);
+	int err = 0;
+
+	/* The file has its size by now, so only the writes fail. */
+	require_ok(shadow_begin(running, TOKENS_OF(4 * MIB)));
+	shadow_abort(running);
+	settle_pager(rig->pager);
+	require(dup2(open("/dev/null", O_RDONLY), rig_swap_fd(rig)) >= 0);
+	while (!err)
+		err = shadow_grow(running, 32);
+	require_error(err, -ENOSPC, "takes no writes");
+	ck_assert_uint_gt(running->nr_tokens, TOKENS_OF(MIB / 2));
+	probe_all(idle);
+	probe_all(running);
+	shadow_free(idle);
+	require_ok(shadow_grow(running, 256));
+	shadow_free(running);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_a_page_that_the_disk_damaged_is_not_kept_in_ram)
+{
+	struct rig *rig = open_rig(_i, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, TOKENS_OF(MIB));
+	uint64_t file_bytes;
+
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_PAGEOUT));
+	require_ok(kvp_pager_set_budget(rig->pager, 256 * KIB));
+	require_ok(kvp_pager_set_budget(rig->pager, RAM_BYTES));
+	settle_pager(rig->pager);
+	file_bytes = rig_tier_stats(rig).swap_file_bytes;
+	require(!ftruncate(rig_swap_fd(rig), 0) && !ftruncate(rig_swap_fd(rig), (off_t)file_bytes));
+	for (int attempt = 0; attempt < 2; attempt++)
+		require_error(probe_layer(&shadow, 1, 1, 1), -EIO, "is damaged");
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
+START_TEST(test_budgets_and_flags_are_checked)
+{
+	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
+	struct rig *rig = rig_open(RIG_CPU, MIB, RIG_NO_DISK);
+	struct kvp_pager *pager;
+
+	require_error(kvp_pager_open(&config, &pager), -EINVAL, "flags");
+	require_error(kvp_pager_set_device_budget(rig->pager, MIB), -EINVAL, "without a device");
+	rig_close(rig);
+	rig = open_rig(RIG_DEFERRED, RIG_NO_DISK);
+	require_error(kvp_pager_set_device_budget(rig->pager, 1), -EINVAL, "a device budget of 1");
+	close_rig(rig);
+}
+END_TEST
+
+#define add_device_test(tcase, test) tcase_add_loop_test(tcase, test, RIG_DEFERRED, NR_RIG_KINDS)
+
+Suite *kvp_tiers_suite(void)
+{
+	Suite *suite = suite_create("tiers");
+	TCase *tcase = test_case(suite, "tiers");
+
+	add_device_test(tcase, test_what_fits_the_device_never_leaves_it);
+	add_device_test(tcase, test_ram_takes_what_the_device_cannot_before_the_disk_does);
+	add_device_test(tcase, test_a_scan_of_three_tiers_reads_only_the_overflow_from_disk);
+	add_device_test(tcase, test_an_idle_sequence_sinks_to_disk_and_rises_when_it_runs_again);
+	add_device_test(tcase, test_without_a_disk_both_budgets_fill_and_then_a_step_is_refused);
+	add_device_test(tcase, test_the_ram_budget_shrinks_and_grows_under_a_device);
+	add_device_test(tcase, test_ram_that_holds_the_only_copies_is_not_given_up);
+	add_device_test(tcase, test_a_disk_that_takes_no_writes_leaves_ram_working);
+	add_device_test(tcase, test_a_page_that_the_disk_damaged_is_not_kept_in_ram);
+	tcase_add_test(tcase, test_budgets_and_flags_are_checked);
+	return suite;
+}
