@@ -1,0 +1,82 @@
+/*
+ * device.h - borrow a GPU on any thread, and put its errors into words.
+ *
+ * The plug-in has a CUDA runtime of its own, so its last error is not the
+ * engine's. The thread's context and capture mode are shared, and are put back.
+ */
+#ifndef KVP_PAGER_CUDA_DEVICE_H
+#define KVP_PAGER_CUDA_DEVICE_H
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "base/util.h"
+#include "pager/plugin.h"
+
+#define KVP_DEVICE_ALIGN 256
+
+struct kvp_device {
+	uint32_t index;
+	uint32_t nr_multiprocessors;
+	kvp_error_fn *set_error;
+	CUcontext context; /* the primary one, which the engine uses too */
+	CUresult (*get_context)(CUcontext *out);
+	CUresult (*set_context)(CUcontext context);
+};
+
+/* What a thread had before it entered. */
+struct kvp_visit {
+	CUcontext context;
+	enum cudaStreamCaptureMode capture_mode;
+	bool has_switched;
+	bool has_relaxed;
+};
+
+/* -ENODEV, with the cause, unless the kernels can run there. There is nothing to close. */
+int kvp_device_find(struct kvp_device *device, uint32_t index, kvp_error_fn *set_error);
+
+/* kvp_device_leave() must follow, even after a failure. */
+cudaError_t kvp_device_enter(const struct kvp_device *device, struct kvp_visit *visit);
+/* For cleaning up, which has nobody to tell of a failure. */
+void kvp_device_enter_anyway(const struct kvp_device *device, struct kvp_visit *visit);
+
+/* Returns @error as 0 or a negative errno. Sets a message unless @failed_to is NULL. */
+int kvp_device_leave(const struct kvp_device *device, struct kvp_visit *visit, cudaError_t error,
+		     const char *failed_to);
+
+static inline cudaError_t kvp_first_failure(cudaError_t first, cudaError_t second)
+{
+	return first ? first : second;
+}
+
+/* A failure of @call that nobody can be told of is worth a second try. */
+#define kvp_insist(call) \
+	do { \
+		if (call) { \
+			cudaGetLastError(); \
+			(void)(call); \
+		} \
+	} while (0)
+
+/* Extends @copy by @next if that carries on where it ends, on both sides. */
+static inline bool kvp_copy_join(struct kvp_copy *copy, const struct kvp_copy *next)
+{
+	bool joins = copy->from && (const char *)copy->from + copy->len_bytes == next->from &&
+		     (char *)copy->to + copy->len_bytes == next->to;
+
+	copy->len_bytes += joins ? next->len_bytes : 0;
+	return joins;
+}
+
+/* Its waiters sleep. */
+cudaError_t kvp_event_create(cudaEvent_t *out);
+
+/* Even when this fails the work has ended, unless the device is lost. */
+cudaError_t kvp_event_wait(cudaEvent_t event);
+
+/* Page-locked memory that kernels reach at the host's address, and that suits direct I/O. */
+cudaError_t kvp_pinned_alloc(size_t len_bytes, void **out);
+/* NULL is ignored. */
+void kvp_pinned_free(void *base, size_t len_bytes);
+
+#endif
