@@ -48,11 +48,15 @@ static __device__ __forceinline__ void kvp_token_restore(kvp_token &token,
 			kvp_channel_offset(rows, i) + kvp_channel_scale(rows, i) * token.at[i];
 }
 
+static __device__ __forceinline__ uint32_t kvp_code_in(uint32_t word, uint32_t bits, uint32_t index)
+{
+	return word >> kvp_code_shift(bits, index) & kvp_code_top(bits);
+}
+
 static __device__ __forceinline__ float kvp_grid_level(struct kvp_grid grid, uint32_t word,
 						       uint32_t bits, uint32_t index)
 {
-	return grid.low +
-	       grid.step * (float)(word >> kvp_code_shift(bits, index) & kvp_code_top(bits));
+	return grid.low + grid.step * (float)kvp_code_in(word, bits, index);
 }
 
 static __device__ __forceinline__ kvp_token kvp_warp_decode_key(const kvp_warp_codec &codec,
