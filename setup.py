@@ -1,5 +1,7 @@
-"""Builds libkvpager with the project's Makefile and puts it inside the package."""
+"""Builds libkvpager, and perhaps its CUDA plug-in, and puts them inside the package."""
 
+import ctypes
+import logging
 import os
 import re
 import shlex
@@ -11,9 +13,11 @@ from pathlib import Path
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
-from setuptools.errors import CompileError
+from setuptools.errors import CompileError, OptionError
 
 ROOT = Path(__file__).resolve().parent
+CUDA_SWITCH = "KVPAGER_BUILD_CUDA"
+PLUGIN = "libkvpager-cuda.so"
 HEADER_PACKAGES = {
     "stdio.h": "libc6-dev",
     "liburing.h": "liburing-dev",
@@ -40,20 +44,48 @@ def missing_packages() -> list[str]:
     return missing
 
 
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def make(target: str, build: str) -> bool:
+    # An enclosing make would hand down its variables and a jobserver that pip has closed.
+    inherited = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "SANITIZE")
+    env = {name: value for name, value in os.environ.items() if name not in inherited}
+    command = ["make", f"-j{len(os.sched_getaffinity(0))}", target, f"BUILD={build}"]
+    return not subprocess.run(command, cwd=ROOT, env=env).returncode
+
+
+def build_plugin(package: Path, build: str, switch: str) -> None:
+    """Unasked, only where it could run. The driver tells that: pip hides torch from a build."""
+    (package / PLUGIN).unlink(missing_ok=True)
+    if switch == "0" or not (switch or has_nvidia_driver()):
+        return
+    if make("cuda", build):
+        shutil.copy(Path(build, "lib", PLUGIN), package)
+    elif switch:
+        raise CompileError(f"{CUDA_SWITCH}=1, but the CUDA plug-in did not build; see above")
+    else:
+        logging.warning("kvpager's CUDA plug-in did not build, so this install is for the CPU only")
+
+
 def build_library(package: Path) -> None:
+    if (switch := os.environ.get(CUDA_SWITCH, "")) not in ("", "0", "1"):
+        raise OptionError(f"{CUDA_SWITCH} must be 0 or 1, not {switch!r}")
     if missing := missing_packages():
         raise CompileError(
             "kvpager cannot build its C library because system packages are missing. "
             f"On Debian or Ubuntu, run: sudo apt-get install {' '.join(missing)}"
         )
-    # An enclosing make would hand down its variables and a jobserver that pip has closed.
-    inherited = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "SANITIZE")
-    env = {name: value for name, value in os.environ.items() if name not in inherited}
     with tempfile.TemporaryDirectory() as build:
-        command = ["make", f"-j{len(os.sched_getaffinity(0))}", "lib", f"BUILD={build}"]
-        if subprocess.run(command, cwd=ROOT, env=env).returncode:
+        if not make("lib", build):
             raise CompileError("kvpager's C library did not build; the compiler's output is above")
         shutil.copy(Path(build, "lib", "libkvpager.so"), package)
+        build_plugin(package, build, switch)
 
 
 class BuildWithLibrary(build_py):

@@ -43,6 +43,11 @@ def current_stream(device: torch.device) -> int:
     return stream
 
 
+def synchronize(device: torch.device) -> None:
+    if device != HOST:
+        torch.cuda.synchronize(device)
+
+
 @functools.cache
 def _gomp_parallel() -> int | None:
     if "ATen parallel backend: OpenMP" not in torch.__config__.parallel_info():

@@ -5,35 +5,49 @@ import json
 import os
 from collections.abc import Iterator
 
-from .common import DEFAULT_MODEL, count, note
+from ..errors import InvalidArgumentError
+from .common import DEFAULT_MODEL, count, device, note, plain_memory_errors
 from .timing import Row
 
 _ATTENTION_TOKENS = (4096, 32768)
 _MODEL_TARGETS = {128: 1.0, 8192: 1.5}
 # Far more than any last-level cache, so that memory is what gets measured.
 _ROTATION_BYTES = 384 << 20
+# Rows and tokens.
+_CUDA_SHAPES = ((1, 32768), (8, 8192), (32, 4096))
+# Milliseconds of work, beside which the wait that ends a burst is small.
+_CUDA_BURST_CALLS = 96
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", choices=("attention", "model"), help="run one of the two parts")
+    add(
+        "--device",
+        type=device,
+        default="cpu",
+        metavar="NAME",
+        help="cuda or cuda:N runs the attention part on that GPU (default: cpu)",
+    )
     add("--rounds", type=count, default=15, metavar="N", help="bursts per contender (default: 15)")
     add("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"default: {DEFAULT_MODEL}")
     add("--quick", action="store_true", help="small sizes, to check that it runs; no targets")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.device != "cpu" and args.only == "model":
+        raise InvalidArgumentError("the model part runs only with --device cpu")
     rows = []
     if not args.json:
         print(f"{'name':<44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'target':>8}  baseline")
-    for row in _measure(args):
+    for row in _measure_cpu(args) if args.device == "cpu" else _measure_cuda(args):
         rows.append(row)
         if args.json:
             note(f"{row['name']}: {row['ratio']:.2f}")
         else:
             target = "-" if row["target"] is None else f"{row['target']:.1f}"
             print(
-                f"{row['name']:<44}{row['ours_ms']:>9.2f}{row['baseline_ms']:>9.2f}"
+                f"{row['name']:<44}{row['ours_ms']:>9.3f}{row['baseline_ms']:>9.3f}"
                 f"{row['ratio']:>7.2f}{target:>8}  {row['baseline']}",
                 flush=True,
             )
@@ -41,7 +55,23 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"rows": rows}))
 
 
-def _measure(args: argparse.Namespace) -> Iterator[Row]:
+def _measure_cuda(args: argparse.Namespace) -> Iterator[Row]:
+    from .bench_cuda import decode_row, find_device
+
+    gpu = find_device(args.device)
+    for shape in ((2, 100),) if args.quick else _CUDA_SHAPES:
+        with plain_memory_errors():
+            yield decode_row(
+                gpu,
+                shape,
+                rotation_bytes=1 << 20 if args.quick else _ROTATION_BYTES,
+                nr_calls=2 if args.quick else _CUDA_BURST_CALLS,
+                nr_rounds=args.rounds,
+                target=None if args.quick else 1.0,
+            )
+
+
+def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
     thread_counts = (1, 2)[: len(os.sched_getaffinity(0))]
     if not args.quick:
         # Pins both contenders' threads. OpenMP reads this when torch is imported.

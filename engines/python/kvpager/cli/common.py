@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InvalidArgumentError, PagerError, first_line
-from ..pager import parse_size
+from ..pager import parse_device, parse_size
 from ..policy import PolicyTraits, policy_traits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,13 @@ def note(message: object) -> None:
 def size(text: str) -> int:
     try:
         return parse_size(text)
+    except PagerError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def device(text: str) -> str:
+    try:
+        return parse_device(text)
     except PagerError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -60,6 +67,17 @@ def fit_context(config: Any, nr_prompt: int, max_new_tokens: int, policy: str) -
         )
     note(f"the model takes {limit} tokens, which leaves room for {limit - nr_prompt + 1} new ones")
     return limit - nr_prompt + 1
+
+
+@contextlib.contextmanager
+def plain_memory_errors() -> Iterator[None]:
+    """torch's error for a full GPU is no MemoryError, and would end in a traceback."""
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(first_line(error)) from error
 
 
 @contextlib.contextmanager

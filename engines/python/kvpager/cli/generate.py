@@ -1,4 +1,4 @@
-"""Continue a prompt, with the KV cache held to a RAM budget."""
+"""Continue a prompt, with the KV cache held to a memory budget."""
 
 import argparse
 import json
@@ -6,17 +6,19 @@ import sys
 import time
 from typing import Any
 
-from ..errors import InvalidArgumentError, PagerError
+from ..errors import DeviceMissingError, InvalidArgumentError, PagerError
 from ..pager import Pager
 from ..policy import PolicyTraits, check_policy, policy_traits
 from .common import (
     count,
+    device,
     fit_context,
     format_size,
     load_config,
     load_model,
     load_tokenizer,
     note,
+    plain_memory_errors,
     size,
 )
 from .swap_folder import default_swap_folder
@@ -31,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ram", type=size, metavar="SIZE", help="the cache's budget (default: half of memory)")
     add("--disk", metavar="DIR", help="folder for swap (default: ~/.cache/kvpager/swap)")
     add("--disk-size", type=size, metavar="SIZE", help="most swap (default: 90%% of free space)")
+    add("--device", type=device, metavar="NAME", help="cpu (default), cuda or cuda:N")
+    add(
+        "--device-mem",
+        type=size,
+        metavar="SIZE",
+        help="the cache's budget on the GPU; implies --device cuda (default: half of what is free)",
+    )
     add("--policy", default="exact", metavar="SPEC", help="such as auto:ratio=5 (default: exact)")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: 64")
     add("--threads", type=count, metavar="N", help="default: torch's choice")
@@ -48,10 +57,19 @@ def run(args: argparse.Namespace) -> None:
     prompt = read_text(args.prompt_file, args.encoding)
     disk = str(default_swap_folder()) if args.disk is None else args.disk
     try:
-        pager = Pager(args.ram, disk, disk_size=args.disk_size, threads=args.threads)
+        pager = Pager(
+            args.ram,
+            disk,
+            disk_size=args.disk_size,
+            device=args.device,
+            device_mem=args.device_mem,
+            threads=args.threads,
+        )
+    except DeviceMissingError:
+        raise
     except PagerError as error:
         raise InvalidArgumentError(str(error)) from None
-    with pager:
+    with pager, plain_memory_errors():
         result = _generate(args, prompt, pager) | {"disk": disk}
     print(json.dumps(result) if args.json else "\n" + _summary(result))
 
@@ -69,13 +87,14 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
     ids = _encode(tokenizer, prompt, use_template=not args.no_chat_template)
     max_new_tokens = fit_context(config, len(ids), args.max_new_tokens, args.policy)
     model = load_model(args.model, args.dtype)
+    _move_to_device(model, pager, has_budget=args.device_mem is not None)
     with PagedCache(model, policy=args.policy, pager=pager, tokenizer=tokenizer) as cache:
         progress = _Progress(cache, len(ids))
         model.register_forward_hook(progress)
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         output = model.generate(
-            input_ids=torch.tensor([ids]),
-            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+            input_ids=torch.tensor([ids], device=model.device),
+            attention_mask=torch.ones(1, len(ids), dtype=torch.long, device=model.device),
             cache=cache,
             max_new_tokens=max_new_tokens,
             do_sample=False,
@@ -87,6 +106,8 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
         new_ids = output[0, len(ids) :].tolist()
         return {
             "model": args.model,
+            "model_device": str(model.device),
+            "device": pager.device,
             "policy": args.policy,
             "text": tokenizer.decode(new_ids, skip_special_tokens=True),
             "token_ids": new_ids,
@@ -95,6 +116,20 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
             "prefill_seconds": progress.prefilled - progress.started,
             "decode_seconds": time.perf_counter() - progress.prefilled,
         } | cache.stats()
+
+
+def _move_to_device(model: Any, pager: Pager, has_budget: bool) -> None:
+    import torch
+
+    if pager.device == "cpu":
+        return
+    if not torch.cuda.is_available():
+        note(f"torch cannot use CUDA, so only the cache is on {pager.device}, which is slow")
+        return
+    model.to(pager.device)
+    if not has_budget:
+        # The pager's default was measured before the weights came.
+        pager.set_device_budget(torch.cuda.mem_get_info(pager.device)[0] // 2)
 
 
 def _encode(tokenizer: Any, prompt: str, use_template: bool) -> list[int]:
@@ -117,10 +152,13 @@ class _Progress:
         self.started = self.prefilled = time.perf_counter()
         note(f"reading a prompt of {nr_prompt} tokens")
 
-    def __call__(self, *_: object) -> None:
+    def __call__(self, model: Any, *_: object) -> None:
+        from .._torch import synchronize
+
         done = self._cache.get_seq_length()
         if done > self._nr_prompt:
             return
+        synchronize(model.device)
         self.prefilled = time.perf_counter()
         if sys.stderr.isatty():
             end = "\n" if done == self._nr_prompt else ""
@@ -133,6 +171,12 @@ def _summary(result: dict[str, Any]) -> str:
         f"tokens; RAM peaked at {format_size(result['resident_peak_bytes'])} of "
         f"{format_size(result['budget_bytes'])}; "
     )
+    if result["device"] != "cpu":
+        line += (
+            f"{result['device']} at {format_size(result['device_peak_bytes'])} of "
+            f"{format_size(result['device_budget_bytes'])}, with {result['pages_offloaded']} "
+            "pages offloaded; "
+        )
     if PolicyTraits.LOSSY in policy_traits(result["policy"]):
         kept = result["cache_kept_tokens"] / (result["cache_streams"] * result["cache_tokens"])
         line += (

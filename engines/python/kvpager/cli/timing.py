@@ -10,11 +10,17 @@ Row = dict[str, Any]
 Burst = Callable[[], float]
 
 
-def time_each(operation: Callable[[int], object], nr_operations: int) -> float:
-    """The mean seconds of `operation(i)`."""
+def time_each(
+    operation: Callable[[int], object],
+    nr_operations: int,
+    wait: Callable[[], object] = lambda: None,
+) -> float:
+    """The mean seconds of `operation(i)`. `wait` blocks until the work queued so far has run."""
+    wait()
     start = time.perf_counter()
     for index in range(nr_operations):
         operation(index)
+    wait()
     return (time.perf_counter() - start) / nr_operations
 
 
