@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
+import kvpager
+from gpus import RealGpu
 from kvpager.cli.main import main
+from stand_in import StandInGpu
 from support import tiny_model
 
 
@@ -14,6 +19,35 @@ def llama():
 def model(request):
     """Rotary, sliding and learned positions."""
     return tiny_model(request.param)
+
+
+@pytest.fixture
+def emulated_plugin(monkeypatch):
+    """Pagers with a device get the emulated one."""
+    if not (path := os.environ.get("KVP_TEST_EMULATED_PLUGIN")):
+        pytest.skip("KVP_TEST_EMULATED_PLUGIN names no emulated plug-in; make test-engines sets it")
+    monkeypatch.setenv("KVPAGER_CUDA_PLUGIN", path)
+    return path
+
+
+@pytest.fixture
+def stand_in(emulated_plugin, monkeypatch):
+    with StandInGpu(emulated_plugin, monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["emulated", "real"])
+def gpu(request):
+    """Tensors can be moved to cuda:0."""
+    if request.param == "emulated":
+        return request.getfixturevalue("stand_in")
+    if not torch.cuda.is_available():
+        pytest.skip("torch has no GPU")
+    try:
+        kvpager.Pager(device="cuda").close()
+    except kvpager.DeviceMissingError as error:
+        pytest.skip(str(error))
+    return RealGpu()
 
 
 @pytest.fixture

@@ -8,11 +8,13 @@ from pydoc_data.topics import topics
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 VOCABULARY = 128
 WINDOW = 24
 SMALL_RAM = "1MiB"
+# The emulated device is slow.
+TWO_LAYERS = {"num_hidden_layers": 2}
 REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 
 # Weights this large make attention sharp, so that a wrong key or mask changes the logits.
@@ -60,7 +62,10 @@ FAMILIES = {
 
 
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **(_COMMON | FAMILIES.get(family, {}) | changes))
+    settings = _COMMON | FAMILIES.get(family, {})
+    if "layer_types" in settings and changes.get("num_hidden_layers") == 2:
+        settings["layer_types"] = settings["layer_types"][:2]
+    return AutoConfig.for_model(family, **(settings | changes))
 
 
 def tiny_model(family, attention="eager", dtype=torch.float32, **changes):
@@ -137,6 +142,16 @@ def assert_continues(model, cache, ids):
     """Checks that the cache holds a prefix of `ids`, by feeding it the rest."""
     start = cache.get_seq_length()
     assert_close(logits(model, ids[:, start:], cache), logits(model, ids)[:, start:])
+
+
+def assert_attends_to_kept(model, cache, token, tolerance):
+    """Feeds a token to a lossy cache, and to a dense one with the survivors of its one KV head."""
+    dense, position = DynamicCache(), token.new_tensor([[cache.get_seq_length()]])
+    for layer in range(len(cache.kv_heads)):
+        kept = cache.kept(layer, 0, states=True)
+        dense.update(*(x[None, None].to(token.device) for x in (kept.keys, kept.values)), layer)
+    expected = logits(model, token, dense, position_ids=position)
+    assert_close(logits(model, token, cache), expected, tolerance)
 
 
 def record_passes(model):

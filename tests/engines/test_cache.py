@@ -193,3 +193,15 @@ def test_lengths_are_reported_as_dynamic_cache_does(llama):
         ):
             logits(llama, ids[:, 5:], cache)
     assert seen == [[12, 12, 5, 5]] * 2
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_torchs_default_device_does_not_move_what_the_library_reads(family):
+    model, (ids, mask) = tiny_model(family), left_padded([50, 30])
+    expected = logits(model, ids, attention_mask=mask)
+    with torch.device("meta"):
+        cache = PagedCache(model, policy="streaming:budget=64")
+        actual = logits(model, ids, cache, attention_mask=mask)
+        cache.batch_select_indices([1])
+        assert cache.kept(1, 0).positions.tolist() == list(range(30))
+    assert_close(actual[mask == 1], expected[mask == 1])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpager
 from kvpager import _abi
@@ -12,6 +12,7 @@ from kvpager.transformers import PagedCache
 from kvpager.transformers._token_classes import token_classes
 from support import (
     REAL_MODELS,
+    assert_attends_to_kept,
     assert_close,
     assert_generates_alike,
     assert_same_generation,
@@ -83,14 +84,10 @@ def test_a_budget_that_is_never_reached_loses_nothing(llama, name):
 def test_a_pass_attends_to_what_kept_reads_back(policy):
     # With one KV head, a dense cache can hold each layer's survivors.
     model = tiny_model("llama", num_key_value_heads=1)
-    ids, cache, dense = random_ids(1, 301), make_cache(model, policy), DynamicCache()
+    ids, cache = random_ids(1, 301), make_cache(model, policy)
     logits(model, ids[:, :300], cache)
-    for layer, head in heads(cache):
-        kept = cache.kept(layer, head, states=True)
-        assert set(kept.tiers) == {"ram"}
-        dense.update(kept.keys[None, None], kept.values[None, None], layer)
-    expected = logits(model, ids[:, 300:], dense, position_ids=torch.tensor([[300]]))
-    assert_close(logits(model, ids[:, 300:], cache), expected, 0.05 if "quant" in policy else 1e-3)
+    assert {tier for head in heads(cache) for tier in cache.kept(*head).tiers} == {"ram"}
+    assert_attends_to_kept(model, cache, ids[:, 300:], 0.05 if "quant" in policy else 1e-3)
 
 
 def test_kept_gives_precisions_and_tiers(llama, tmp_path):

@@ -204,7 +204,7 @@ def measure(model: PreTrainedModel) -> Geometry:
     probe = _Probe(model.device)
     try:
         watch(model, probe, input_ids=torch.ones(1, _NR_TOKENS, dtype=torch.long, device=HOST))
-    except UnsupportedError:
+    except (UnsupportedError, torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:
         detail = f"{type(error).__name__}: {first_line(error)}"
