@@ -1,10 +1,22 @@
-"""A stream and memory on a plug-in's device, through `struct kvp_guest_ops` of plugin.h."""
+"""The emulated plug-in from Python: its guests (plugin.h) and its switches (control.h)."""
 
+import contextlib
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 
 _ErrorFunction = CFUNCTYPE(None, c_char_p)
 _Copy = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
+_LAUNCH = 1
 _PRINT_ERROR = _ErrorFunction(print)
 
 
@@ -33,7 +45,45 @@ class Plugin(ctypes.Structure):
     )
 
 
+class Settings(ctypes.Structure):
+    _fields_ = (
+        *((name, c_bool) for name in ("eager", "no_driver", "no_cublas")),
+        *((name, c_int) for name in ("nr_devices", "major", "minor")),
+        ("nr_multiprocessors", c_uint32),
+        ("memory_bytes", c_uint64),
+        ("capturing_stream", c_void_p),
+    )
+
+
+class Controls(ctypes.Structure):
+    _fields_ = (
+        ("seed", c_void_p),
+        ("get", CFUNCTYPE(None, POINTER(Settings))),
+        ("set", CFUNCTYPE(None, POINTER(Settings))),
+        ("fail", CFUNCTYPE(None, c_int, c_uint64, c_bool)),
+        ("recover", CFUNCTYPE(None)),
+    )
+
+
+@contextlib.contextmanager
+def broken(path, *, no_driver=False, failing_launch=0):
+    """Takes the driver away, or fails a launch: 1 is the next."""
+    controls, before = Controls.in_dll(ctypes.CDLL(path), "kvp_emu"), Settings()
+    controls.get(before)
+    settings = Settings.from_buffer_copy(before)
+    settings.no_driver = no_driver
+    controls.set(settings)
+    controls.fail(_LAUNCH, failing_launch, False)
+    try:
+        yield
+    finally:
+        controls.recover()
+        controls.set(before)
+
+
 class Guest:
+    """A stream, and memory to use on it."""
+
     def __init__(self, path):
         self._ops = Plugin.in_dll(ctypes.CDLL(path), "kvp_plugin").guest.contents
         self._handle = c_void_p()

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import kvpager
+from guest import broken
 from kvpager import DeviceMissingError, InvalidArgumentError, Pager, _abi
 from kvpager.transformers import PagedCache
 from support import (
-    SMALL_RAM,
     TWO_LAYERS,
     assert_attends_to_kept,
     assert_continues,
@@ -21,8 +21,19 @@ from support import (
     tiny_model,
 )
 
-SMALL_DEVICE = "1MiB"
-WIDE = TWO_LAYERS | {"num_key_value_heads": 4, "head_dim": 64}
+SMALL = 256 << 10
+
+
+@pytest.fixture
+def wide(emulated_plugin):
+    """Its one KV head takes 2 KiB a token, and SDPA lets its dense layers differ in length."""
+    return tiny_model(
+        "llama", "sdpa", num_attention_heads=2, num_key_value_heads=1, head_dim=128, **TWO_LAYERS
+    )
+
+
+def tiers(cache):
+    return {tier for layer in range(2) for tier in cache.kept(layer, 0).tiers}
 
 
 def test_a_missing_plugin_is_named(llama, tmp_path, monkeypatch):
@@ -48,6 +59,7 @@ def test_another_library_is_no_plugin(monkeypatch):
     [
         *(({"device": name}, "cuda:N") for name in ("mps", "", "cuda:", "cuda:-1", "cuda\0", 0)),
         ({"device": "cpu", "device_mem": "1G"}, "CPU"),
+        ({"host_tier": False}, "needs a device"),
         ({"device_mem": 0}, "device_mem"),
         ({"device_mem": "lots"}, "lots"),
     ],
@@ -64,49 +76,67 @@ def test_a_pager_on_the_cpu_has_no_device_budget():
             pager.set_device_budget("8M")
 
 
-@pytest.mark.usefixtures("emulated_plugin")
-class TestEmulated:
-    def test_a_device_that_does_not_exist(self):
-        with pytest.raises(DeviceMissingError, match="99"):
-            Pager(device="cuda:99")
+def test_a_missing_driver_or_gpu_is_named(emulated_plugin):
+    with broken(emulated_plugin, no_driver=True), pytest.raises(DeviceMissingError, match="driver"):
+        Pager(device="cuda")
+    with pytest.raises(DeviceMissingError, match="no cuda:99"):
+        Pager(device="cuda:99")
 
-    def test_a_budget_implies_the_first_gpu(self):
-        with Pager("16M", device_mem="8M") as pager:
-            stats = pager.stats()
-        assert (pager.device, stats["kernel"]) == ("cuda:0", "cuda")
-        assert (stats["budget_bytes"], stats["device_budget_bytes"]) == (16 << 20, 8 << 20)
 
-    @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-    def test_a_padded_batch_generates_alike(self, family):
-        model, (ids, mask) = tiny_model(family, **TWO_LAYERS), left_padded([40, 9])
-        with PagedCache(model, device_mem="8M", chunk_tokens=32) as cache:
-            assert_generates_alike(model, cache, ids, attention_mask=mask, max_new_tokens=3)
-            assert set(cache.kept(1, 0).tiers) == {"device"}
+def test_a_budget_implies_the_first_gpu(emulated_plugin):
+    with Pager("16M", device_mem="8M") as pager:
+        stats = pager.stats()
+    assert (pager.device, stats["kernel"]) == ("cuda:0", "cuda")
+    assert (stats["budget_bytes"], stats["device_budget_bytes"]) == (16 << 20, 8 << 20)
 
-    def test_three_tiers(self, tmp_path):
-        model, ids = tiny_model("llama", **WIDE), random_ids(1, 700)
-        with PagedCache(model, SMALL_RAM, tmp_path, device_mem=SMALL_DEVICE) as cache:
-            assert_generates_alike(model, cache, ids, max_new_tokens=3)
-            stats = cache.stats()
-        for name in "pages_offloaded", "pages_onloaded", "pages_spilled", "pages_faulted":
-            assert stats[name] > 0, name
-        assert stats["device_peak_bytes"] <= stats["device_budget_bytes"]
-        assert stats["resident_peak_bytes"] <= stats["budget_bytes"]
 
-    def test_auto_attends_to_what_it_kept_in_three_tiers(self, tmp_path):
-        model = tiny_model("llama", "sdpa", num_key_value_heads=1, head_dim=64, **TWO_LAYERS)
-        ids, pager = random_ids(1, 301), Pager("16M", tmp_path, device_mem="16M")
-        with pager, PagedCache(model, policy="auto:ratio=3", pager=pager) as cache:
-            generate(model, ids[:, :300], cache, max_new_tokens=1)
-            assert cache.stats()["pages_quantized"] > 0
-            assert_attends_to_kept(model, cache, ids[:, 300:], 0.05)
+@pytest.mark.parametrize(("family", "device"), [("llama", "cuda"), ("gpt_oss", "cuda:1")])
+def test_a_padded_batch_generates_alike(emulated_plugin, family, device):
+    model, (ids, mask) = tiny_model(family, **TWO_LAYERS), left_padded([40, 9])
+    with PagedCache(model, device=device, device_mem="8M", chunk_tokens=32) as cache:
+        assert_generates_alike(model, cache, ids, attention_mask=mask, max_new_tokens=3)
+        assert tiers(cache) == {"device"}
 
-    def test_shrinking_the_device_budget_moves_the_cache_to_ram(self):
-        model, ids = tiny_model("llama", **WIDE), random_ids(1, 300)
-        with PagedCache(model, device_mem="16M") as cache:
-            logits(model, ids[:, :-1], cache)
-            assert cache.stats()["pages_offloaded"] == 0
-            cache.pager.set_device_budget(SMALL_DEVICE)
-            assert cache.stats()["device_bytes"] <= kvpager.parse_size(SMALL_DEVICE)
-            assert any("ram" in cache.kept(layer, 0).tiers for layer in range(2))
-            assert_continues(model, cache, ids)
+
+@pytest.mark.parametrize("host_tier", [True, False])
+def test_a_cache_larger_than_the_device_and_ram(wide, tmp_path, host_tier):
+    with Pager(2 * SMALL, tmp_path, device_mem=2 * SMALL, host_tier=host_tier) as pager:
+        cache = PagedCache(wide, pager=pager, chunk_tokens=128)
+        assert_generates_alike(wide, cache, random_ids(1, 600), max_new_tokens=3)
+        stats = pager.stats()
+    for name in "pages_offloaded", "pages_onloaded", "pages_spilled", "pages_faulted":
+        assert stats[name] > 0, name
+    assert (stats["host_tier_bytes"] > 0) == host_tier
+    assert stats["device_peak_bytes"] <= stats["device_budget_bytes"]
+    assert stats["resident_peak_bytes"] <= stats["budget_bytes"]
+
+
+def test_auto_attends_to_what_it_kept_in_three_tiers(wide, tmp_path):
+    ids = random_ids(1, 601)
+    with PagedCache(wide, "16M", tmp_path, "auto:ratio=2", device_mem="16M") as cache:
+        generate(wide, ids[:, :600], cache, max_new_tokens=1)
+        assert cache.stats()["pages_quantized"] > 0
+        assert_attends_to_kept(wide, cache, ids[:, 600:], 0.05)
+
+
+def test_shrinking_the_device_budget_moves_the_cache_to_ram(wide):
+    ids = random_ids(1, 300)
+    with PagedCache(wide, device_mem="16M") as cache:
+        logits(wide, ids[:, :-1], cache)
+        assert tiers(cache) == {"device"}
+        cache.pager.set_device_budget(2 * SMALL)
+        assert cache.stats()["device_bytes"] <= 2 * SMALL
+        assert "ram" in tiers(cache)
+        assert_continues(wide, cache, ids)
+
+
+@pytest.mark.parametrize("nth", [1, 2, 5])
+def test_a_failed_launch_takes_its_pass_back(wide, emulated_plugin, nth):
+    ids = random_ids(2, 12)
+    with PagedCache(wide, device_mem="8M") as cache:
+        logits(wide, ids[:, :10], cache)
+        fault = broken(emulated_plugin, failing_launch=nth)
+        with fault, pytest.raises(kvpager.DeviceError, match="cuda:0"):
+            logits(wide, random_ids(2, 1, seed=1), cache)
+        assert cache.stats()["cache_tokens"] == 20
+        assert_continues(wide, cache, ids)

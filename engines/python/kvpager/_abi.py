@@ -24,6 +24,7 @@ LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
 MEMORY_HOST, MEMORY_DEVICE = 0, 1
+NO_HOST_TIER = 1
 POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
 POLICY_NEEDS_CLASSES, POLICY_USES_ROPE = 16, 32
 SEQ_TRIM_WINDOWS = 1
@@ -56,6 +57,7 @@ class Config(Sized):
         ("log_context", c_void_p),
         ("device", c_char_p),
         ("device_bytes", c_uint64),
+        *_each(c_uint32, "flags reserved"),
     )
 
 

@@ -1,6 +1,7 @@
 """The exceptions that kvpager raises."""
 
 import errno as _errno
+import re
 
 
 class PagerError(RuntimeError):
@@ -37,7 +38,11 @@ class DamagedPageError(DiskError):
     """A swapped page could not be read back intact."""
 
 
-class DeviceMissingError(PagerError):
+class DeviceError(PagerError):
+    """The device has failed a call."""
+
+
+class DeviceMissingError(DeviceError):
     """The device, its driver or its plug-in is missing. The message says which."""
 
 
@@ -75,6 +80,10 @@ def first_line(error: BaseException) -> str:
 
 def from_errno(number: int, message: str) -> PagerError:
     """The exception for one of the library's error numbers."""
-    error = _TYPES.get(number, PagerError)(message)
+    kind = _TYPES.get(number, PagerError)
+    # The disk and the device share a number, and only the message tells them apart.
+    if number == _errno.EIO and re.search(r"\bcuda:\d+ failed", message):
+        kind = DeviceError
+    error = kind(message)
     error.errno = number
     return error

@@ -78,6 +78,7 @@ class Pager:
         disk_size: the most that swap may grow to. Default: nine tenths of the free space.
         device: "cpu", "cuda" or "cuda:N". Default: "cuda" with `device_mem`, else "cpu".
         device_mem: the budget on the device. Default: half of what it has free.
+        host_tier: whether RAM keeps pages that leave the device. If not, they go to disk.
         threads: threads for one attention call. Default: as many as the engine uses.
         io_engine: "io_uring" or "threads". Default: io_uring where it is allowed.
         kernel: "scalar" or "avx2". Default: the fastest that this CPU runs.
@@ -96,6 +97,7 @@ class Pager:
         disk_size: Size | None = None,
         device: object = None,
         device_mem: Size | None = None,
+        host_tier: bool = True,
         threads: int | None = None,
         io_engine: str = "auto",
         kernel: str = "auto",
@@ -114,6 +116,10 @@ class Pager:
             config.device = c_string(self.device)
         if device_mem is not None:
             config.device_bytes = _positive_size("device_mem", device_mem)
+        if not host_tier:
+            if self.device == "cpu":
+                raise InvalidArgumentError("host_tier=False needs a device")
+            config.flags = _abi.NO_HOST_TIER
         if threads is not None:
             if not isinstance(threads, int) or not 1 <= threads <= _abi.MAX_THREADS:
                 raise InvalidArgumentError(f"threads must be from 1 to {_abi.MAX_THREADS}")
