@@ -17,6 +17,8 @@
 /* A unit that has lanes keeps no more rows of state than this. */
 #define KVP_ATTN_LANE_ROWS 64
 
+#define KVP_LOG2_E 1.44269504088896340736f
+
 struct kvp_kernel;
 
 /* What all units of a call have in common. */
@@ -39,6 +41,12 @@ struct kvp_attn_unit {
 
 	uint32_t first_page; /* the pieces cover [first_page, end_page) of the table */
 	uint32_t end_page;
+	/*
+	 * A hint, with extras: unless it is 0, positions are consecutive from the first
+	 * query's slot to the end, and the last query's is just before this one. Without
+	 * extras, every slot's number is its position.
+	 */
+	uint32_t end_slot;
 	uint32_t nr_lanes;
 	float *state; /* kvp_attn_state_bytes() of scratch, 64-byte aligned */
 
@@ -82,6 +90,21 @@ struct kvp_attn_piece {
 	/* Optional [nr_pages][page_tokens], never rising within a page: see kvp_rope_shift(). */
 	const uint32_t *shifts;
 };
+
+KVP_ANYWHERE size_t kvp_unit_rows(const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
+{
+	return (size_t)unit->nr_queries * attn->group;
+}
+
+KVP_ANYWHERE size_t kvp_unit_pages(const struct kvp_attn_unit *unit)
+{
+	return unit->end_page - unit->first_page;
+}
+
+KVP_ANYWHERE bool kvp_unit_wants_mass(const struct kvp_attn_unit *unit)
+{
+	return unit->page_mass || unit->token_mass;
+}
 
 /* The lowest position that query @query of the unit sees. */
 KVP_ANYWHERE uint32_t kvp_attn_first_visible(const struct kvp_attn *attn,

@@ -11,8 +11,6 @@
 #include "kernels/attention.h"
 #include "kernels/kernel.h"
 
-#define KVP_LOG2_E 1.44269504088896340736f
-
 /*
  * Work, in multiply-adds, that is worth a thread: about 10 microseconds, which
  * is what waking one costs.
@@ -26,11 +24,6 @@ enum {
 	KVP_RECORD_FLOATS,
 };
 
-static inline size_t kvp_unit_rows(const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
-{
-	return (size_t)unit->nr_queries * attn->group;
-}
-
 static inline size_t kvp_state_pitch(const struct kvp_attn *attn)
 {
 	return attn->layout.state_values + KVP_STATE_EXTRA;
@@ -40,16 +33,6 @@ static inline float *kvp_row_state(const struct kvp_attn *attn, const struct kvp
 				   size_t lane, size_t row)
 {
 	return unit->state + (lane * kvp_unit_rows(attn, unit) + row) * kvp_state_pitch(attn);
-}
-
-static inline size_t kvp_unit_pages(const struct kvp_attn_unit *unit)
-{
-	return unit->end_page - unit->first_page;
-}
-
-static inline bool kvp_unit_wants_mass(const struct kvp_attn_unit *unit)
-{
-	return unit->page_mass || unit->token_mass;
 }
 
 /* For each row and page. Either is 0 if the unit keeps none. */

@@ -25,6 +25,8 @@ void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *tab
 
 		unit->first_page = 0;
 		unit->end_page = kvp_div_up(table->nr_slots - nr_later, attn->layout.page_tokens);
+		unit->end_slot =
+			unit->position >= table->seq->nr_tokens ? table->nr_slots - nr_later : 0;
 		return;
 	}
 	for (uint32_t query = 1; unit->first_visible && query < unit->nr_queries; query++)

@@ -83,7 +83,7 @@ static __device__ __forceinline__ uint32_t piece_with(const kvp_jobs<piece> &pie
 }
 
 static __global__ void __launch_bounds__(BLOCK_WARPS *KVP_WARP_LANES)
-	copy_pieces(const __grid_constant__ kvp_jobs<piece> pieces)
+	copy_pieces(KVP_CONSTANT(kvp_jobs<piece>) pieces)
 {
 	const uint32_t nr_chunks = pieces[pieces.count - 1].end_chunk;
 	const uint32_t nr_warps = gridDim.x * (blockDim.x / KVP_WARP_LANES);

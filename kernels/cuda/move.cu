@@ -118,7 +118,7 @@ static __device__ __forceinline__ void report(const recoded &was, const kvp_warp
 }
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-	fill_tiles(const struct kvp_layout layout, const __grid_constant__ kvp_jobs<tile> tiles)
+	fill_tiles(const struct kvp_layout layout, KVP_CONSTANT(kvp_jobs<tile>) tiles)
 {
 	const tile &tile = tiles[blockIdx.x];
 	const uint32_t slot = threadIdx.x / KVP_WARP_LANES;

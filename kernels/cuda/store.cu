@@ -141,8 +141,8 @@ KVP_ANYWHERE uint32_t tiles_of(const struct kvp_layout &layout, const struct kvp
 
 /* The grid is [ios][tiles]. */
 static __global__ void __launch_bounds__(MAX_THREADS)
-	copy_tiles(const struct kvp_layout layout,
-		   const __grid_constant__ kvp_jobs<struct kvp_page_io> ios, bool stores)
+	copy_tiles(const struct kvp_layout layout, KVP_CONSTANT(kvp_jobs<struct kvp_page_io>) ios,
+		   bool stores)
 {
 	const struct kvp_page_io io = ios[blockIdx.x];
 
