@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "tests/suites.h"
+#include "tests/support/rig.h"
 
 static int nr_skipped;
 
@@ -35,6 +35,7 @@ int main(void)
 	srunner_add_suite(runner, kvp_tiers_suite());
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
+	rig_report_skips();
 	srunner_run_all(runner, CK_ENV);
 	nr_run = srunner_ntests_run(runner);
 	nr_failed = srunner_ntests_failed(runner);

@@ -22,7 +22,7 @@ static int gpu_wait(struct kvp_backend *backend, uint64_t fence)
 		return kvp_gpu_trim(backend);
 	if (fence <= gpu->timeline.reached)
 		return 0;
-	kvp_device_enter_anyway(&gpu->device, &visit);
+	kvp_device_enter(&gpu->device, &visit);
 	return kvp_device_leave(&gpu->device, &visit, kvp_gpu_wait(gpu, fence), "finish its work");
 }
 
@@ -33,7 +33,7 @@ static bool gpu_is_reached(struct kvp_backend *backend, uint64_t fence)
 
 	if (fence <= gpu->timeline.reached)
 		return true;
-	kvp_device_enter_anyway(&gpu->device, &visit);
+	kvp_device_enter(&gpu->device, &visit);
 	return !kvp_device_leave(&gpu->device, &visit, kvp_timeline_query(&gpu->timeline, fence),
 				 NULL);
 }
@@ -54,7 +54,7 @@ static void gpu_destroy(struct kvp_backend *backend)
 	struct kvp_gpu *gpu = kvp_gpu_of(backend);
 	struct kvp_visit visit;
 
-	kvp_device_enter_anyway(&gpu->device, &visit);
+	kvp_device_enter(&gpu->device, &visit);
 	kvp_gpu_wait(gpu, KVP_FENCE_ALL);
 	for (size_t i = 0; i < KVP_NR_DIRECTIONS; i++)
 		kvp_channel_close(gpu, gpu->channels[i]);
@@ -65,11 +65,11 @@ static void gpu_destroy(struct kvp_backend *backend)
 	if (gpu->timeline.stream)
 		kvp_insist(cudaStreamSynchronize(gpu->timeline.stream));
 	if (gpu->pool)
-		kvp_insist(cudaMemPoolDestroy(gpu->pool));
+		cudaMemPoolDestroy(gpu->pool);
 	kvp_pinned_free(gpu->ring.base, KVP_RING_BYTES);
 	kvp_pinned_free(gpu->outbox.base, KVP_OUTBOX_BYTES);
 	kvp_timeline_close(&gpu->timeline);
-	kvp_device_leave(&gpu->device, &visit, cudaGetLastError(), NULL);
+	kvp_device_leave(&gpu->device, &visit, cudaSuccess, NULL);
 	pthread_mutex_destroy(&gpu->outbox.lock);
 	pthread_mutex_destroy(&gpu->lock);
 	free(gpu);

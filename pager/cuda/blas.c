@@ -143,8 +143,8 @@ void kvp_blas_close(struct kvp_gpu *gpu)
 		return;
 	if (blas->handle) {
 		/* G4: the stream that it has may be gone. */
-		kvp_insist(blas->set_stream(blas->handle, gpu->timeline.stream));
-		kvp_insist(blas->destroy(blas->handle));
+		blas->set_stream(blas->handle, gpu->timeline.stream);
+		blas->destroy(blas->handle);
 	}
 	kvp_gpu_release(gpu, blas->workspace);
 	free(blas);

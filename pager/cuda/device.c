@@ -24,16 +24,6 @@ cudaError_t kvp_device_enter(const struct kvp_device *device, struct kvp_visit *
 	return visit->has_switched ? cudaSetDevice((int)device->index) : cudaSuccess;
 }
 
-void kvp_device_enter_anyway(const struct kvp_device *device, struct kvp_visit *visit)
-{
-	cudaError_t error = kvp_device_enter(device, visit);
-
-	if (error) {
-		kvp_device_leave(device, visit, error, NULL);
-		kvp_device_enter(device, visit);
-	}
-}
-
 static int report(const struct kvp_device *device, cudaError_t error, const char *failed_to)
 {
 	if (error == cudaErrorStreamCaptureUnsupported || error == cudaErrorStreamCaptureImplicit) {
@@ -52,9 +42,9 @@ int kvp_device_leave(const struct kvp_device *device, struct kvp_visit *visit, c
 {
 	/* By context: cudaSetDevice(0) would create one for a thread that had none. */
 	if (visit->has_switched)
-		kvp_insist(device->set_context(visit->context));
+		device->set_context(visit->context);
 	if (visit->has_relaxed)
-		kvp_insist(cudaThreadExchangeStreamCaptureMode(&visit->capture_mode));
+		cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
 	if (!error)
 		return 0;
 	/* Or the next launch would report it again. */
@@ -197,6 +187,6 @@ void kvp_pinned_free(void *base, size_t len_bytes)
 {
 	if (!base)
 		return;
-	kvp_insist(cudaHostUnregister(base));
+	cudaHostUnregister(base);
 	munmap(base, len_bytes);
 }

@@ -35,10 +35,8 @@ struct kvp_visit {
 /* -ENODEV, with the cause, unless the kernels can run there. There is nothing to close. */
 int kvp_device_find(struct kvp_device *device, uint32_t index, kvp_error_fn *set_error);
 
-/* kvp_device_leave() must follow, even after a failure. */
+/* Fails only if the next call would too. kvp_device_leave() must follow even then. */
 cudaError_t kvp_device_enter(const struct kvp_device *device, struct kvp_visit *visit);
-/* For cleaning up, which has nobody to tell of a failure. */
-void kvp_device_enter_anyway(const struct kvp_device *device, struct kvp_visit *visit);
 
 /* Returns @error as 0 or a negative errno. Sets a message unless @failed_to is NULL. */
 int kvp_device_leave(const struct kvp_device *device, struct kvp_visit *visit, cudaError_t error,
@@ -49,7 +47,7 @@ static inline cudaError_t kvp_first_failure(cudaError_t first, cudaError_t secon
 	return first ? first : second;
 }
 
-/* A failure of @call that nobody can be told of is worth a second try. */
+/* For a wait that guards the release of memory, where nobody can be told of a failure. */
 #define kvp_insist(call) \
 	do { \
 		if (call) { \

@@ -20,10 +20,10 @@ static void guest_close(struct kvp_guest *guest)
 {
 	struct kvp_visit visit;
 
-	kvp_device_enter_anyway(&guest->device, &visit);
+	kvp_device_enter(&guest->device, &visit);
 	if (guest->queue.stream) {
 		kvp_insist(cudaStreamSynchronize(guest->queue.stream));
-		kvp_insist(cudaStreamDestroy(guest->queue.stream));
+		cudaStreamDestroy(guest->queue.stream);
 	}
 	kvp_pinned_free(guest->bounce, BOUNCE_BYTES);
 	kvp_device_leave(&guest->device, &visit, cudaSuccess, NULL);
@@ -88,10 +88,10 @@ static void guest_free(struct kvp_guest *guest, void *base, bool dma)
 {
 	struct kvp_visit visit;
 
-	kvp_device_enter_anyway(&guest->device, &visit);
+	kvp_device_enter(&guest->device, &visit);
 	kvp_insist(cudaStreamSynchronize(guest->queue.stream));
 	if (base)
-		kvp_insist(dma ? cudaFreeHost(base) : cudaFree(base));
+		(dma ? cudaFreeHost : cudaFree)(base);
 	kvp_device_leave(&guest->device, &visit, cudaSuccess, NULL);
 }
 

@@ -30,11 +30,10 @@ cudaError_t kvp_op_alloc(struct kvp_op *op, size_t len_bytes, void **out)
 	return error;
 }
 
-static cudaError_t release_locked(struct kvp_gpu *gpu, void *base)
+static void release_locked(struct kvp_gpu *gpu, void *base)
 {
-	cudaError_t error = kvp_timeline_catch_up_locked(&gpu->timeline);
-
-	return error ? error : cudaFreeAsync(base, gpu->timeline.stream);
+	kvp_insist(kvp_timeline_catch_up_locked(&gpu->timeline));
+	cudaFreeAsync(base, gpu->timeline.stream);
 }
 
 void kvp_gpu_release(struct kvp_gpu *gpu, void *base)
@@ -42,7 +41,7 @@ void kvp_gpu_release(struct kvp_gpu *gpu, void *base)
 	if (!base)
 		return;
 	pthread_mutex_lock(&gpu->lock);
-	kvp_insist(release_locked(gpu, base));
+	release_locked(gpu, base);
 	pthread_mutex_unlock(&gpu->lock);
 }
 
@@ -65,7 +64,7 @@ static cudaError_t borrow(struct kvp_op *op, struct kvp_spare *spare, size_t len
 	if (spare->is_lent || len_bytes > spare->most_bytes)
 		return kvp_op_alloc(op, len_bytes, out);
 	if (spare->base)
-		kvp_insist(cudaFreeAsync(spare->base, op->lane.stream));
+		cudaFreeAsync(spare->base, op->lane.stream);
 	spare->base = NULL;
 	spare->len_bytes = len_bytes;
 	error = kvp_op_alloc(op, len_bytes, &spare->base);
@@ -95,7 +94,7 @@ void kvp_spare_drop(struct kvp_gpu *gpu, struct kvp_spare *spare)
 {
 	pthread_mutex_lock(&gpu->lock);
 	if (spare->base && !spare->is_lent)
-		kvp_insist(release_locked(gpu, spare->base));
+		release_locked(gpu, spare->base);
 	/* One that is lent is freed when it comes back. */
 	spare->base = NULL;
 	spare->is_lent = false;
@@ -142,7 +141,7 @@ void kvp_gpu_free(struct kvp_backend *backend, void *base, size_t len_bytes, uin
 	struct kvp_visit visit;
 
 	(void)len_bytes, (void)fence;
-	kvp_device_enter_anyway(&gpu->device, &visit);
+	kvp_device_enter(&gpu->device, &visit);
 	kvp_gpu_release(gpu, base);
 	kvp_device_leave(&gpu->device, &visit, cudaSuccess, NULL);
 }
@@ -221,7 +220,7 @@ void kvp_gpu_dma_free(struct kvp_backend *backend, void *base, size_t len_bytes)
 	const struct kvp_device *device = &kvp_gpu_of(backend)->device;
 	struct kvp_visit visit;
 
-	kvp_device_enter_anyway(device, &visit);
+	kvp_device_enter(device, &visit);
 	kvp_pinned_free(base, len_bytes);
 	kvp_device_leave(device, &visit, cudaSuccess, NULL);
 }

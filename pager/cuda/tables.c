@@ -134,7 +134,7 @@ static cudaError_t grow(struct kvp_op *op, struct copy *copy, struct copy grown)
 		return error;
 	}
 	if (copy->base)
-		kvp_insist(cudaFreeAsync(copy->base, op->lane.stream));
+		cudaFreeAsync(copy->base, op->lane.stream);
 	*copy = grown;
 	return cudaSuccess;
 }

@@ -10,9 +10,9 @@ void kvp_timeline_close(struct kvp_timeline *timeline)
 {
 	for (size_t i = 0; i < KVP_NR_EVENTS; i++)
 		if (timeline->events[i])
-			kvp_insist(cudaEventDestroy(timeline->events[i]));
+			cudaEventDestroy(timeline->events[i]);
 	if (timeline->stream)
-		kvp_insist(cudaStreamDestroy(timeline->stream));
+		cudaStreamDestroy(timeline->stream);
 }
 
 cudaError_t kvp_timeline_lane(const struct kvp_timeline *timeline, const struct kvp_order *order,

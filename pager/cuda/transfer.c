@@ -81,11 +81,11 @@ void kvp_channel_close(struct kvp_gpu *gpu, struct kvp_channel *channel)
 		return;
 	if (channel->queue.stream) {
 		kvp_insist(cudaStreamSynchronize(channel->queue.stream));
-		kvp_insist(cudaStreamDestroy(channel->queue.stream));
+		cudaStreamDestroy(channel->queue.stream);
 	}
 	for (size_t i = 0; i < KVP_MAX_TRANSFERS; i++)
 		if (channel->ends[i])
-			kvp_insist(cudaEventDestroy(channel->ends[i]));
+			cudaEventDestroy(channel->ends[i]);
 	kvp_pinned_free(channel->lists, LISTS_BYTES);
 	kvp_gpu_release(gpu, channel->inbox);
 	free(channel);
@@ -192,7 +192,7 @@ int kvp_gpu_wait_transfer(struct kvp_backend *backend, enum kvp_direction direct
 	cudaError_t error = cudaErrorInvalidValue;
 	struct kvp_visit visit;
 
-	kvp_device_enter_anyway(&gpu->device, &visit);
+	kvp_device_enter(&gpu->device, &visit);
 	if (channel->nr_ended < channel->nr_started)
 		error = kvp_event_wait(channel->ends[channel->nr_ended++ % KVP_MAX_TRANSFERS]);
 	return kvp_device_leave(&gpu->device, &visit, error, purpose(direction));

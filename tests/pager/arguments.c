@@ -227,7 +227,7 @@ END_TEST
 Suite *kvp_arguments_suite(void)
 {
 	Suite *suite = suite_create("arguments");
-	TCase *tcase = test_case(suite, "arguments");
+	TCase *tcase = rig_case(suite, "arguments", NULL);
 
 	tcase_add_test(tcase, test_sizes_are_read_as_people_type_them);
 	tcase_add_test(tcase, test_policies_are_refused_with_the_choices);

@@ -41,7 +41,7 @@ START_TEST(test_a_ragged_batch_with_every_option_matches_the_reference)
 		for (int i = 0; i < 4; i++)
 			items[i] = probe_item(shadows[i], layer, nr_queries[i], true);
 		items[2].first_visible = first_visible;
-		require_ok(kvp_attend(&call, items, 4));
+		require_ok(probe_attend(shadows[0], &call, items, 4));
 		for (int i = 0; i < 4; i++) {
 			probe_check(shadows[i], &call, &items[i]);
 			probe_free(&items[i]);
@@ -90,14 +90,14 @@ START_TEST(test_no_bit_depends_on_where_pages_are_or_on_the_budget)
 
 	for (int i = 0; i < 3; i++) {
 		in_ram[i] = probe_item(shadow, 1, nr_queries[i], true);
-		require_ok(kvp_attend(&call, &in_ram[i], 1));
+		require_ok(probe_attend(shadow, &call, &in_ram[i], 1));
 	}
 	ck_assert_uint_eq(rig_stats(rig).pages_faulted, 0);
 	require_ok(rig_set_budget(rig, 384 * KIB));
 	for (int i = 0; i < 3; i++) {
 		struct kvp_attend_item item = probe_item(shadow, 1, nr_queries[i], true);
 
-		require_ok(kvp_attend(&call, &item, 1));
+		require_ok(probe_attend(shadow, &call, &item, 1));
 		ck_assert_mem_eq(item.output.data, in_ram[i].output.data,
 				 sizeof(float) * nr_queries[i] * 4 * 32);
 		ck_assert_mem_eq(item.token_mass, in_ram[i].token_mass, sizeof(float) * 2 * 2500);
@@ -152,7 +152,7 @@ START_TEST(test_token_mass_for_a_few_queries_is_cut_to_fit_the_scratch)
 	/* All ten queries' weights together would take more than the budget. */
 	shadow = shadow_of_length(&model, 7013);
 	item = probe_item(shadow, 0, 10, true);
-	require_ok(kvp_attend(&call, &item, 1));
+	require_ok(probe_attend(shadow, &call, &item, 1));
 	probe_check(shadow, &call, &item);
 	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 512 * KIB);
 	probe_free(&item);
@@ -164,7 +164,7 @@ END_TEST
 Suite *kvp_attend_suite(void)
 {
 	Suite *suite = suite_create("attend");
-	TCase *tcase = test_case(suite, "attend");
+	TCase *tcase = rig_case(suite, "attend", NULL);
 
 	rig_add_test(tcase, test_a_ragged_batch_with_every_option_matches_the_reference);
 	rig_add_test(tcase, test_a_prefill_larger_than_ram_and_scratch_is_right);

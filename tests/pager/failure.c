@@ -150,7 +150,7 @@ START_TEST(test_a_damaged_page_fails_only_the_sequence_that_reads_it)
 		require_ok(kvp_seq_advise(shadows[i]->seq, KVP_ADVICE_PAGEOUT));
 	}
 	flip_byte_of_page(rig, shadows[1], 3, 10);
-	require_error(kvp_attend(&call, items, 3), -EIO,
+	require_error(probe_attend(shadows[0], &call, items, 3), -EIO,
 		      "320 to 351 of layer 1, head 1 is damaged");
 	require(!items[0].status && items[1].status == -EIO && !items[2].status);
 	probe_check(shadows[0], &call, &items[0]);
@@ -369,7 +369,7 @@ END_TEST
 Suite *kvp_failure_suite(void)
 {
 	Suite *suite = suite_create("failure");
-	TCase *tcase = test_case(suite, "failure");
+	TCase *tcase = rig_case(suite, "failure", NULL);
 
 	rig_add_test(tcase, test_an_exhausted_budget_refuses_the_step_and_loses_nothing);
 	rig_add_test(tcase, test_metadata_is_bound_by_the_budget_too);

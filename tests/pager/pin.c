@@ -4,18 +4,29 @@
 #include "base/half.h"
 #include "pager/pager.h"
 #include "tests/support/deferred.h"
+#include "tests/support/engine.h"
 #include "tests/support/probe.h"
+
+static void fetch_page(const struct rig *rig, const void *data, uint16_t *out)
+{
+	if (rig->kind == RIG_CUDA)
+		engine_download(&rig->model, out, data, RIG_PAGE_BYTES);
+	else
+		memcpy(out,
+		       rig->kind == RIG_DEFERRED ? deferred_resolve(rig->pager->backend, data) :
+						   data,
+		       RIG_PAGE_BYTES);
+}
 
 /* Reads a page as an engine would, from the header's description alone. */
 static void check_page(const struct rig *rig, const struct kvp_mapping *mapping,
 		       const struct kvp_page_view *view, const float *keys, const float *values)
 {
-	const uint16_t *page = rig->kind == RIG_DEFERRED ?
-				       deferred_resolve(rig->pager->backend, view->data) :
-				       view->data;
+	uint16_t page[RIG_PAGE_BYTES / 2];
 	const uint16_t *page_values = page + mapping->value_offset_bytes / 2;
 
 	require(view->format == KVP_F16);
+	fetch_page(rig, view->data, page);
 	for (uint32_t slot = 0; slot < view->nr_tokens; slot++) {
 		for (uint32_t d = 0; d < 32; d++) {
 			size_t index = (size_t)(view->position + slot) * 32 + d;
@@ -152,7 +163,7 @@ START_TEST(test_an_engine_maps_layer_after_layer_of_a_cache_larger_than_ram)
 }
 END_TEST
 
-START_TEST(test_the_host_cannot_read_the_deferred_backends_frames)
+START_TEST(test_the_host_cannot_read_a_devices_frames)
 {
 	struct rig *rig = rig_open(_i, MIB, RIG_NO_DISK);
 	struct shadow *shadow = shadow_of_length(&rig->model, 1);
@@ -230,13 +241,13 @@ END_TEST
 Suite *kvp_pin_suite(void)
 {
 	Suite *suite = suite_create("pin");
-	TCase *tcase = test_case(suite, "pin");
+	TCase *tcase = rig_case(suite, "pin", NULL);
 
 	rig_add_test(tcase, test_a_pinned_sequence_stays_in_ram_as_it_grows);
 	rig_add_test(tcase, test_pins_cannot_take_the_frames_that_others_need);
 	rig_add_test(tcase, test_a_mapped_layer_holds_still_under_pressure);
 	rig_add_test(tcase, test_an_engine_maps_layer_after_layer_of_a_cache_larger_than_ram);
-	rig_add_test(tcase, test_the_host_cannot_read_the_deferred_backends_frames);
+	rig_add_test(tcase, test_the_host_cannot_read_a_devices_frames);
 	rig_add_test(tcase, test_slots_of_pinned_pages_do_not_count_against_a_full_disk);
 	rig_add_test(tcase, test_a_layer_mapped_across_all_arenas_leaves_room_for_others);
 	return suite;

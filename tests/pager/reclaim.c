@@ -287,7 +287,7 @@ END_TEST
 Suite *kvp_reclaim_suite(void)
 {
 	Suite *suite = suite_create("reclaim");
-	TCase *tcase = test_case(suite, "reclaim");
+	TCase *tcase = rig_case(suite, "reclaim", NULL);
 
 	rig_add_test(tcase, test_what_fits_in_ram_never_touches_the_disk);
 	rig_add_test(tcase, test_idle_sequences_go_first_and_come_back_when_they_run);

@@ -203,7 +203,7 @@ END_TEST
 Suite *kvp_sequence_suite(void)
 {
 	Suite *suite = suite_create("sequence");
-	TCase *tcase = test_case(suite, "sequence");
+	TCase *tcase = rig_case(suite, "sequence", NULL);
 
 	rig_add_test(tcase, test_a_sequence_many_times_its_ram_reads_back_bit_for_bit);
 	rig_add_test(tcase, test_freeing_gives_back_every_byte_and_swap_is_reused);

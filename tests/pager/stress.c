@@ -82,6 +82,7 @@ static void operate(struct actor *actor)
 	struct shadow *other = actor->shadows[below(actor, NR_SHADOWS)];
 	uint32_t choice = below(actor, 100), first = below(actor, shadow->nr_tokens + 1);
 
+	shadow->uses_host_tensors = choice % 4 == 0;
 	if (choice < 50) {
 		take_step(actor, shadow);
 	} else if (choice < 60) {
@@ -275,6 +276,8 @@ START_TEST(test_batches_that_overlap_in_opposite_orders_take_turns)
 	pthread_t thread;
 
 	shadows[2] = shadows[0];
+	/* A sequence has one stream at a time, and each thread has its own. */
+	shadows[0]->uses_host_tensors = shadows[1]->uses_host_tensors = true;
 	require(!pthread_create(&thread, NULL, attend_repeatedly, shadows));
 	attend_repeatedly(shadows + 1);
 	pthread_join(thread, NULL);
@@ -335,18 +338,18 @@ END_TEST
 Suite *kvp_stress_suite(void)
 {
 	Suite *suite = suite_create("stress");
-	TCase *tcase = test_case(suite, "stress");
+	TCase *tcase = rig_case(suite, "stress", NULL);
 
-	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
-			    ARRAY_SIZE(setups) * NR_RIG_KINDS);
+	rig_add_loop(tcase, test_random_operations_keep_every_invariant, ARRAY_SIZE(setups));
 	rig_add_test(tcase, test_random_operations_from_threads_that_share_pages);
 	rig_add_test(tcase, test_concurrent_batches_that_need_more_than_all_frames_finish);
 	rig_add_test(tcase, test_batches_that_overlap_in_opposite_orders_take_turns);
 	tcase_add_loop_test(tcase, test_random_operations_on_three_tiers_keep_every_invariant, 0,
 			    ARRAY_SIZE(setups));
-	tcase_add_loop_test(tcase, test_random_operations_from_threads_on_three_tiers, RIG_DEFERRED,
-			    NR_RIG_KINDS);
-	/* The deferred backend has no use for an executor. */
+	rig_add_cuda(test_random_operations_on_three_tiers_keep_every_invariant, 0,
+		     ARRAY_SIZE(setups));
+	rig_add_device_test(tcase, test_random_operations_from_threads_on_three_tiers);
+	/* A device has no use for an executor. */
 	tcase_add_loop_test(tcase, test_the_budget_drops_below_the_scratch_of_a_running_prefill, 0,
 			    RIG_DEFERRED);
 	return suite;

@@ -101,8 +101,5 @@ static void close_stage(void)
 
 TCase *stage_case(Suite *suite, const char *name)
 {
-	TCase *tcase = test_case(suite, name);
-
-	tcase_add_checked_fixture(tcase, NULL, close_stage);
-	return tcase;
+	return rig_case(suite, name, close_stage);
 }

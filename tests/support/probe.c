@@ -3,7 +3,14 @@
 
 #include <math.h>
 
+#include "tests/support/engine.h"
 #include "tests/support/reference.h"
+
+/* Queries that the pages' type holds leave a GPU nothing to round but the weights. */
+static enum kvp_format query_values(const struct rig_model *model)
+{
+	return rig_rounding(model) ? model->dtype : KVP_FORMAT_F32;
+}
 
 struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, uint32_t nr_queries,
 				  bool with_mass)
@@ -19,7 +26,7 @@ struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, u
 		.log_sum_exp = test_alloc(nr_rows, sizeof(float)));
 
 	reference_fill(item.queries.data, nr_rows * desc->key_dim, nr_tokens * 8 + layer, 2,
-		       KVP_FORMAT_F32);
+		       query_values(shadow->model));
 	if (with_mass) {
 		size_t nr_pages = kvp_div_up(nr_tokens, shadow->model->page_tokens);
 
@@ -57,6 +64,7 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 		.value_dim = desc->value_dim,
 		.scale = call->scale ? call->scale : 1 / sqrt(desc->key_dim),
 		.softcap = call->softcap,
+		.slack = rig_rounding(shadow->model) * SHADOW_AMPLITUDE,
 	};
 
 	for (uint32_t i = 0; i < item->nr_queries * group; i++) {
@@ -87,6 +95,14 @@ void probe_check(const struct shadow *shadow, const struct kvp_attend_call *call
 		check_head(shadow, call, item, head);
 }
 
+int probe_attend(const struct shadow *first, const struct kvp_attend_call *call,
+		 struct kvp_attend_item *items, uint32_t nr_items)
+{
+	if (first->uses_host_tensors)
+		return kvp_attend(call, items, nr_items);
+	return engine_attend(first->model, call, items, nr_items);
+}
+
 int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		uint32_t nr_queries)
 {
@@ -96,7 +112,7 @@ int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t lay
 
 	for (uint32_t i = 0; i < nr_shadows; i++)
 		items[i] = probe_item(shadows[i], layer, nr_queries, false);
-	err = kvp_attend(&call, items, nr_shadows);
+	err = probe_attend(shadows[0], &call, items, nr_shadows);
 	for (uint32_t i = 0; i < nr_shadows; i++) {
 		require(err || !items[i].status);
 		if (!items[i].status)
@@ -115,9 +131,8 @@ int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_t
 	for (uint32_t i = 0; !err && i < nr_shadows; i++)
 		err = shadow_begin(shadows[i], nr_tokens);
 	for (uint32_t layer = 0; !err && layer < model->nr_layers; layer++) {
-		for (uint32_t i = 0; !err && i < nr_shadows && !model->layers[layer].shares_back;
-		     i++)
-			err = shadow_append(shadows[i], layer, nr_tokens);
+		if (!model->layers[layer].shares_back)
+			err = shadow_append_batch(shadows, nr_shadows, layer, nr_tokens);
 		if (!err)
 			err = probe_layer(shadows, nr_shadows, layer, nr_tokens);
 	}

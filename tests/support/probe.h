@@ -11,6 +11,10 @@ void probe_check(const struct shadow *shadow, const struct kvp_attend_call *call
 		 const struct kvp_attend_item *item);
 void probe_free(struct kvp_attend_item *item);
 
+/* kvp_attend(), with the tensors where the batch's @first shadow has its own. */
+int probe_attend(const struct shadow *first, const struct kvp_attend_call *call,
+		 struct kvp_attend_item *items, uint32_t nr_items);
+
 /* One batch. Checks each item that succeeds, and passes the pager's error on. */
 int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		uint32_t nr_queries);

@@ -1,10 +1,102 @@
 /* rig.c - a pager and a model to test with, on each kind of backend. */
 #include "tests/support/rig.h"
 
+#include <stdio.h>
+
 #include "pager/pager.h"
 #include "tests/support/deferred.h"
+#include "tests/support/engine.h"
+#include "tests/support/reference.h"
 
 #define AMPLE_RAM_BYTES (256 * MIB)
+
+static struct {
+	Suite *suite;
+	const char *name;
+	SFun teardown;
+	TCase *twin; /* made when it gets its first test */
+} latest_case;
+static int nr_skipped;
+static bool is_in_twin;
+
+TCase *rig_case(Suite *suite, const char *name, SFun teardown)
+{
+	TCase *tcase = test_case(suite, name);
+
+	tcase_add_checked_fixture(tcase, NULL, teardown);
+	latest_case.suite = suite;
+	latest_case.name = name;
+	latest_case.teardown = teardown;
+	latest_case.twin = NULL;
+	return tcase;
+}
+
+static void enter_twin(void)
+{
+	is_in_twin = true;
+}
+
+static void leave_twin(void)
+{
+	is_in_twin = false;
+}
+
+/* The plug-in is loaded only in a test's own process: CUDA does not survive fork(). */
+static TCase *twin(void)
+{
+	static char names[64][32];
+	static size_t nr_names;
+	const char *plugin = getenv("KVPAGER_CUDA_PLUGIN");
+
+	if (latest_case.twin || !plugin || !*plugin)
+		return latest_case.twin;
+	if (nr_names == ARRAY_SIZE(names))
+		abort();
+	snprintf(names[nr_names], sizeof(*names), "%s-cuda", latest_case.name);
+	latest_case.twin = test_case(latest_case.suite, names[nr_names++]);
+	tcase_set_tags(latest_case.twin, "cuda");
+	tcase_add_checked_fixture(latest_case.twin, enter_twin, leave_twin);
+	tcase_add_checked_fixture(latest_case.twin, NULL, latest_case.teardown);
+	return latest_case.twin;
+}
+
+void rig_add_cuda(const TTest *test, int first, int end)
+{
+	if (twin())
+		tcase_add_loop_test(twin(), test, first, end);
+	else
+		nr_skipped += end - first;
+}
+
+void rig_tag_cuda(const char *tags)
+{
+	if (twin())
+		tcase_set_tags(twin(), tags);
+}
+
+void rig_add_loop(TCase *tcase, const TTest *test, int nr_variants)
+{
+	tcase_add_loop_test(tcase, test, 0, nr_variants * NR_RIG_KINDS);
+	for (int index = RIG_DEFERRED; index < nr_variants * NR_RIG_KINDS; index += NR_RIG_KINDS)
+		rig_add_cuda(test, index, index + 1);
+}
+
+void rig_add_test(TCase *tcase, const TTest *test)
+{
+	rig_add_loop(tcase, test, 1);
+}
+
+void rig_add_device_test(TCase *tcase, const TTest *test)
+{
+	tcase_add_loop_test(tcase, test, RIG_DEFERRED, RIG_DEFERRED + 1);
+	rig_add_cuda(test, RIG_DEFERRED, RIG_DEFERRED + 1);
+}
+
+void rig_report_skips(void)
+{
+	if (nr_skipped)
+		kvp_skip_tests(nr_skipped, "the pager on CUDA: KVPAGER_CUDA_PLUGIN is not set");
+}
 
 static void count_message(void *context, enum kvp_log_level level, const char *message)
 {
@@ -33,6 +125,22 @@ void rig_add_model(struct rig *rig, struct rig_model *model)
 		.token_classes = model->token_classes, .nr_token_classes = model->nr_token_classes);
 
 	require_ok(kvp_model_create(rig->pager, &desc, &model->handle));
+	model->kind = rig->kind;
+	model->guest_ops = rig->guest_ops;
+}
+
+double rig_rounding(const struct rig_model *model)
+{
+	return model->kind == RIG_CUDA ? reference_half_step(model->dtype) : 0;
+}
+
+static const struct kvp_guest_ops *cuda_guest_ops(void)
+{
+	const struct kvp_plugin *plugin;
+	uint32_t device;
+
+	require_ok(kvp_plugin_find("cuda", &plugin, &device));
+	return plugin->guest;
 }
 
 struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
@@ -42,6 +150,10 @@ struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = top_bytes, .nr_threads = 3,
 					    .log = count_message, .log_context = rig);
 
+	if (is_in_twin) {
+		kind = RIG_CUDA;
+		rig->guest_ops = cuda_guest_ops();
+	}
 	if (kind >= RIG_DEFERRED) {
 		config.device_bytes = top_bytes;
 		config.ram_bytes = host_bytes ? host_bytes : AMPLE_RAM_BYTES;
@@ -78,6 +190,7 @@ void rig_close(struct rig *rig)
 {
 	validate_pager(rig->pager);
 	kvp_pager_close(rig->pager);
+	engine_stop();
 	free(rig);
 }
 

@@ -3,6 +3,7 @@
 #define KVP_TESTS_SUPPORT_RIG_H
 
 #include "pager/kvpager.h"
+#include "pager/plugin.h"
 #include "tests/support/test.h"
 #include "tests/support/validate.h"
 
@@ -12,9 +13,27 @@ enum rig_kind {
 	RIG_CPU_THREAD_IO,
 	RIG_DEFERRED,
 	NR_RIG_KINDS,
+	RIG_CUDA, /* not an index: see rig_case() */
 };
 
-#define rig_add_test(tcase, test) tcase_add_loop_test(tcase, test, 0, NR_RIG_KINDS)
+/*
+ * A case that has a twin, NAME-cuda, in which every rig is on the plug-in that
+ * KVPAGER_CUDA_PLUGIN names, whichever kind is asked for. @teardown may be NULL.
+ */
+TCase *rig_case(Suite *suite, const char *name, SFun teardown);
+
+/* Adds the indexes [@first, @end) to the twin of the latest case, and to it alone. */
+void rig_add_cuda(const TTest *test, int first, int end);
+/* Gives that twin these tags in place of "cuda". */
+void rig_tag_cuda(const char *tags);
+
+/* These add to both. An index is variant * NR_RIG_KINDS + kind; the twin has RIG_DEFERRED's. */
+void rig_add_loop(TCase *tcase, const TTest *test, int nr_variants);
+void rig_add_test(TCase *tcase, const TTest *test);
+void rig_add_device_test(TCase *tcase, const TTest *test);
+
+/* Once all suites are made. */
+void rig_report_skips(void);
 
 #define RIG_MAX_LAYERS 8
 #define RIG_NO_DISK UINT64_MAX
@@ -31,12 +50,17 @@ struct rig_model {
 	struct kvp_layer_desc layers[RIG_MAX_LAYERS]; /* with no default left open */
 	const uint8_t *token_classes;
 	uint32_t nr_token_classes;
+
+	/* The rig's, once it is added. */
+	enum rig_kind kind;
+	const struct kvp_guest_ops *guest_ops;
 };
 
 struct rig {
 	struct kvp_pager *pager;
 	struct rig_model model;
 	enum rig_kind kind;
+	const struct kvp_guest_ops *guest_ops; /* NULL if tensors can only be in host memory */
 	_Atomic unsigned int nr_logged;
 };
 
@@ -58,6 +82,9 @@ void rig_stop_background(struct rig *rig);
 
 struct rig_model rig_default_model(void);
 void rig_add_model(struct rig *rig, struct rig_model *model);
+
+/* How far, relative, the inputs of attention's products may be rounded. 0 but on CUDA. */
+double rig_rounding(const struct rig_model *model);
 
 /* As the pager gives them, and with the top tier's figures in place of RAM's. */
 struct kvp_stats rig_tier_stats(const struct rig *rig);

@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "tests/support/engine.h"
 #include "tests/support/reference.h"
 
 static atomic_int next_id;
@@ -94,7 +95,7 @@ static void fill_rows(float *rows, const struct shadow *shadow, uint32_t layer, 
 
 	for (uint32_t t = 0; t < nr_tokens; t++)
 		reference_fill(rows + (size_t)t * dim, dim,
-			       (uint64_t)shadow->ids[first + t] << 32 | stream, 1.5f,
+			       (uint64_t)shadow->ids[first + t] << 32 | stream, SHADOW_AMPLITUDE,
 			       shadow->model->dtype);
 }
 
@@ -122,19 +123,37 @@ static struct kvp_tensor layer_tensor(const struct shadow *shadow, uint32_t laye
 	return (struct kvp_tensor){ data, dim, dim * nr_tokens, .dtype = KVP_F32 };
 }
 
+int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+			uint32_t nr_tokens)
+{
+	struct kvp_append_item *items = test_alloc(nr_shadows, sizeof(*items));
+	const struct rig_model *model = shadows[0]->model;
+	int err;
+
+	for (uint32_t i = 0; i < nr_shadows; i++) {
+		uint32_t first = shadows[i]->layer_tokens[layer];
+
+		items[i] = (struct kvp_append_item)KVP_INIT(
+			kvp_append_item, .nr_tokens = nr_tokens, .seq = shadows[i]->seq,
+			.keys = layer_tensor(shadows[i], layer, false, first, nr_tokens),
+			.values = layer_tensor(shadows[i], layer, true, first, nr_tokens));
+	}
+	err = shadows[0]->uses_host_tensors ? kvp_append(layer, items, nr_shadows) :
+					      engine_append(model, layer, items, nr_shadows);
+	for (uint32_t i = 0; i < nr_shadows; i++) {
+		for (uint32_t reader = layer; !err && reader < model->nr_layers; reader++)
+			if (source_layer(model, reader) == layer)
+				shadows[i]->layer_tokens[reader] += nr_tokens;
+		free(items[i].keys.data);
+		free(items[i].values.data);
+	}
+	free(items);
+	return err;
+}
+
 int shadow_append(struct shadow *shadow, uint32_t layer, uint32_t nr_tokens)
 {
-	uint32_t first = shadow->layer_tokens[layer];
-	struct kvp_tensor keys = layer_tensor(shadow, layer, false, first, nr_tokens);
-	struct kvp_tensor values = layer_tensor(shadow, layer, true, first, nr_tokens);
-	int err = kvp_seq_append(shadow->seq, layer, nr_tokens, &keys, &values);
-
-	for (uint32_t reader = layer; !err && reader < shadow->model->nr_layers; reader++)
-		if (source_layer(shadow->model, reader) == layer)
-			shadow->layer_tokens[reader] += nr_tokens;
-	free(keys.data);
-	free(values.data);
-	return err;
+	return shadow_append_batch(&shadow, 1, layer, nr_tokens);
 }
 
 int shadow_commit(struct shadow *shadow)
@@ -186,7 +205,9 @@ int shadow_check_read(const struct shadow *shadow, uint32_t layer, uint32_t firs
 		got[i] = expected[i] = layer_tensor(shadow, layer, i, first, nr_tokens);
 		got[i].data = test_alloc(nr_heads * got[i].head_stride, sizeof(float));
 	}
-	err = kvp_seq_read(shadow->seq, layer, first, nr_tokens, &got[0], &got[1]);
+	err = shadow->uses_host_tensors ?
+		      kvp_seq_read(shadow->seq, layer, first, nr_tokens, &got[0], &got[1]) :
+		      engine_read(shadow->model, shadow->seq, layer, first, nr_tokens, got);
 	for (int i = 0; i < 2; i++) {
 		require_msg(err || !memcmp(got[i].data, expected[i].data,
 					   nr_heads * got[i].head_stride * sizeof(float)),

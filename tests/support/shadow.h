@@ -9,6 +9,9 @@
 
 #include "tests/support/rig.h"
 
+/* Of keys and values. */
+#define SHADOW_AMPLITUDE 1.5f
+
 struct shadow {
 	struct kvp_seq *seq;
 	const struct rig_model *model;
@@ -16,6 +19,7 @@ struct shadow {
 	uint32_t step_tokens;
 	uint32_t layer_tokens[RIG_MAX_LAYERS];
 	int32_t *ids;
+	bool uses_host_tensors; /* even where the engine could have device tensors */
 };
 
 struct shadow *shadow_create(const struct rig_model *model, uint32_t flags);
@@ -26,6 +30,8 @@ int shadow_fork(struct shadow *shadow, struct shadow **out);
 int shadow_truncate(struct shadow *shadow, uint32_t nr_tokens);
 int shadow_begin(struct shadow *shadow, uint32_t nr_tokens);
 int shadow_append(struct shadow *shadow, uint32_t layer, uint32_t nr_tokens);
+int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+			uint32_t nr_tokens);
 int shadow_commit(struct shadow *shadow);
 void shadow_abort(struct shadow *shadow);
 
