@@ -1,0 +1,148 @@
+/* decode_tile.cuh - fold one tile into the rows' running softmax. */
+#ifndef KVP_KERNELS_CUDA_DECODE_TILE_CUH
+#define KVP_KERNELS_CUDA_DECODE_TILE_CUH
+
+#include "kernels/cuda/decode_keys.cuh"
+#include "kernels/cuda/decode_plain.cuh"
+
+template <uint32_t BANDS> struct tile_sight {
+	bool seen[BANDS][2];
+	/* Sets of tokens, the same in every thread. */
+	uint32_t by_any_row;
+	uint32_t by_all_rows;
+};
+
+/* A hole's position is beyond any query's. */
+TASK_FUNCTION tile_sight<BANDS> look_at(const decode_task<DIM, BANDS> &task,
+					const decode_tile<DIM> &tile)
+{
+	tile_sight<BANDS> sight = {};
+
+	kvp_unrolled(half, 2) {
+		const uint32_t token = thread_g() + 8 * half, slot = tile.first_slot + token;
+		const uint32_t position =
+			slot >= tile.entry.nr_tokens ?
+				KVP_HOLE :
+			task.piece.positions ?
+				tile.stage.positions[tile.nth * KVP_TILE_TOKENS + token] :
+				tile.entry.position + slot;
+		uint32_t any = 0, all = ~0u;
+
+		kvp_unrolled(band, BANDS) {
+			sight.seen[band][half] = position >= task.rows[band].first_visible &&
+						 position < task.rows[band].end_visible;
+
+			const uint32_t votes =
+				__ballot_sync(KVP_WHOLE_WARP, sight.seen[band][half]);
+
+			any |= votes;
+			all &= votes;
+		}
+		any |= any >> 1;
+		all &= all >> 1;
+		sight.by_any_row |= ((any | any >> 2) & 0x11111111) << half;
+		sight.by_all_rows |= (all & all >> 2 & 0x11111111) << half;
+	}
+	return sight;
+}
+
+TASK_FUNCTION tile_floats<BANDS> score(const decode_task<DIM, BANDS> &task,
+				       const decode_tile<DIM> &tile, const tile_sight<BANDS> &sight)
+{
+	const float cap = task.attn.softcap * KVP_LOG2_E;
+	const side_path path = tile.entry.keys;
+	tile_floats<BANDS> logits = {};
+
+	if (sight.by_any_row)
+		logits = path == PATH_CODES ? score_codes(task, tile) :
+			 path == PATH_F16   ? score_floats<false>(task, tile) :
+			 path == PATH_BF16  ? score_floats<true>(task, tile) :
+					      score_plainly(task, tile, sight.by_any_row);
+	if (cap != 0)
+		kvp_unrolled(band, BANDS)
+			kvp_unrolled(half, 2)
+				logits.at[band][half] = cap * tanhf(logits.at[band][half] / cap);
+	kvp_unrolled(band, BANDS)
+		kvp_unrolled(half, 2)
+			if (!sight.seen[band][half])
+				logits.at[band][half] = -INFINITY;
+	return logits;
+}
+
+/* Moves the row to its new maximum, and returns the sum of the @weights that it makes. */
+template <uint32_t DIM>
+static __device__ __forceinline__ float weigh(decode_row<DIM> &row, const float (&logits)[2],
+					      float (&weights)[2])
+{
+	const float peak = fmaxf(logits[0], logits[1]);
+
+	/* After a lane's first tiles, the maximum seldom moves. */
+	if (__any_sync(KVP_WHOLE_WARP, peak > row.total.max)) {
+		const float max = fmaxf(row.total.max, row_max(peak));
+		const float shrink = max > row.total.max ? kvp_exp2(row.total.max - max) : 1;
+
+		kvp_unrolled(i, DIM / 8) {
+			row.plain[i] *= shrink;
+			row.rotated[i] *= shrink;
+		}
+		row.total = { max, row.total.sum * shrink };
+	}
+	kvp_unrolled(half, 2)
+		weights[half] = kvp_exp2(logits[half] - row.total.max);
+
+	const float sum = row_sum(weights[0] + weights[1]);
+
+	row.total.sum += sum;
+	return sum;
+}
+
+TASK_FUNCTION void keep_logits(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile,
+			       const tile_floats<BANDS> &logits, const float (&sums)[BANDS])
+{
+	const kvp_decode_state &state = task.piece.state;
+	const size_t slot = (size_t)tile.page * task.attn.layout.page_tokens + tile.first_slot;
+
+	kvp_unrolled(band, BANDS) {
+		float *kept = kvp_row_logits(state, task.attn.layout, row_index(task, band));
+
+		if (!has_row(task, band))
+			continue;
+		if (state.tile_logits == KVP_TILE_TOKENS)
+			kvp_unrolled(half, 2)
+				kept[slot + thread_g() + 8 * half] = logits.at[band][half];
+		else if (!thread_g())
+			kept[slot / KVP_TILE_TOKENS] =
+				task.rows[band].total.max + log2f(sums[band]);
+	}
+}
+
+TASK_FUNCTION void attend_tile(decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile)
+{
+	const tile_sight<BANDS> sight = look_at(task, tile);
+	const tile_floats<BANDS> logits = score(task, tile, sight);
+	const side_path path = tile.entry.values;
+	tile_floats<BANDS> weights;
+	uint32_t left = sight.by_any_row;
+	float sums[BANDS];
+
+	kvp_unrolled(band, BANDS)
+		sums[band] = weigh(task.rows[band], logits.at[band], weights.at[band]);
+	if (task.piece.state.tile_logits)
+		keep_logits(task, tile, logits, sums);
+
+	if (path == PATH_CODES && left) {
+		add_codes(task, tile, weights, sight.seen, sums);
+		return;
+	}
+	if (path != PATH_PLAIN && sight.by_all_rows) {
+		if (path == PATH_F16)
+			add_floats<false>(task, tile, weights, sight.by_all_rows);
+		else
+			add_floats<true>(task, tile, weights, sight.by_all_rows);
+		left &= ~sight.by_all_rows;
+	}
+	if (left)
+		add_plainly(task, tile, weights, sight.seen, left);
+}
+
+#endif
