@@ -38,27 +38,36 @@ static void prepare(struct problem *p)
 	p->unit.weights = target.backend->host_memory ? NULL : p->weights.at;
 }
 
-static void get_state(struct run *run, struct kvp_attn_unit *unit)
+/* A device's units share one block, as the pager's do, which lets their products be batched. */
+static void get_states(struct run *run)
 {
-	size_t len_bytes = target.ops->state_bytes(run->attn, unit);
+	size_t starts[MAX_BATCH + 1] = { 0 };
 	void *state;
 
-	if (target.backend->host_memory) {
+	for (uint32_t i = 0; i < run->nr_problems; i++) {
+		size_t len_bytes = target.ops->state_bytes(run->attn, &run->units[i]);
+
+		starts[i + 1] = starts[i] + len_bytes;
+		if (!target.backend->host_memory)
+			continue;
 		state = aligned_alloc(64, len_bytes);
 		require(state);
-		memset(state, POISON, len_bytes);
-	} else {
-		require_ok(target.ops->scratch_alloc(target.backend, &run->order,
-						     kvp_max(len_bytes, STATE_ALIGN_BYTES),
-						     &state));
+		run->units[i].state = memset(state, POISON, len_bytes);
 	}
-	unit->state = state;
+	if (target.backend->host_memory)
+		return;
+	require_ok(target.ops->scratch_alloc(target.backend, &run->order,
+					     kvp_max(starts[run->nr_problems], STATE_ALIGN_BYTES),
+					     &state));
+	for (uint32_t i = 0; i < run->nr_problems; i++)
+		run->units[i].state = (void *)((char *)state + starts[i]);
 }
 
 static void put_state(struct run *run, const struct problem *p, const struct kvp_attn_unit *unit)
 {
 	if (!target.backend->host_memory) {
-		target.ops->scratch_free(target.backend, &run->order, unit->state);
+		if (unit == run->units)
+			target.ops->scratch_free(target.backend, &run->order, unit->state);
 		return;
 	}
 	if (unit->keeps_weights)
@@ -154,8 +163,8 @@ void solve(struct problem *const *problems, uint32_t nr_problems, uint32_t max_p
 		prepare(problems[i]);
 		run.units[i] = problems[i]->unit;
 		run.next_pages[i] = run.units[i].first_page;
-		get_state(&run, &run.units[i]);
 	}
+	get_states(&run);
 	while (accumulate(&run, max_pages, state))
 		continue;
 	expect_msg(!target.ops->finish(target.backend, &run.order, run.attn, &run.executor,
