@@ -1,7 +1,8 @@
 /*
  * codec.cuh - decode one token of a page of any format, as codec.h does, with a warp.
  *
- * The whole warp calls each function, with the same arguments.
+ * The whole warp calls each function, with the same arguments. No product is fused with
+ * a sum, so a token has the CPU's bits: a step that is rounded outwards can turn on one.
  */
 #ifndef KVP_KERNELS_CUDA_CODEC_CUH
 #define KVP_KERNELS_CUDA_CODEC_CUH
@@ -44,8 +45,8 @@ static __device__ __forceinline__ void kvp_token_restore(kvp_token &token,
 							 struct kvp_scale_rows rows, uint32_t dim)
 {
 	kvp_for_each_channel(i, dim)
-		token.at[i] =
-			kvp_channel_offset(rows, i) + kvp_channel_scale(rows, i) * token.at[i];
+		token.at[i] = kvp_channel_offset(rows, i) +
+			      __fmul_rn(kvp_channel_scale(rows, i), token.at[i]);
 }
 
 static __device__ __forceinline__ uint32_t kvp_code_in(uint32_t word, uint32_t bits, uint32_t index)

@@ -158,7 +158,8 @@ static __device__ __forceinline__ void kvp_token_rotate(kvp_token &token, uint32
 		uint32_t nr_stages = 31 - __clz(kvp_channel(i) ^ dim);
 		float factor = nr_stages % 2 ? (float)M_SQRT1_2 : 1;
 
-		token.at[i] *= kvp_float_from_bits(kvp_float_bits(factor) - (nr_stages / 2 << 23));
+		factor = kvp_float_from_bits(kvp_float_bits(factor) - (nr_stages / 2 << 23));
+		token.at[i] = __fmul_rn(token.at[i], factor);
 	}
 }
 

@@ -209,8 +209,8 @@ END_TEST
 START_TEST(test_a_long_list_of_moves_packs_its_pages)
 {
 	enum {
-		NR_MOVES = 150,
-		PER_PAGE = 15
+		NR_MOVES = 300,
+		PER_PAGE = 5
 	};
 	uint64_t state = test_seed(20);
 	struct tokens tokens = tokens_random(kvp_layout_make(16, 16, 16), &state);
@@ -226,7 +226,7 @@ START_TEST(test_a_long_list_of_moves_packs_its_pages)
 							     page_make(layout, format, scales),
 					      1,
 					      { kvp_random_below(&state, 16) },
-					      .to_slots = { i % PER_PAGE } };
+					      .to_slots = { i % PER_PAGE * 3 } };
 	move_on_target(layout, moves, NR_MOVES);
 	for (struct kvp_move *first = moves; first < moves + NR_MOVES; first += PER_PAGE) {
 		void *got = first->to.data, *expected = page_make(layout, format, scales).data;
