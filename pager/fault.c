@@ -69,7 +69,7 @@ static int report_failure(struct kvp_table *table, uint32_t index)
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
 	if (host && read_error == KVP_HOST_FAILED)
 		return kvp_fail(-EIO, "a page of layer %u could not be brought to the device: %s",
-				stream->layer, host->failure);
+				stream->layer, host->failure.message);
 	return kvp_fail(
 		-EIO, "the swap page with tokens %u to %u of layer %u, head %u %s: %s",
 		kvp_slot_position(table, slot) & ~KVP_HOLE,

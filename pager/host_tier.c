@@ -1,7 +1,6 @@
 /* host_tier.c - the frames in RAM that lie between a device and the disk. */
 #include "pager/host_tier.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "pager/budget.h"
@@ -34,9 +33,10 @@ void kvp_host_tier_close(struct kvp_pager *pager)
 	free(pager->host);
 }
 
-int kvp_host_tier_fail(struct kvp_pager *pager)
+int kvp_host_tier_fail(struct kvp_pager *pager, int err)
 {
-	snprintf(pager->host->failure, sizeof(pager->host->failure), "%s", kvp_error_message());
+	pager->host->failure.err = 0;
+	kvp_first_error_note(&pager->host->failure, err);
 	return KVP_HOST_FAILED;
 }
 
@@ -75,10 +75,13 @@ static struct kvp_arena *emptiest_arena(struct kvp_class *class)
 {
 	struct kvp_arena *best = NULL;
 
-	kvp_list_for_each_item(arena, &class->arenas[KVP_ARENAS_PARTIAL], struct kvp_arena,
-			       link) if (arena->nr_frames <= class->nr_free &&
-					 (!best || arena->nr_free > best->nr_free) &&
-					 !is_in_use(arena)) best = arena;
+	kvp_for_each_arena(at, class) {
+		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
+
+		if (arena->nr_frames <= class->nr_free &&
+		    (!best || arena->nr_free > best->nr_free) && !is_in_use(arena))
+			best = arena;
+	}
 	return best;
 }
 
@@ -90,7 +93,8 @@ bool kvp_host_shrink(struct kvp_pager *pager)
 		return true;
 	kvp_list_for_each_item(class, &pool->classes, struct kvp_class, link)
 	{
-		struct kvp_arena *arena = emptiest_arena(class);
+		struct kvp_arena *arena =
+			class->nr_free >= KVP_ARENA_MIN_FRAMES ? emptiest_arena(class) : NULL;
 
 		if (arena) {
 			empty_arena(pool, arena);
@@ -127,6 +131,7 @@ int kvp_host_resize_arenas(struct kvp_pager *pager)
 static int grow(struct kvp_pager *pager, struct kvp_class *class)
 {
 	struct kvp_pool *pool = &pager->host->pool;
+	int err;
 
 	while (!kvp_ram_fits(pager, kvp_arena_cost(pool, class))) {
 		if (kvp_host_shrink(pager))
@@ -135,10 +140,9 @@ static int grow(struct kvp_pager *pager, struct kvp_class *class)
 			return 0;
 		break;
 	}
-	if (kvp_arena_add(pool, class))
-		return kvp_host_tier_fail(pager);
+	err = kvp_arena_add(pool, class);
 	kvp_budget_note_peak(pager);
-	return 0;
+	return err ? kvp_host_tier_fail(pager, err) : 0;
 }
 
 int kvp_host_take(struct kvp_pager *pager, const struct kvp_class *device_class,
@@ -149,10 +153,8 @@ int kvp_host_take(struct kvp_pager *pager, const struct kvp_class *device_class,
 		kvp_pool_class(pool, device_class->frame_bytes, device_class->fine);
 	int err;
 
-	if (!class) {
-		kvp_system_refused(sizeof(*class));
-		return kvp_host_tier_fail(pager);
-	}
+	if (!class)
+		return kvp_host_tier_fail(pager, kvp_system_refused(sizeof(*class)));
 	err = class->nr_free ? 0 : grow(pager, class);
 	nr_frames = kvp_min(nr_frames, class->nr_free);
 	for (uint32_t i = 0; i < nr_frames; i++) {

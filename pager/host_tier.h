@@ -29,6 +29,7 @@ struct kvp_host_tier {
 	uint64_t window_bytes; /* for pages that pass through, half in each direction */
 	uint64_t slack_bytes; /* an arena for each class */
 	uint64_t scratch_bytes; /* in use */
+	uint64_t awaited_bytes; /* of metadata, for which pages are leaving */
 	bool resizing;
 
 	struct kvp_pool pool;
@@ -36,15 +37,15 @@ struct kvp_host_tier {
 	uint64_t stored_bytes; /* frames that have a page */
 	uint64_t leaving_bytes; /* frames being demoted */
 	uint64_t passing_bytes[KVP_NR_DIRECTIONS];
-	char failure[KVP_MESSAGE_BYTES];
+	struct kvp_first_error failure; /* the latest */
 };
 
 /* Called without the lock. Closing waits for the movers, and then every frame must be free. */
 int kvp_host_tier_open(struct kvp_pager *pager, uint64_t ram_bytes, bool stores_pages);
 void kvp_host_tier_close(struct kvp_pager *pager);
 
-/* Keeps this thread's error message, and returns KVP_HOST_FAILED. */
-int kvp_host_tier_fail(struct kvp_pager *pager);
+/* Keeps @err with this thread's message, and returns KVP_HOST_FAILED. */
+int kvp_host_tier_fail(struct kvp_pager *pager, int err);
 
 /*
  * Takes frames for a transfer of up to @nr_frames pages of the device's @class.

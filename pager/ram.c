@@ -89,9 +89,18 @@ uint64_t kvp_host_capacity(const struct kvp_pager *pager, uint64_t metadata_byte
 	return bytes > 0 ? bytes : 0;
 }
 
+uint64_t kvp_host_room(const struct kvp_pager *pager)
+{
+	const struct kvp_host_tier *host = pager->host;
+
+	return host ? kvp_excess(kvp_host_capacity(pager, host->awaited_bytes),
+				 host->stored_bytes) :
+		      0;
+}
+
 static uint64_t mark(const struct kvp_pager *pager, uint64_t nr_margins)
 {
-	uint64_t capacity = kvp_host_capacity(pager, 0);
+	uint64_t capacity = kvp_host_capacity(pager, pager->host->awaited_bytes);
 
 	return capacity - nr_margins * kvp_min(capacity / MARGIN_SHARE, MAX_MARGIN_BYTES);
 }
@@ -115,32 +124,44 @@ static int ram_exhausted(const struct kvp_pager *pager, uint64_t short_bytes, co
 		purpose);
 }
 
-int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes)
+/* Sends pages to disk for the sake of metadata. Returns 1 if it slept or some have gone. */
+static int make_way(struct kvp_pager *pager, uint64_t room, uint64_t metadata_bytes)
 {
 	struct kvp_host_tier *host = pager->host;
+	int err = pager->swap ? kvp_swap_space_grow(pager, 0, pager->committed_bytes) : 0;
+
+	if (err)
+		return err;
+	kvp_writeback_retry(pager);
+	kvp_demote_down_to(pager, room);
+	if (host->stored_bytes <= room)
+		return 1;
+	if (!pager->swap || !pager->nr_writes)
+		return ram_exhausted(pager, host->stored_bytes - room,
+				     "the tables beside the pages that have left the device");
+	host->awaited_bytes += metadata_bytes;
+	kvp_pager_sleep(pager);
+	host->awaited_bytes -= metadata_bytes;
+	return pager->write_error ? kvp_writeback_error(pager) : 1;
+}
+
+int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes)
+{
 	int64_t room = room_for_pages(pager, metadata_bytes);
-	int err = 0;
 
 	if (room < 0)
 		return ram_exhausted(pager, -room, "the tables and the buffers for the device");
-	if (host->stored_bytes > (uint64_t)room && pager->swap)
-		err = kvp_swap_space_grow(pager, 0, pager->committed_bytes);
-	if (err)
-		return err;
-	if (host->stored_bytes > (uint64_t)room) {
-		kvp_writeback_retry(pager);
-		kvp_demote_down_to(pager, room);
-	}
-	if (host->stored_bytes <= (uint64_t)room && kvp_ram_free_up(pager, metadata_bytes))
+	if (pager->host->stored_bytes > (uint64_t)room)
+		return make_way(pager, room, metadata_bytes);
+	if (kvp_ram_free_up(pager, metadata_bytes))
 		return 0;
 	if (!kvp_transfers_pending(pager))
-		return ram_exhausted(pager, kvp_max(kvp_excess(host->stored_bytes, room), 1),
-				     "the tables beside the pages that have left the device");
+		return ram_exhausted(pager,
+				     pager->host->pool.bytes + beside_frames(pager) +
+					     metadata_bytes - pager->host->budget_bytes,
+				     "the tables beside its arenas");
 	kvp_pager_sleep(pager);
-	return pager->write_error && !kvp_transfers_pending(pager) &&
-			       (int64_t)host->stored_bytes > room_for_pages(pager, metadata_bytes) ?
-		       kvp_writeback_error(pager) :
-		       1;
+	return 1;
 }
 
 /* Pages leave first, so that only those that stay are copied into smaller arenas. */

@@ -21,6 +21,8 @@ bool kvp_ram_free_up(struct kvp_pager *pager, uint64_t len_bytes);
 
 /* What the host tier may store once @metadata_bytes more are in use. 0 without a device. */
 uint64_t kvp_host_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes);
+/* What it can take in now. 0 without a device. */
+uint64_t kvp_host_room(const struct kvp_pager *pager);
 /* Pages come up from disk to stay below the first. Idle ones go down above the second. */
 uint64_t kvp_host_promotion_mark(const struct kvp_pager *pager);
 uint64_t kvp_host_demotion_mark(const struct kvp_pager *pager);

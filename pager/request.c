@@ -74,10 +74,10 @@ void kvp_request_enter(struct kvp_pager *pager, const struct kvp_cluster *cluste
 		count(&pager->stats, cluster, err, damaged);
 }
 
-int kvp_request_device_failed(struct kvp_pager *pager)
+int kvp_request_device_failed(struct kvp_pager *pager, int err)
 {
 	pthread_mutex_lock(&pager->lock);
-	kvp_host_tier_fail(pager);
+	kvp_host_tier_fail(pager, err);
 	pthread_mutex_unlock(&pager->lock);
 	log_failure(pager, "copy between the device and RAM", kvp_error_message());
 	return KVP_HOST_FAILED;

@@ -23,7 +23,7 @@ void kvp_request_end(struct kvp_pager *pager, bool write, int err);
 void kvp_request_enter(struct kvp_pager *pager, const struct kvp_cluster *cluster, int err,
 		       uint64_t damaged);
 
-/* Called without the lock. Logs and keeps this thread's message, and returns KVP_HOST_FAILED. */
-int kvp_request_device_failed(struct kvp_pager *pager);
+/* Called without the lock. Logs and keeps @err, and returns KVP_HOST_FAILED. */
+int kvp_request_device_failed(struct kvp_pager *pager, int err);
 
 #endif

@@ -168,8 +168,7 @@ bool kvp_swap_space_has_holes(const struct kvp_pager *pager)
 {
 	uint32_t frame_bytes = pager->plan.smallest_frame_bytes;
 
-	if (pager->host && pager->write_error != KVP_HOST_FAILED &&
-	    pager->host->stored_bytes + frame_bytes <= kvp_host_capacity(pager, 0))
+	if (pager->write_error != KVP_HOST_FAILED && frame_bytes <= kvp_host_room(pager))
 		return true;
 	return !pager->write_error &&
 	       kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >= frame_bytes;

@@ -44,7 +44,8 @@ int kvp_writeback_error(const struct kvp_pager *pager)
 	const char *place = pager->host ? "the device" : "RAM";
 
 	if (pager->host && pager->write_error == KVP_HOST_FAILED)
-		return kvp_fail(-EIO, "pages cannot leave the device: %s", pager->host->failure);
+		return kvp_fail(pager->host->failure.err, "pages cannot leave the device: %s",
+				pager->host->failure.message);
 	if (!pager->swap)
 		return kvp_fail(-ENOMEM, "pages cannot leave the device: RAM is full; raise its "
 					 "budget or add a disk tier");
@@ -153,7 +154,7 @@ static void hop_done(struct kvp_haul *haul, int err)
 
 	transfer->hop_failed = err;
 	if (err)
-		complete(transfer, kvp_request_device_failed(transfer->pager));
+		complete(transfer, kvp_request_device_failed(transfer->pager, err));
 	else if (transfer->with_disk && transfer->cluster.write)
 		kvp_swap_submit(transfer->pager->swap, &transfer->cluster);
 	else
@@ -285,8 +286,7 @@ static int prepare_read(struct transfer *transfer)
 static int prepare_offload(struct transfer *transfer)
 {
 	struct kvp_pager *pager = transfer->pager;
-	int err =
-		take_host_frames(transfer, kvp_host_capacity(pager, 0) - pager->host->stored_bytes);
+	int err = take_host_frames(transfer, kvp_host_room(pager));
 
 	for (uint32_t i = 0; !err && i < transfer->cluster.nr_pages; i++)
 		kvp_host_attach(pager, transfer->frames[i]->page, transfer->hop->frames[i]);
@@ -367,7 +367,7 @@ static int start_write(struct kvp_pager *pager, const struct kvp_frame *first)
 {
 	const struct kvp_host_tier *host = pager->host;
 
-	if (host && host->stored_bytes + kvp_frame_bytes(first) <= kvp_host_capacity(pager, 0))
+	if (kvp_frame_bytes(first) <= kvp_host_room(pager))
 		return start(pager, &pager->laundry, false, prepare_offload);
 	/* Colder pages are making way. */
 	if (host && host->leaving_bytes)
