@@ -10,6 +10,12 @@
 #include "tools/options.h"
 #include "tools/text.h"
 
+#define CPU_WORKING_SET_BYTES (512 * MIB)
+/* Twenty times an H100's L2 cache. */
+#define GPU_WORKING_SET_BYTES GIB
+#define EMULATED_WORKING_SET_BYTES MIB
+#define EMULATED_WARNING "the device is emulated, so these figures mean nothing"
+
 struct kvp_config kvp_bench_ample_config(const struct kvp_bench *bench, uint32_t nr_threads)
 {
 	struct kvp_config config =
@@ -19,8 +25,21 @@ struct kvp_config kvp_bench_ample_config(const struct kvp_bench *bench, uint32_t
 	return config;
 }
 
+static double call_us(const struct kvp_bench_row *row)
+{
+	return (double)row->call_bytes / row->ours_gb_s / 1e3;
+}
+
+static double tflop_s(const struct kvp_bench_row *row)
+{
+	return row->flops_per_byte * row->ours_gb_s / 1e3;
+}
+
 static void print_table(const struct kvp_bench *bench)
 {
+	if (bench->gpu)
+		printf("device: %s%s\n", kvp_gpu_name(bench->gpu),
+		       kvp_gpu_is_emulated(bench->gpu) ? "; " EMULATED_WARNING : "");
 	printf("%-28s %6s  %-22s %6s %6s %6s\n", "work", "GB/s", "baseline", "GB/s", "ratio",
 	       "target");
 	for (const struct kvp_bench_row *row = bench->rows; row < bench->rows + bench->nr_rows;
@@ -29,23 +48,39 @@ static void print_table(const struct kvp_bench *bench)
 		       row->baseline_gb_s, row->ratio);
 		if (row->target)
 			printf(" %6.2f%s", row->target, row->ratio < row->target ? "  short" : "");
+		if (row->call_bytes)
+			printf("%*s  %.1f us a call", row->target ? 0 : 7, "", call_us(row));
+		if (row->flops_per_byte != 0)
+			printf(", %.1f TFLOP/s", tflop_s(row));
 		putchar('\n');
 	}
 }
 
+/* Null for 0. */
+static json_t *optional(double value)
+{
+	return value != 0 ? json_real(value) : json_null();
+}
+
 static bool print_json(const struct kvp_bench *bench)
 {
-	json_t *rows = json_array(), *report = json_pack("{s:o}", "rows", rows);
+	json_t *rows = json_array();
+	json_t *report =
+		json_pack("{s:o, s:b, s:o}", "device",
+			  kvp_text_json(bench->gpu ? kvp_gpu_name(bench->gpu) : NULL), "emulated",
+			  bench->gpu && kvp_gpu_is_emulated(bench->gpu), "rows", rows);
 	int failed = !report;
 
 	for (uint32_t i = 0; !failed && i < bench->nr_rows; i++) {
 		const struct kvp_bench_row *row = &bench->rows[i];
 
 		failed = json_array_append_new(
-			rows, json_pack("{s:s, s:s, s:f, s:o?, s:f, s:f}", "name", row->name,
-					"baseline", row->baseline, "ratio", row->ratio, "target",
-					row->target ? json_real(row->target) : NULL, "gb_per_s",
-					row->ours_gb_s, "baseline_gb_per_s", row->baseline_gb_s));
+			rows,
+			json_pack("{s:s, s:s, s:f, s:o, s:f, s:f, s:o, s:o}", "name", row->name,
+				  "baseline", row->baseline, "ratio", row->ratio, "target",
+				  optional(row->target), "gb_per_s", row->ours_gb_s,
+				  "baseline_gb_per_s", row->baseline_gb_s, "us_per_call",
+				  optional(call_us(row)), "tflop_per_s", optional(tflop_s(row))));
 	}
 	if (!failed)
 		failed = json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(4));
@@ -53,14 +88,67 @@ static bool print_json(const struct kvp_bench *bench)
 	return !failed && putchar('\n') != EOF;
 }
 
+static int run_on_cpu(struct kvp_bench *bench)
+{
+	int err;
+
+	if (!bench->config.working_set_bytes)
+		bench->config.working_set_bytes = CPU_WORKING_SET_BYTES;
+	err = kvp_bench_decode(bench);
+	if (!err)
+		err = kvp_bench_quantized(bench);
+	if (!err)
+		err = kvp_bench_scoring(bench);
+	return err ? err : kvp_bench_streaming(bench);
+}
+
+static int run_on_device(struct kvp_bench *bench)
+{
+	int err = kvp_gpu_open(bench->config.device, &bench->gpu);
+	bool emulated = !err && kvp_gpu_is_emulated(bench->gpu);
+
+	if (emulated)
+		kvp_complain("bench", EMULATED_WARNING);
+	if (!bench->config.working_set_bytes)
+		bench->config.working_set_bytes =
+			emulated ? EMULATED_WORKING_SET_BYTES : GPU_WORKING_SET_BYTES;
+	if (!err)
+		err = kvp_bench_device_attention(bench);
+	return err ? err : kvp_bench_device_transfers(bench);
+}
+
+static int conclude(const struct kvp_bench *bench, int err, bool json)
+{
+	if (err == -EINVAL)
+		return kvp_usage_error("bench", "%s", kvp_last_error());
+	if (err) {
+		kvp_complain("bench", kvp_last_error());
+		return KVP_EXIT_FAILURE;
+	}
+	if (!bench->nr_rows && bench->gpu)
+		return kvp_usage_error("bench", "no row matches --only; names begin with decode, "
+						"quantized, host, prefill, steps or transfer");
+	if (!bench->nr_rows)
+		return kvp_usage_error("bench",
+				       "no row matches --only; names look like \"decode f16 "
+				       "4k, 1 thread\" or \"steps exact\"; \"quantized int4 4k / "
+				       "ggml\" needs --ggml, and \"exact streaming\" needs --disk");
+	if (json)
+		return print_json(bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
+	print_table(bench);
+	return KVP_EXIT_OK;
+}
+
 int kvp_bench_main(int argc, char **argv)
 {
-	struct kvp_bench bench = { .config = { .working_set_bytes = 512 * MIB, .nr_rounds = 25 } };
+	struct kvp_bench bench = { .config.nr_rounds = 25 };
 	struct kvp_bench_config *config = &bench.config;
 	bool json = false;
 	const struct kvp_option options[] = {
 		{ "only", "TEXT", "run the rows whose name contains this",
 		  .string = &config->only },
+		{ "device", "NAME", "measure a GPU instead of the CPU: cuda or cuda:N",
+		  .string = &config->device },
 		{ "disk", "DIR", "also measure streaming from this folder's disk",
 		  .string = &config->disk_dir },
 		{ "ggml", "DIR", "also race the libggml-cpu.so in this folder",
@@ -69,36 +157,23 @@ int kvp_bench_main(int argc, char **argv)
 		  .string = &config->kernel },
 		{ "rounds", "N", "bursts of each contender", .count = &config->nr_rounds, .min = 1,
 		  .max = 10000 },
-		{ "working-set", "SIZE", "KV to rotate through; keep it far above the CPU's caches",
+		{ "working-set", "SIZE",
+		  "KV to rotate through, far above any cache (default 512M; 1G on a GPU)",
 		  .size = &config->working_set_bytes, .min = MIB, .max = 1024 * GIB },
 		{ "json", NULL, "print one JSON object", .flag = &json },
 	};
 	const struct kvp_command command = { "bench", "Measure speed side by side with a baseline.",
 					     options, ARRAY_SIZE(options), NULL };
-	int status, err;
+	int status;
 
 	if (!kvp_options_parse(&command, argc, argv, &status))
 		return status;
-	err = kvp_bench_decode(&bench);
-	if (!err)
-		err = kvp_bench_quantized(&bench);
-	if (!err)
-		err = kvp_bench_scoring(&bench);
-	if (!err)
-		err = kvp_bench_streaming(&bench);
-	if (err == -EINVAL)
-		return kvp_usage_error("bench", "%s", kvp_last_error());
-	if (err) {
-		kvp_complain("bench", kvp_last_error());
-		return KVP_EXIT_FAILURE;
-	}
-	if (!bench.nr_rows)
-		return kvp_usage_error("bench",
-				       "no row matches --only; names look like \"decode f16 "
-				       "4k, 1 thread\" or \"steps exact\"; \"quantized int4 4k / "
-				       "ggml\" needs --ggml, and \"exact streaming\" needs --disk");
-	if (json)
-		return print_json(&bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
-	print_table(&bench);
-	return KVP_EXIT_OK;
+	if (config->device && (config->kernel || config->disk_dir || config->ggml_dir))
+		return kvp_usage_error(
+			"bench",
+			"--kernel, --disk and --ggml are for the CPU's rows, not for --device");
+	status =
+		conclude(&bench, config->device ? run_on_device(&bench) : run_on_cpu(&bench), json);
+	kvp_gpu_close(bench.gpu);
+	return status;
 }

@@ -6,11 +6,13 @@
 #include <stdint.h>
 
 #include "pager/kvpager.h"
+#include "tools/gpu.h"
 
 #define KVP_BURST_BYTES (UINT64_C(128) << 20)
 
 struct kvp_bench_config {
 	const char *kernel;
+	const char *device; /* NULL: the CPU's rows */
 	const char *disk_dir; /* NULL: no rows about the disk */
 	const char *ggml_dir; /* NULL: no rows against ggml */
 	const char *only; /* a part of the names of the rows to run; NULL: all */
@@ -23,6 +25,8 @@ struct kvp_bench_row {
 	const char *baseline;
 	double target; /* 0: none */
 	bool by_totals; /* for costs that come seldom, which a median would hide */
+	uint64_t call_bytes; /* optional: to give the time of one call */
+	double flops_per_byte; /* optional: to give TFLOP/s */
 	double ratio; /* above 1 is in our favour */
 	double ours_gb_s;
 	double baseline_gb_s;
@@ -32,6 +36,7 @@ struct kvp_bench_row {
 
 struct kvp_bench {
 	struct kvp_bench_config config;
+	struct kvp_gpu *gpu; /* with a device */
 	struct kvp_bench_row rows[KVP_BENCH_MAX_ROWS];
 	uint32_t nr_rows;
 };
@@ -63,5 +68,7 @@ int kvp_bench_decode(struct kvp_bench *bench);
 int kvp_bench_quantized(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
+int kvp_bench_device_attention(struct kvp_bench *bench);
+int kvp_bench_device_transfers(struct kvp_bench *bench);
 
 #endif

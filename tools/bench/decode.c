@@ -57,7 +57,8 @@ static int run_shape(struct kvp_bench *bench, struct kvp_memory_reader *memory,
 {
 	uint64_t total_bytes = bench->config.working_set_bytes;
 	struct kvp_config config = kvp_bench_ample_config(bench, MAX_THREADS);
-	struct kvp_decoder_spec spec = { dtype, NULL, 1, nr_tokens, total_bytes, kvp_now_ns };
+	struct kvp_decoder_spec spec = { dtype,	    NULL,	 1,
+					 nr_tokens, total_bytes, .clock_ns = kvp_now_ns };
 	struct kvp_decoder decoder = { 0 };
 	int err = 0;
 

@@ -11,9 +11,10 @@
 
 #define CHUNK_TOKENS 512
 #define CHUNK_ELEMENTS ((size_t)CHUNK_TOKENS * KVP_DECODER_KV_HEADS * KVP_DECODER_DIM)
-#define QUERY_ELEMENTS ((size_t)KVP_DECODER_Q_HEADS * KVP_DECODER_DIM)
 /* Of a chunk's queries. Enough to give every token a score; all would take minutes. */
 #define MAX_QUERIES 4
+#define NOISE_BYTES (2 * CHUNK_ELEMENTS * sizeof(uint16_t))
+#define OUTPUT_BYTES (KVP_DECODER_MAX_BATCH * KVP_DECODER_QUERY_BYTES)
 
 void kvp_decoder_noise(void *to, enum kvp_dtype dtype, size_t count, uint64_t *state)
 {
@@ -28,68 +29,113 @@ void kvp_decoder_noise(void *to, enum kvp_dtype dtype, size_t count, uint64_t *s
 	}
 }
 
+/* On a device, rows are aligned as an engine's are. */
 static struct kvp_tensor some_noise(struct kvp_decoder *decoder)
 {
 	size_t offset = kvp_random_below(&decoder->state, CHUNK_ELEMENTS);
 
-	return (struct kvp_tensor){ .data = decoder->noise + offset };
+	if (!decoder->spec.gpu)
+		return (struct kvp_tensor){ .data = decoder->noise + offset };
+	offset -= offset % KVP_DECODER_DIM;
+	return (struct kvp_tensor){ .data = (uint16_t *)decoder->device_noise + offset,
+				    .memory = KVP_MEMORY_DEVICE };
 }
 
 static struct kvp_attend_item item_for(struct kvp_decoder *decoder, struct kvp_seq *seq,
-				       uint32_t nr_queries)
+				       size_t index, uint32_t nr_queries)
 {
+	char *output = decoder->spec.gpu ? decoder->device_output : decoder->output;
 	struct kvp_attend_item item =
 		KVP_INIT(kvp_attend_item, .nr_queries = nr_queries, .seq = seq,
-			 .queries = some_noise(decoder), .output.data = decoder->output);
+			 .queries = some_noise(decoder),
+			 .output.data = output + index * KVP_DECODER_QUERY_BYTES);
 
+	item.output.memory = item.queries.memory;
 	return item;
 }
 
-static int attend(struct kvp_decoder *decoder, struct kvp_seq *seq, uint32_t layer,
-		  uint32_t nr_queries)
+static int attend(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count,
+		  uint32_t layer, uint32_t nr_queries)
 {
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
-	struct kvp_attend_item item = item_for(decoder, seq, nr_queries);
+	struct kvp_attend_item items[KVP_DECODER_MAX_BATCH];
 
-	return kvp_attend(&call, &item, 1);
+	for (uint32_t i = 0; i < count; i++)
+		items[i] = item_for(decoder, batch[i], i, nr_queries);
+	return kvp_attend(&call, items, count);
 }
 
-int kvp_decoder_step(struct kvp_decoder *decoder, struct kvp_seq *seq, uint32_t nr_tokens)
+static int append(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count,
+		  uint32_t layer, uint32_t nr_tokens)
+{
+	struct kvp_append_item items[KVP_DECODER_MAX_BATCH];
+
+	for (uint32_t i = 0; i < count; i++) {
+		items[i] = (struct kvp_append_item)KVP_INIT(kvp_append_item, .nr_tokens = nr_tokens,
+							    .seq = batch[i],
+							    .keys = some_noise(decoder));
+		items[i].values = some_noise(decoder);
+	}
+	return kvp_append(layer, items, count);
+}
+
+int kvp_decoder_step(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count,
+		     uint32_t nr_tokens)
 {
 	uint32_t nr_queries = 1;
-	int err = kvp_step_begin(seq, nr_tokens, NULL);
+	int err = 0;
 
+	for (uint32_t i = 0; !err && i < count; i++)
+		err = kvp_step_begin(batch[i], nr_tokens, NULL);
 	if (!err && nr_tokens > 1)
-		err = kvp_step_observed_queries(seq, &nr_queries);
+		err = kvp_step_observed_queries(batch[0], &nr_queries);
 	for (uint32_t layer = 0; !err && layer < decoder->spec.nr_layers; layer++) {
-		struct kvp_tensor keys = some_noise(decoder), values = some_noise(decoder);
-
-		err = kvp_seq_append(seq, layer, nr_tokens, &keys, &values);
+		err = append(decoder, batch, count, layer, nr_tokens);
 		if (!err && nr_queries)
-			err = attend(decoder, seq, layer, kvp_min(nr_queries, MAX_QUERIES));
+			err = attend(decoder, batch, count, layer,
+				     kvp_min(nr_queries, MAX_QUERIES));
 	}
-	return err ? err : kvp_step_commit(seq);
+	for (uint32_t i = 0; !err && i < count; i++)
+		err = kvp_step_commit(batch[i]);
+	return err;
 }
 
-int kvp_decoder_look(struct kvp_decoder *decoder, struct kvp_seq *seq)
+int kvp_decoder_look(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count)
 {
 	int err = 0;
 
 	for (uint32_t layer = 0; !err && layer < decoder->spec.nr_layers; layer++)
-		err = attend(decoder, seq, layer, 1);
+		err = attend(decoder, batch, count, layer, 1);
 	return err;
 }
 
-static int add_seq(struct kvp_decoder *decoder, struct kvp_model *model, struct kvp_seq **seq)
+int kvp_decoder_renew(struct kvp_decoder *decoder, uint32_t index)
 {
-	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = decoder->spec.policy);
-	int err = kvp_seq_create(model, &options, seq);
+	const struct kvp_decoder_spec *spec = &decoder->spec;
+	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = spec->policy);
+	struct kvp_seq **seq = &decoder->seqs[index];
+	int err;
+
+	kvp_seq_free(*seq);
+	*seq = NULL;
+	err = kvp_seq_create(decoder->model, &options, seq);
+	if (!err && spec->gpu)
+		err = kvp_seq_set_stream(*seq, kvp_gpu_stream(spec->gpu));
+	if (!err)
+		err = kvp_seq_expect_prompt(*seq, spec->nr_tokens);
+	for (uint32_t done = 0; !err && done < spec->nr_tokens; done += CHUNK_TOKENS)
+		err = kvp_decoder_step(decoder, seq, 1,
+				       kvp_min(CHUNK_TOKENS, spec->nr_tokens - done));
+	return err;
+}
+
+static int make_device_tensors(struct kvp_decoder *decoder, struct kvp_gpu *gpu)
+{
+	int err = kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, OUTPUT_BYTES, &decoder->device_output);
 
 	if (!err)
-		err = kvp_seq_expect_prompt(*seq, decoder->spec.nr_tokens);
-	for (uint32_t done = 0; !err && done < decoder->spec.nr_tokens; done += CHUNK_TOKENS)
-		err = kvp_decoder_step(decoder, *seq, CHUNK_TOKENS);
-	return err;
+		err = kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, NOISE_BYTES, &decoder->device_noise);
+	return err ? err : kvp_gpu_send(gpu, decoder->device_noise, decoder->noise, NOISE_BYTES);
 }
 
 static int fill_all(struct kvp_decoder *decoder)
@@ -101,13 +147,14 @@ static int fill_all(struct kvp_decoder *decoder)
 	struct kvp_model_desc desc =
 		KVP_INIT(kvp_model_desc, .dtype = spec->dtype, .nr_layers = spec->nr_layers,
 			 .layers = &layer, .nr_layer_descs = 1);
-	struct kvp_model *model;
-	int err = kvp_model_create(decoder->pager, &desc, &model);
+	int err = kvp_model_create(decoder->pager, &desc, &decoder->model);
 
 	kvp_decoder_noise(decoder->noise, spec->dtype, 2 * CHUNK_ELEMENTS, &decoder->state);
+	if (!err && spec->gpu)
+		err = make_device_tensors(decoder, spec->gpu);
 	for (uint32_t i = 0; !err && i < decoder->nr_seqs; i++)
-		err = add_seq(decoder, model, &decoder->seqs[i]);
-	return err;
+		err = kvp_decoder_renew(decoder, i);
+	return err ? err : kvp_gpu_wait(spec->gpu);
 }
 
 int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *config,
@@ -117,9 +164,9 @@ int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *confi
 
 	*decoder = (struct kvp_decoder){
 		.spec = *spec,
-		.noise = calloc(2 * CHUNK_ELEMENTS, sizeof(uint16_t)),
+		.noise = malloc(NOISE_BYTES),
 		.mass = calloc(spec->nr_tokens, KVP_DECODER_KV_HEADS * sizeof(float)),
-		.output = calloc(MAX_QUERIES * QUERY_ELEMENTS, sizeof(uint16_t)),
+		.output = malloc(OUTPUT_BYTES),
 	};
 	decoder->nr_seqs = kvp_div_up(spec->total_bytes, kvp_decoder_seq_bytes(decoder));
 	decoder->seqs = calloc(decoder->nr_seqs, sizeof(*decoder->seqs));
@@ -132,6 +179,8 @@ int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *confi
 void kvp_decoder_close(struct kvp_decoder *decoder)
 {
 	kvp_pager_close(decoder->pager);
+	kvp_gpu_free(decoder->spec.gpu, KVP_GPU_DEVICE, decoder->device_noise);
+	kvp_gpu_free(decoder->spec.gpu, KVP_GPU_DEVICE, decoder->device_output);
 	free(decoder->seqs);
 	free(decoder->noise);
 	free(decoder->mass);
@@ -142,7 +191,7 @@ int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_d
 		    uint64_t least_bytes, uint64_t *bytes, uint64_t *elapsed_ns)
 {
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .nr_threads = nr_threads);
-	struct kvp_attend_item item = item_for(decoder, NULL, 1);
+	struct kvp_attend_item item = item_for(decoder, NULL, 0, 1);
 	const uint64_t seq_bytes = decoder->spec.nr_tokens * KVP_DECODER_TOKEN_BYTES;
 	uint64_t start_ns = decoder->spec.clock_ns();
 	int err = 0;

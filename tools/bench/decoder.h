@@ -5,10 +5,13 @@
 #include <stddef.h>
 
 #include "pager/kvpager.h"
+#include "tools/gpu.h"
 
 #define KVP_DECODER_Q_HEADS 32
 #define KVP_DECODER_KV_HEADS 8
 #define KVP_DECODER_DIM 128
+#define KVP_DECODER_MAX_BATCH 32
+#define KVP_DECODER_QUERY_BYTES (KVP_DECODER_Q_HEADS * KVP_DECODER_DIM * sizeof(uint16_t))
 #define KVP_DECODER_TOKEN_BYTES (2 * KVP_DECODER_KV_HEADS * KVP_DECODER_DIM * sizeof(uint16_t))
 
 struct kvp_decoder_spec {
@@ -18,11 +21,13 @@ struct kvp_decoder_spec {
 	uint32_t nr_tokens;
 	uint64_t total_bytes; /* before any compression; it sets the number of sequences */
 	uint64_t (*clock_ns)(void); /* for kvp_decoder_run() */
+	struct kvp_gpu *gpu; /* NULL: the tensors are in host memory */
 };
 
 struct kvp_decoder {
 	struct kvp_decoder_spec spec;
 	struct kvp_pager *pager;
+	struct kvp_model *model;
 	struct kvp_seq **seqs;
 	uint32_t nr_seqs;
 	uint32_t next_seq;
@@ -30,6 +35,8 @@ struct kvp_decoder {
 	uint64_t state;
 	float *mass; /* room for either kind */
 	uint16_t *output;
+	void *device_noise;
+	void *device_output;
 };
 
 /* Of one sequence's prompt, dense. */
@@ -46,11 +53,18 @@ int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *confi
 		     const struct kvp_decoder_spec *spec);
 void kvp_decoder_close(struct kvp_decoder *decoder);
 
-/* A whole step. A longer one than a token attends only with a few queries that the policy wants. */
-int kvp_decoder_step(struct kvp_decoder *decoder, struct kvp_seq *seq, uint32_t nr_tokens);
+/* Frees sequence @index and fills another in its place. */
+int kvp_decoder_renew(struct kvp_decoder *decoder, uint32_t index);
 
-/* One query's attention in every layer, outside a step. */
-int kvp_decoder_look(struct kvp_decoder *decoder, struct kvp_seq *seq);
+/*
+ * A whole step of a batch. A longer one than a token must be alone, and attends only with
+ * a few queries that the policy wants.
+ */
+int kvp_decoder_step(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count,
+		     uint32_t nr_tokens);
+
+/* One query's attention for each of a batch in every layer, outside a step. */
+int kvp_decoder_look(struct kvp_decoder *decoder, struct kvp_seq **batch, uint32_t count);
 
 enum kvp_decoder_mass {
 	KVP_MASS_NONE,

@@ -32,8 +32,8 @@ static int repeat(struct kvp_decoder *decoder, bool in_step, uint64_t *bytes, ui
 	int err = 0;
 
 	for (int i = 0; !err && i < BURST_STEPS; i++)
-		err = in_step ? kvp_decoder_step(decoder, decoder->seqs[0], 1) :
-				kvp_decoder_look(decoder, decoder->seqs[0]);
+		err = in_step ? kvp_decoder_step(decoder, decoder->seqs, 1, 1) :
+				kvp_decoder_look(decoder, decoder->seqs, 1);
 	*elapsed_ns = kvp_bench_cpu_ns() - start_ns;
 	*bytes = BURST_STEPS * kvp_decoder_seq_bytes(decoder);
 	return err;

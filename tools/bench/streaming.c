@@ -121,8 +121,9 @@ int kvp_bench_streaming(struct kvp_bench *bench)
 	struct kvp_bench_row row = { "exact streaming f16 32k", .baseline = "raw sequential read" };
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = RAM_BYTES,
 					    .disk_dir = given->disk_dir, .kernel = given->kernel);
-	struct kvp_decoder_spec spec = { KVP_F16,   NULL, 1, NR_TOKENS, given->working_set_bytes,
-					 kvp_now_ns };
+	struct kvp_decoder_spec spec = {
+		KVP_F16, NULL, 1, NR_TOKENS, given->working_set_bytes, .clock_ns = kvp_now_ns
+	};
 	struct raw_disk disk = { 0 };
 	struct kvp_decoder decoder = { 0 };
 	int err;

@@ -66,6 +66,10 @@ static bool parse(struct kvp_load_config *config, struct names *names, int argc,
 		  .string = &config->disk_dir },
 		{ "disk-size", "SIZE", "most that swap may grow to", .size = &config->disk_bytes,
 		  .min = 1 },
+		{ "device", "NAME", "keep pages on a GPU: cuda or cuda:N (default the CPU)",
+		  .string = &config->device },
+		{ "device-mem", "SIZE", "its budget; implies cuda (default half of what is free)",
+		  .size = &config->device_bytes, .min = 1 },
 		{ "policy", "SPEC", "a policy from the list below, as NAME or NAME:key=value,...",
 		  .string = &config->policy },
 		{ "io-engine", "NAME", "auto, io_uring or threads", .string = &config->io_engine },
@@ -179,6 +183,9 @@ static void resolve_defaults(struct kvp_load_config *config, const struct names 
 	for (int i = 0; names->dtype && kvp_geometry_dtypes[i]; i++)
 		if (!strcmp(names->dtype, kvp_geometry_dtypes[i]))
 			config->geometry.dtype = KVP_F32 + i;
+	if (config->device_bytes && !config->device)
+		config->device = "cuda";
+	config->geometry.on_device = config->device;
 	if (!config->geometry.value_dim)
 		config->geometry.value_dim = config->geometry.key_dim;
 	if (!config->nr_threads)
@@ -198,6 +205,9 @@ static int check(struct kvp_load_config *config)
 
 	if (config->disk_bytes && !config->disk_dir)
 		return kvp_usage_error("load", "--disk-size needs --disk DIR");
+	if (config->device && config->kernel && strcmp(config->kernel, "auto") != 0)
+		return kvp_usage_error("load",
+				       "--kernel is for the CPU, and --device for a GPU; give one");
 	if (geometry->nr_q_heads % geometry->nr_kv_heads)
 		return kvp_usage_error("load",
 				       "--q-heads (%u) must be a multiple of --kv-heads (%u)",

@@ -17,6 +17,8 @@ enum kvp_idle_advice {
 
 struct kvp_load_config {
 	/* The pager; zero and NULL are its own defaults. */
+	const char *device;
+	uint64_t device_bytes;
 	uint64_t ram_bytes;
 	const char *disk_dir;
 	uint64_t disk_bytes;

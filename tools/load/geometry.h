@@ -2,6 +2,7 @@
 #ifndef KVP_TOOLS_LOAD_GEOMETRY_H
 #define KVP_TOOLS_LOAD_GEOMETRY_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -23,6 +24,7 @@ struct kvp_geometry {
 	uint32_t full_every; /* every n-th layer has no window. 0: all have it */
 	uint32_t page_tokens; /* 0: the pager's default */
 	double softcap;
+	bool on_device; /* where products take 16-bit inputs */
 };
 
 /* The first is the default. Ends with a nameless entry. */

@@ -29,6 +29,11 @@ static void print_hint(const struct kvp_load_config *config, int err)
 
 	if (err == -ENOSPC)
 		remedy = "raise --disk-size or --ram, free space on the disk";
+	else if (err == -ENOMEM && config->device && config->disk_dir)
+		remedy = "raise --device-mem or --ram, which also hold the tables of pages on disk";
+	else if (err == -ENOMEM && config->device)
+		remedy = "add --disk DIR, choose a --policy that keeps less, raise --device-mem or "
+			 "--ram";
 	else if (err == -ENOMEM && config->disk_dir)
 		remedy = "raise --ram, which also holds the tables of pages on disk";
 	else if (err == -ENOMEM)

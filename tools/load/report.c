@@ -16,6 +16,10 @@ const char *kvp_report_failure(const struct kvp_load_run *run)
 		return "the pager gave wrong results";
 	if (run->failure.err)
 		return run->failure.message;
+	if (run->final.resident_peak_bytes > run->final.budget_bytes)
+		return "the pager exceeded its RAM budget";
+	if (run->final.device_peak_bytes > run->final.device_budget_bytes)
+		return "the pager exceeded its device budget";
 	if (!kvp_verdicts_made(&run->verdicts))
 		return "nothing was verified";
 	return NULL;
@@ -126,6 +130,19 @@ static void print_disk(const struct kvp_load_run *run, FILE *out)
 		final->background_reclaims, final->direct_reclaims);
 }
 
+static void print_device(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_stats *final = &run->final;
+
+	fprintf(out, "device       %s, peak %s of %s, on %s\n", SIZE(run->loaded.device_bytes),
+		SIZE(final->device_peak_bytes), SIZE(final->device_budget_bytes), run->device_name);
+	fprintf(out, "host tier    %s; %" PRIu64 " pages offloaded, %" PRIu64 " onloaded\n",
+		SIZE(run->loaded.host_tier_bytes), final->pages_offloaded, final->pages_onloaded);
+	fprintf(out,
+		"host syncs   %" PRIu64 ", those of verification included; %s of tables uploaded\n",
+		final->host_syncs, SIZE(final->table_upload_bytes));
+}
+
 static void print_losses(const struct kvp_load_run *run, FILE *out)
 {
 	const struct kvp_stats *final = &run->final;
@@ -150,9 +167,13 @@ static void print_memory(const struct kvp_load_run *run, FILE *out)
 {
 	const struct kvp_stats *loaded = &run->loaded, *final = &run->final;
 
-	fprintf(out, "KV cache     %s, peak %s: %.1f times the RAM it took\n",
+	fprintf(out, "KV cache     %s, peak %s: %.1f times the %s it took\n",
 		SIZE(loaded->logical_bytes), SIZE(final->logical_peak_bytes),
-		ratio(final->logical_peak_bytes, final->resident_peak_bytes));
+		ratio(final->logical_peak_bytes,
+		      final->resident_peak_bytes + final->device_peak_bytes),
+		run->config->device ? "memory" : "RAM");
+	if (run->config->device)
+		print_device(run, out);
 	fprintf(out, "RAM          %s (%s metadata), peak %s of %s\n", SIZE(loaded->resident_bytes),
 		SIZE(loaded->metadata_bytes), SIZE(final->resident_peak_bytes),
 		SIZE(final->budget_bytes));

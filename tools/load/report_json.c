@@ -40,6 +40,7 @@ static void put_setup(struct builder *builder, const struct kvp_load_run *run)
 		      geometry->window, "full_every", geometry->full_every, "softcap",
 		      geometry->softcap));
 	put(builder, "policy", kvp_text_json(config->policy));
+	put(builder, "device", kvp_text_json(*run->device_name ? run->device_name : NULL));
 	put(builder, "disk", kvp_text_json(config->disk_dir));
 	put(builder, "io_engine", kvp_text_json(run->final.io_engine));
 	put(builder, "direct_io", json_boolean(run->final.direct_io));
@@ -159,6 +160,18 @@ static void put_counters(struct builder *builder, const struct kvp_load_run *run
 	PUT_STAT(builder, run->final, compress_ns);
 }
 
+static void put_device(struct builder *builder, const struct kvp_load_run *run)
+{
+	PUT_STAT(builder, run->final, device_budget_bytes);
+	PUT_STAT(builder, run->loaded, device_bytes);
+	PUT_STAT(builder, run->final, device_peak_bytes);
+	PUT_STAT(builder, run->loaded, host_tier_bytes);
+	PUT_STAT(builder, run->final, pages_offloaded);
+	PUT_STAT(builder, run->final, pages_onloaded);
+	PUT_STAT(builder, run->final, host_syncs);
+	PUT_STAT(builder, run->final, table_upload_bytes);
+}
+
 int kvp_report_print_json(const struct kvp_load_run *run, FILE *out)
 {
 	struct builder builder = { .object = json_object() };
@@ -170,6 +183,7 @@ int kvp_report_print_json(const struct kvp_load_run *run, FILE *out)
 	put_speed(&builder, run);
 	put_memory(&builder, run);
 	put_counters(&builder, run);
+	put_device(&builder, run);
 	printed = !builder.failed &&
 		  !json_dumpf(builder.object, out, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6)) &&
 		  fputc('\n', out) != EOF;

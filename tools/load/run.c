@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/error.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/worker.h"
 
@@ -113,10 +114,13 @@ static void describe_phase(struct kvp_load_run *run, uint64_t elapsed_ns, char *
 static void show_progress(struct kvp_load_run *run, uint64_t elapsed_ns, bool news)
 {
 	struct kvp_stats stats = kvp_load_stats(run);
-	char phase[80], line[160];
+	char phase[80], device[32] = "", line[192];
 
 	describe_phase(run, elapsed_ns, phase, sizeof(phase));
-	snprintf(line, sizeof(line), "%-34s RAM %s, disk %s", phase,
+	if (run->config->device)
+		snprintf(device, sizeof(device), "device %s, ",
+			 kvp_size_format(stats.device_bytes).text);
+	snprintf(line, sizeof(line), "%-34s %sRAM %s, disk %s", phase, device,
 		 kvp_size_format(stats.resident_bytes).text,
 		 kvp_size_format(stats.swap_bytes).text);
 	kvp_progress_show(&run->progress, line, news);
@@ -191,26 +195,32 @@ static void run_phases(struct kvp_load_run *run, struct kvp_worker *workers)
 	run_phase(run, workers, KVP_PHASE_AUDIT);
 }
 
+static void note_device(struct kvp_load_run *run, const struct kvp_gpu *gpu)
+{
+	if (gpu)
+		snprintf(run->device_name, sizeof(run->device_name), "%s", kvp_gpu_name(gpu));
+}
+
 static int run_with_workers(struct kvp_load_run *run)
 {
 	uint32_t nr_workers = run->config->nr_workers;
 	struct kvp_worker *workers = calloc(nr_workers, sizeof(*workers));
-	int err;
+	int err = 0;
 
-	if (!workers)
-		return -ENOMEM;
-	err = kvp_scheduler_init(&run->scheduler, run->config);
-	if (err)
-		goto free_workers;
+	if (!workers || kvp_scheduler_init(&run->scheduler, run->config)) {
+		free(workers);
+		return kvp_fail(-ENOMEM, "out of memory");
+	}
 	for (uint32_t i = 0; !err && i < nr_workers; i++)
 		err = kvp_worker_init(&workers[i], run, i);
-	if (!err)
+	if (!err) {
+		note_device(run, workers[0].stepper.tensors.gpu);
 		run_phases(run, workers);
+	}
 	run->final = kvp_load_stats(run);
 	for (uint32_t i = 0; i < nr_workers; i++)
 		kvp_worker_destroy(&workers[i]);
 	kvp_scheduler_destroy(&run->scheduler);
-free_workers:
 	free(workers);
 	return err;
 }
@@ -229,6 +239,8 @@ static int open_pager(struct kvp_load_run *run)
 		.kernel = config->kernel,
 		.log = log_message,
 		.log_context = run,
+		.device = config->device,
+		.device_bytes = config->device_bytes,
 	};
 
 	return kvp_pager_open(&pager_config, &run->pager);
@@ -269,7 +281,7 @@ void kvp_load_run(struct kvp_load_run *run)
 		goto close_pager;
 	err = run_with_workers(run);
 	if (err)
-		record_failure(run, err, "cannot allocate the load's buffers", "out of memory");
+		record_failure(run, err, "cannot allocate the load's buffers", kvp_last_error());
 close_pager:
 	kvp_pager_close(run->pager);
 destroy_progress:

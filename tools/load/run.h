@@ -52,6 +52,7 @@ struct kvp_load_run {
 	_Atomic uint32_t nr_complaints;
 
 	/* Results. */
+	char device_name[256];
 	struct kvp_load_failure failure;
 	struct kvp_load_counts counts;
 	struct kvp_verdicts verdicts;

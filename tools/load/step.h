@@ -3,26 +3,28 @@
 #define KVP_TOOLS_LOAD_STEP_H
 
 #include "tools/load/run.h"
+#include "tools/load/tensors.h"
 
 /* One thread's buffers. */
 struct kvp_stepper {
 	struct kvp_load_run *run;
-	struct kvp_piece piece;
+	struct kvp_tensors tensors;
 	int32_t *token_ids; /* [chunk] */
+	struct kvp_append_item *appends; /* [batch] */
 	struct kvp_attend_item *items; /* [batch] */
-	/* In the shapes that kvp_attend() takes, for a batch or for what a policy observes of a
-	 * chunk. */
-	float *queries, *outputs;
-	float *kept_outputs, *kept_log_sum_exps; /* for a batch */
+	float *query; /* of one token */
 };
 
 #define KVP_NO_LAYER UINT32_MAX
 
-/* Returns -ENOMEM or 0. */
+/* An error is in kvp_last_error(). */
 int kvp_stepper_init(struct kvp_stepper *stepper, struct kvp_load_run *run);
 void kvp_stepper_destroy(struct kvp_stepper *stepper);
 
-/* On an error these fail the run, and take back what they have not committed. */
+/*
+ * On an error these fail the run, and take back what they have not committed. On a device
+ * a step's layers are only queued. The wait comes after its commit, as an engine's does.
+ */
 
 /*
  * Appends *@nr_tokens, at most a chunk, to every layer, and attends as far as the policy

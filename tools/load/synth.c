@@ -48,14 +48,19 @@ static const struct {
 	[KVP_BF16] = { 0x81ff81ff81ff81ff, 0x3e003e003e003e00 },
 };
 
-int kvp_piece_init(struct kvp_piece *piece, const struct kvp_geometry *geometry)
+uint32_t kvp_piece_tokens(const struct kvp_geometry *geometry)
 {
 	size_t nr_tokens = kvp_max(PIECE_BYTES / kvp_geometry_token_bytes(geometry), 1);
-	size_t column_bytes;
 
-	if (nr_tokens > PIECE_ALIGN_TOKENS)
-		nr_tokens -= nr_tokens % PIECE_ALIGN_TOKENS;
-	column_bytes = nr_tokens * geometry->nr_kv_heads * kvp_geometry_element_bytes(geometry);
+	return nr_tokens - (nr_tokens > PIECE_ALIGN_TOKENS ? nr_tokens % PIECE_ALIGN_TOKENS : 0);
+}
+
+int kvp_piece_init(struct kvp_piece *piece, const struct kvp_geometry *geometry)
+{
+	size_t nr_tokens = kvp_piece_tokens(geometry);
+	size_t column_bytes =
+		nr_tokens * geometry->nr_kv_heads * kvp_geometry_element_bytes(geometry);
+
 	*piece = (struct kvp_piece){
 		.keys.data = malloc(column_bytes * geometry->key_dim),
 		.values.data = malloc(column_bytes * geometry->value_dim),
@@ -177,6 +182,9 @@ void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_his
 		queries[i + SINK_CHANNEL] = to_sinks;
 		queries[i + HEAVY_CHANNEL] = to_heavy;
 	}
+	/* Every type holds these exactly, so tensor cores have nothing to round. */
+	for (size_t i = 0; geometry->on_device && i < nr_elements; i++)
+		queries[i] = kvp_bf16_to_float(kvp_float_to_bf16(queries[i]));
 }
 
 float kvp_synth_score_marks(void *context, const struct kvp_arrival *arrival)

@@ -23,7 +23,10 @@ struct kvp_piece {
 	uint32_t max_tokens; /* when it holds all heads */
 };
 
-/* Sized to stay in the CPU's cache between generating and appending. Returns -ENOMEM or 0. */
+/* As many as stay in the CPU's cache between generating and appending. */
+uint32_t kvp_piece_tokens(const struct kvp_geometry *geometry);
+
+/* For that many. Returns -ENOMEM or 0. */
 int kvp_piece_init(struct kvp_piece *piece, const struct kvp_geometry *geometry);
 void kvp_piece_destroy(struct kvp_piece *piece);
 

@@ -5,6 +5,7 @@
  */
 #include "tools/load/worker.h"
 
+#include "base/error.h"
 #include "base/random.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/traffic.h"
@@ -19,9 +20,10 @@ int kvp_worker_init(struct kvp_worker *worker, struct kvp_load_run *run, uint32_
 		return err;
 	err = kvp_verifier_init(&worker->verifier, &run->config->geometry, &run->verdicts,
 				kvp_random(&worker->rng));
-	if (err)
-		kvp_stepper_destroy(&worker->stepper);
-	return err;
+	if (!err)
+		return 0;
+	kvp_stepper_destroy(&worker->stepper);
+	return kvp_fail(err, "out of memory");
 }
 
 void kvp_worker_destroy(struct kvp_worker *worker)

@@ -12,7 +12,7 @@ struct kvp_worker {
 	uint64_t rng; /* picks what to verify */
 };
 
-/* Returns -ENOMEM or 0. */
+/* An error is in kvp_last_error(). */
 int kvp_worker_init(struct kvp_worker *worker, struct kvp_load_run *run, uint32_t index);
 
 /* Also accepts a worker that is all zeros. */
