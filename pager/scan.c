@@ -73,7 +73,7 @@ static void read_ahead(struct walk *walk)
 	uint64_t room = kvp_excess(share, own_window_bytes(walk));
 
 	/* Topping up a little at a time would make small reads. */
-	if (!pager->spills || room < kvp_min(pager->plan.cluster_bytes, share / 2))
+	if (!kvp_any_slot_in_use(pager) || room < kvp_min(pager->plan.cluster_bytes, share / 2))
 		return;
 	if (walk->fetch.range < walk->next.range ||
 	    (walk->fetch.range == walk->next.range && walk->fetch.page < walk->next.page))

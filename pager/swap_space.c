@@ -17,6 +17,11 @@ static uint64_t limit_bytes(const struct kvp_pager *pager)
 	return kvp_min(pager->swap->limit_bytes / unit, KVP_MAX_SWAP_UNITS) * unit;
 }
 
+bool kvp_any_slot_in_use(const struct kvp_pager *pager)
+{
+	return pager->slots.nr_used || (pager->host && pager->host->stored_bytes);
+}
+
 uint64_t kvp_spill_limit(const struct kvp_pager *pager)
 {
 	return (pager->swap ? limit_bytes(pager) : 0) + kvp_host_capacity(pager, 0);

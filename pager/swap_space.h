@@ -7,6 +7,8 @@
 /* Slots beyond the pages' own: a page may have to go out before another can come in. */
 #define KVP_SPARE_SLOTS 4
 
+bool kvp_any_slot_in_use(const struct kvp_pager *pager);
+
 /* The most that the lower tiers could hold. */
 uint64_t kvp_spill_limit(const struct kvp_pager *pager);
 
