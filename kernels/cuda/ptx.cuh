@@ -120,6 +120,13 @@ static __device__ __forceinline__ void kvp_mma_bf16(float (&d)[4], const uint32_
 		     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+/* (@word & @mask) | @bits. With two constants, the compiler would take two instructions. */
+static __device__ __forceinline__ uint32_t kvp_and_or(uint32_t word, uint32_t mask, uint32_t bits)
+{
+	asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+	return word;
+}
+
 /* 2^x to about 2 ulp. Results below 2^-126 are 0. */
 static __device__ __forceinline__ float kvp_exp2(float x)
 {

@@ -102,6 +102,11 @@ static inline void kvp_mma_bf16(float (&d)[4], const uint32_t (&a)[4], const uin
 	emu::multiply(d, a, b, true, at);
 }
 
+static inline uint32_t kvp_and_or(uint32_t word, uint32_t mask, uint32_t bits)
+{
+	return (word & mask) | bits;
+}
+
 static inline float kvp_exp2(float x)
 {
 	return x < -126 ? 0 : exp2f(x);
