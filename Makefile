@@ -6,12 +6,15 @@
 # make test-engines  the Python suites
 # make test-oracle   the policies against kvpress
 # make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
+# make cuda          the CUDA plug-in; cuda.mk has the other targets that need NVIDIA's toolkit
 # make lint          formatters, linters and the type checker
 
 BUILD ?= build
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvpager/venv
 KVPRESS_VENV ?= $(dir $(VENV))kvpress
 CFLAGS ?= -O2 -g
+# Keeps nvcc out of the installs below.
+export KVPAGER_BUILD_CUDA ?= 0
 JOBS := $(shell nproc 2>/dev/null || echo 1)
 SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
 
@@ -23,6 +26,11 @@ LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
 LIBS := -luring -lm -ldl
+CHECK_LIBS ?= $$(pkg-config --libs check)
+WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
+WITH_TSAN = BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread TSAN_OPTIONS=halt_on_error=1
+# Scratch files stay in the build folder: /tmp is often tmpfs, which hides alignment bugs.
+SUITES_ENV = KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager
 
 AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard kernels/avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
@@ -34,11 +42,13 @@ SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
 HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
-.PHONY: all lib run test test-asan test-tsan run-suites python-package run-model test-engines \
-	test-oracle bench lint lint-c lint-python format clean
+.PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
+	test-engines test-oracle bench lint lint-c lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
+
+include cuda.mk
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -70,7 +80,7 @@ $(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES)) $(BUILD)/lib/libkvpager.a
 $(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) \
 		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $$(pkg-config --libs check) -ljansson $(LIBS) -o $@
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -ljansson $(LIBS) -o $@
 
 run:
 	@scripts/need-packages $(BUILD_PACKAGES)
@@ -82,17 +92,16 @@ test:
 	@$(SUBMAKE) run-suites
 
 test-asan:
-	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/asan \
-		SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
+	@$(MAKE) --no-print-directory test $(WITH_ASAN)
 
 test-tsan:
-	@TSAN_OPTIONS=halt_on_error=1 $(MAKE) --no-print-directory test BUILD=$(BUILD)/tsan \
-		SANITIZE=-fsanitize=thread
+	@$(MAKE) --no-print-directory test $(WITH_TSAN)
 
-# Scratch files stay in the build folder: /tmp is often tmpfs, which hides alignment bugs.
-run-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
+run-suites: suites
+	@$(SUITES_ENV) $(BUILD)/bin/kvpager-tests
+
+suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
 	@mkdir -p $(BUILD)/scratch
-	@KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager $(BUILD)/bin/kvpager-tests
 
 python-package:
 	@scripts/need-packages $(BUILD_PACKAGES)
@@ -103,8 +112,11 @@ run-model: python-package
 	$(VENV)/bin/python -m kvpager generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--prompt-file docs/architecture.md --ram 24M --disk $(BUILD)/swap
 
+# Without the toolkit's headers there is no emulator, and the tests of the device skip.
 test-engines: python-package
-	$(VENV)/bin/python -m pytest tests/engines
+	$(if $(HAS_CUDA),@scripts/need-packages g++ && $(SUBMAKE) cuda-emulated)
+	$(if $(HAS_CUDA),KVP_TEST_EMULATED_PLUGIN=$(abspath $(EMULATED_PLUGIN))) \
+		$(VENV)/bin/python -m pytest tests/engines
 
 # Pytest plugins of the borrowed packages do not match the versions that shadow them.
 test-oracle:
@@ -124,7 +136,7 @@ lint: lint-c lint-python
 
 lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
-	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS)
+	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES)
 	@printf '%s\n' $(SOURCES) | xargs -P$(JOBS) -I{} clang-tidy --quiet {} -- $(LANGUAGE) \
 		$(WARNINGS) -Werror $(if $(AVX2_SOURCES),$(AVX2_FLAGS)) -fno-caret-diagnostics
 
@@ -136,10 +148,8 @@ lint-python:
 	$(VENV)/bin/mypy engines
 
 format:
-	clang-format -i $(SOURCES) $(HEADERS)
+	clang-format -i $(SOURCES) $(HEADERS) $(CUDA_FILES)
 	$(VENV)/bin/ruff format .
-
-include cuda.mk
 
 clean:
 	rm -rf $(BUILD)

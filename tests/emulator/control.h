@@ -42,7 +42,7 @@ struct kvp_emu_counts {
 	uint64_t calls[KVP_EMU_NR_CALLS];
 	uint64_t blocking_calls; /* that may wait for a real device, even if this one was idle */
 	uint64_t to_device_bytes, to_host_bytes; /* by the runtime's copies, not by kernels */
-	uint64_t failures; /* that fail() caused */
+	uint64_t failures; /* that fail_call() caused */
 	/* What is held now. */
 	uint64_t device_bytes, pinned_bytes, nr_streams, nr_events;
 };
@@ -68,7 +68,7 @@ struct kvp_emu {
 	 * The @nth such call from now fails and does nothing; 1 is the next, 0 none. With
 	 * @sticky, as after a fault in a kernel, queued work is lost and all later calls fail.
 	 */
-	void (*fail)(enum kvp_emu_call call, uint64_t nth, bool sticky);
+	void (*fail_call)(enum kvp_emu_call call, uint64_t nth, bool sticky);
 	/* Ends a sticky error, as no real device would, and cancels failures and skips. */
 	void (*recover)(void);
 

@@ -60,7 +60,7 @@ class Controls(ctypes.Structure):
         ("seed", c_void_p),
         ("get", CFUNCTYPE(None, POINTER(Settings))),
         ("set", CFUNCTYPE(None, POINTER(Settings))),
-        ("fail", CFUNCTYPE(None, c_int, c_uint64, c_bool)),
+        ("fail_call", CFUNCTYPE(None, c_int, c_uint64, c_bool)),
         ("recover", CFUNCTYPE(None)),
     )
 
@@ -73,7 +73,7 @@ def broken(path, *, no_driver=False, failing_launch=0):
     settings = Settings.from_buffer_copy(before)
     settings.no_driver = no_driver
     controls.set(settings)
-    controls.fail(_LAUNCH, failing_launch, False)
+    controls.fail_call(_LAUNCH, failing_launch, False)
     try:
         yield
     finally:
