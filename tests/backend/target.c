@@ -126,6 +126,9 @@ struct buffer buffer_of(enum place place, void *host, size_t len_bytes)
 		require_ok(target.ops->alloc(target.backend, len_bytes, &buffer.at));
 	else if (buffer.place == IN_GUEST)
 		require_ok(target.guest_ops->alloc(target.guest, len_bytes, false, &buffer.at));
+	/* An arena is ready for the backend's own work at once, but not for the guest's. */
+	if (buffer.place == IN_FRAMES && target.guest)
+		require_ok(target.ops->wait(target.backend, KVP_FENCE_ALL));
 	buffer_send(&buffer);
 	return buffer;
 }
