@@ -38,8 +38,8 @@ static double tflop_s(const struct kvp_bench_row *row)
 static void print_table(const struct kvp_bench *bench)
 {
 	if (bench->gpu)
-		printf("device: %s%s\n", kvp_gpu_name(bench->gpu),
-		       kvp_gpu_is_emulated(bench->gpu) ? "; " EMULATED_WARNING : "");
+		printf("device: %s%s\n", kvp_accel_name(bench->gpu),
+		       kvp_accel_is_emulated(bench->gpu) ? "; " EMULATED_WARNING : "");
 	printf("%-28s %6s  %-22s %6s %6s %6s\n", "work", "GB/s", "baseline", "GB/s", "ratio",
 	       "target");
 	for (const struct kvp_bench_row *row = bench->rows; row < bench->rows + bench->nr_rows;
@@ -67,8 +67,8 @@ static bool print_json(const struct kvp_bench *bench)
 	json_t *rows = json_array();
 	json_t *report =
 		json_pack("{s:o, s:b, s:o}", "device",
-			  kvp_text_json(bench->gpu ? kvp_gpu_name(bench->gpu) : NULL), "emulated",
-			  bench->gpu && kvp_gpu_is_emulated(bench->gpu), "rows", rows);
+			  kvp_text_json(bench->gpu ? kvp_accel_name(bench->gpu) : NULL), "emulated",
+			  bench->gpu && kvp_accel_is_emulated(bench->gpu), "rows", rows);
 	int failed = !report;
 
 	for (uint32_t i = 0; !failed && i < bench->nr_rows; i++) {
@@ -104,8 +104,8 @@ static int run_on_cpu(struct kvp_bench *bench)
 
 static int run_on_device(struct kvp_bench *bench)
 {
-	int err = kvp_gpu_open(bench->config.device, &bench->gpu);
-	bool emulated = !err && kvp_gpu_is_emulated(bench->gpu);
+	int err = kvp_accel_open(bench->config.device, &bench->gpu);
+	bool emulated = !err && kvp_accel_is_emulated(bench->gpu);
 
 	if (emulated)
 		kvp_complain("bench", EMULATED_WARNING);
@@ -174,6 +174,6 @@ int kvp_bench_main(int argc, char **argv)
 			"--kernel, --disk and --ggml are for the CPU's rows, not for --device");
 	status =
 		conclude(&bench, config->device ? run_on_device(&bench) : run_on_cpu(&bench), json);
-	kvp_gpu_close(bench.gpu);
+	kvp_accel_close(bench.gpu);
 	return status;
 }

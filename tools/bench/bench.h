@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "pager/kvpager.h"
-#include "tools/gpu.h"
+#include "tools/accel.h"
 
 #define KVP_BURST_BYTES (UINT64_C(128) << 20)
 
@@ -36,7 +36,7 @@ struct kvp_bench_row {
 
 struct kvp_bench {
 	struct kvp_bench_config config;
-	struct kvp_gpu *gpu; /* with a device */
+	struct kvp_accel *gpu; /* with a device */
 	struct kvp_bench_row rows[KVP_BENCH_MAX_ROWS];
 	uint32_t nr_rows;
 };

@@ -120,7 +120,7 @@ int kvp_decoder_renew(struct kvp_decoder *decoder, uint32_t index)
 	*seq = NULL;
 	err = kvp_seq_create(decoder->model, &options, seq);
 	if (!err && spec->gpu)
-		err = kvp_seq_set_stream(*seq, kvp_gpu_stream(spec->gpu));
+		err = kvp_seq_set_stream(*seq, kvp_accel_stream(spec->gpu));
 	if (!err)
 		err = kvp_seq_expect_prompt(*seq, spec->nr_tokens);
 	for (uint32_t done = 0; !err && done < spec->nr_tokens; done += CHUNK_TOKENS)
@@ -129,13 +129,13 @@ int kvp_decoder_renew(struct kvp_decoder *decoder, uint32_t index)
 	return err;
 }
 
-static int make_device_tensors(struct kvp_decoder *decoder, struct kvp_gpu *gpu)
+static int make_device_tensors(struct kvp_decoder *decoder, struct kvp_accel *gpu)
 {
-	int err = kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, OUTPUT_BYTES, &decoder->device_output);
+	int err = kvp_accel_alloc(gpu, KVP_ACCEL_DEVICE, OUTPUT_BYTES, &decoder->device_output);
 
 	if (!err)
-		err = kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, NOISE_BYTES, &decoder->device_noise);
-	return err ? err : kvp_gpu_send(gpu, decoder->device_noise, decoder->noise, NOISE_BYTES);
+		err = kvp_accel_alloc(gpu, KVP_ACCEL_DEVICE, NOISE_BYTES, &decoder->device_noise);
+	return err ? err : kvp_accel_send(gpu, decoder->device_noise, decoder->noise, NOISE_BYTES);
 }
 
 static int fill_all(struct kvp_decoder *decoder)
@@ -154,7 +154,7 @@ static int fill_all(struct kvp_decoder *decoder)
 		err = make_device_tensors(decoder, spec->gpu);
 	for (uint32_t i = 0; !err && i < decoder->nr_seqs; i++)
 		err = kvp_decoder_renew(decoder, i);
-	return err ? err : kvp_gpu_wait(spec->gpu);
+	return err ? err : kvp_accel_wait(spec->gpu);
 }
 
 int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *config,
@@ -179,8 +179,8 @@ int kvp_decoder_open(struct kvp_decoder *decoder, const struct kvp_config *confi
 void kvp_decoder_close(struct kvp_decoder *decoder)
 {
 	kvp_pager_close(decoder->pager);
-	kvp_gpu_free(decoder->spec.gpu, KVP_GPU_DEVICE, decoder->device_noise);
-	kvp_gpu_free(decoder->spec.gpu, KVP_GPU_DEVICE, decoder->device_output);
+	kvp_accel_free(decoder->spec.gpu, KVP_ACCEL_DEVICE, decoder->device_noise);
+	kvp_accel_free(decoder->spec.gpu, KVP_ACCEL_DEVICE, decoder->device_output);
 	free(decoder->seqs);
 	free(decoder->noise);
 	free(decoder->mass);

@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 #include "pager/kvpager.h"
-#include "tools/gpu.h"
+#include "tools/accel.h"
 
 #define KVP_DECODER_Q_HEADS 32
 #define KVP_DECODER_KV_HEADS 8
@@ -21,7 +21,7 @@ struct kvp_decoder_spec {
 	uint32_t nr_tokens;
 	uint64_t total_bytes; /* before any compression; it sets the number of sequences */
 	uint64_t (*clock_ns)(void); /* for kvp_decoder_run() */
-	struct kvp_gpu *gpu; /* NULL: the tensors are in host memory */
+	struct kvp_accel *gpu; /* NULL: the tensors are in host memory */
 };
 
 struct kvp_decoder {

@@ -45,7 +45,7 @@ struct device_run {
 
 static uint32_t nr_passes(const struct kvp_bench *bench)
 {
-	return kvp_gpu_is_emulated(bench->gpu) ? 1 : GPU_PASSES;
+	return kvp_accel_is_emulated(bench->gpu) ? 1 : GPU_PASSES;
 }
 
 /* A small working set shrinks the batch, and then the context. */
@@ -115,7 +115,7 @@ static int call_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 		err = run->call(run, cache->decoder.seqs + i % nr_batches * batch);
 	queued_ns = kvp_now_ns();
 	if (!err)
-		err = kvp_gpu_wait(cache->bench->gpu);
+		err = kvp_accel_wait(cache->bench->gpu);
 	*elapsed_ns = (run->host_only ? queued_ns : kvp_now_ns()) - start_ns;
 	*bytes = nr_calls * run->call_bytes;
 	return err;
@@ -168,9 +168,9 @@ static int read_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 
 	*bytes = reader->len_bytes * nr_passes(reader->bench);
 	for (uint32_t i = 0; !err && i < nr_passes(reader->bench); i++)
-		err = kvp_gpu_read(reader->bench->gpu, reader->memory, reader->len_bytes);
+		err = kvp_accel_read(reader->bench->gpu, reader->memory, reader->len_bytes);
 	if (!err)
-		err = kvp_gpu_wait(reader->bench->gpu);
+		err = kvp_accel_wait(reader->bench->gpu);
 	*elapsed_ns = kvp_now_ns() - start_ns;
 	return err;
 }
@@ -184,10 +184,10 @@ static int decode_row(struct cache *cache, const char *work)
 
 	if (!name_row(&row, work, cache))
 		return 0;
-	err = kvp_gpu_alloc(bench->gpu, KVP_GPU_DEVICE, reader.len_bytes, &reader.memory);
+	err = kvp_accel_alloc(bench->gpu, KVP_ACCEL_DEVICE, reader.len_bytes, &reader.memory);
 	if (!err)
 		err = race(row, decode_of(cache), (struct kvp_contender){ read_burst, &reader });
-	kvp_gpu_free(bench->gpu, KVP_GPU_DEVICE, reader.memory);
+	kvp_accel_free(bench->gpu, KVP_ACCEL_DEVICE, reader.memory);
 	return err;
 }
 
@@ -224,17 +224,17 @@ static int host_row(struct cache *f16)
 	return name_row(&row, "host time f16", f16) ? race_decode(row, run, f16) : 0;
 }
 
-static int make_queries(struct device_run *run, struct kvp_gpu *gpu)
+static int make_queries(struct device_run *run, struct kvp_accel *gpu)
 {
 	size_t row_bytes = KVP_DECODER_QUERY_BYTES;
 	uint16_t query[KVP_DECODER_QUERY_BYTES / sizeof(uint16_t)];
-	int err =
-		kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, 2 * row_bytes * run->nr_queries, &run->queries);
+	int err = kvp_accel_alloc(gpu, KVP_ACCEL_DEVICE, 2 * row_bytes * run->nr_queries,
+				  &run->queries);
 	uint64_t state = 0;
 
 	for (uint32_t i = 0; !err && i < run->nr_queries; i++) {
 		kvp_decoder_noise(query, KVP_F16, ARRAY_SIZE(query), &state);
-		err = kvp_gpu_send(gpu, (char *)run->queries + i * row_bytes, query, row_bytes);
+		err = kvp_accel_send(gpu, (char *)run->queries + i * row_bytes, query, row_bytes);
 	}
 	return err;
 }
@@ -255,7 +255,7 @@ static int prefill_row(struct cache *f16)
 	err = make_queries(&run, f16->bench->gpu);
 	if (!err)
 		err = race_decode(row, run, f16);
-	kvp_gpu_free(f16->bench->gpu, KVP_GPU_DEVICE, run.queries);
+	kvp_accel_free(f16->bench->gpu, KVP_ACCEL_DEVICE, run.queries);
 	return err;
 }
 

@@ -46,7 +46,7 @@ static int paging_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 		err = crossing->to_host ? kvp_decoder_renew(decoder, i) :
 					  kvp_decoder_look(decoder, &decoder->seqs[i], 1);
 	if (!err)
-		err = kvp_gpu_wait(crossing->bench->gpu);
+		err = kvp_accel_wait(crossing->bench->gpu);
 	if (!err)
 		err = count_pages(crossing, &after);
 	if (err)
@@ -62,10 +62,10 @@ static int copy_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 	void *to = crossing->to_host ? crossing->pinned : crossing->device;
 	void *from = crossing->to_host ? crossing->device : crossing->pinned;
 	uint64_t start_ns = kvp_now_ns();
-	int err = kvp_gpu_copy(crossing->bench->gpu, to, from, crossing->len_bytes);
+	int err = kvp_accel_copy(crossing->bench->gpu, to, from, crossing->len_bytes);
 
 	if (!err)
-		err = kvp_gpu_wait(crossing->bench->gpu);
+		err = kvp_accel_wait(crossing->bench->gpu);
 	*elapsed_ns = kvp_now_ns() - start_ns;
 	*bytes = crossing->len_bytes;
 	return err;
@@ -74,7 +74,7 @@ static int copy_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 /* Close it even after an error. */
 static int crossing_open(struct crossing *crossing)
 {
-	struct kvp_gpu *gpu = crossing->bench->gpu;
+	struct kvp_accel *gpu = crossing->bench->gpu;
 	struct kvp_config config = kvp_bench_ample_config(crossing->bench, 0);
 	struct kvp_decoder_spec spec = {
 		.dtype = KVP_F16,
@@ -83,20 +83,21 @@ static int crossing_open(struct crossing *crossing)
 		.total_bytes = crossing->len_bytes,
 		.gpu = gpu,
 	};
-	int err = kvp_gpu_alloc(gpu, KVP_GPU_PINNED, crossing->len_bytes, &crossing->pinned);
+	int err = kvp_accel_alloc(gpu, KVP_ACCEL_PINNED, crossing->len_bytes, &crossing->pinned);
 
 	config.device = crossing->bench->config.device;
 	config.device_bytes = kvp_max(crossing->len_bytes / DEVICE_SHARE, MIN_DEVICE_BYTES);
 	if (!err)
-		err = kvp_gpu_alloc(gpu, KVP_GPU_DEVICE, crossing->len_bytes, &crossing->device);
+		err = kvp_accel_alloc(gpu, KVP_ACCEL_DEVICE, crossing->len_bytes,
+				      &crossing->device);
 	return err ? err : kvp_decoder_open(&crossing->decoder, &config, &spec);
 }
 
 static void crossing_close(struct crossing *crossing)
 {
 	kvp_decoder_close(&crossing->decoder);
-	kvp_gpu_free(crossing->bench->gpu, KVP_GPU_DEVICE, crossing->device);
-	kvp_gpu_free(crossing->bench->gpu, KVP_GPU_PINNED, crossing->pinned);
+	kvp_accel_free(crossing->bench->gpu, KVP_ACCEL_DEVICE, crossing->device);
+	kvp_accel_free(crossing->bench->gpu, KVP_ACCEL_PINNED, crossing->pinned);
 }
 
 int kvp_bench_device_transfers(struct kvp_bench *bench)

@@ -195,10 +195,10 @@ static void run_phases(struct kvp_load_run *run, struct kvp_worker *workers)
 	run_phase(run, workers, KVP_PHASE_AUDIT);
 }
 
-static void note_device(struct kvp_load_run *run, const struct kvp_gpu *gpu)
+static void note_device(struct kvp_load_run *run, const struct kvp_accel *gpu)
 {
 	if (gpu)
-		snprintf(run->device_name, sizeof(run->device_name), "%s", kvp_gpu_name(gpu));
+		snprintf(run->device_name, sizeof(run->device_name), "%s", kvp_accel_name(gpu));
 }
 
 static int run_with_workers(struct kvp_load_run *run)

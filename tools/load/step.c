@@ -43,8 +43,8 @@ void kvp_stepper_destroy(struct kvp_stepper *stepper)
 /* Any worker may get a sequence's next step, so its stream changes as it goes. */
 static int begin(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t nr_tokens)
 {
-	struct kvp_gpu *gpu = stepper->tensors.gpu;
-	int err = gpu ? kvp_seq_set_stream(seq->seq, kvp_gpu_stream(gpu)) : 0;
+	struct kvp_accel *gpu = stepper->tensors.gpu;
+	int err = gpu ? kvp_seq_set_stream(seq->seq, kvp_accel_stream(gpu)) : 0;
 
 	if (err)
 		return err;
@@ -214,7 +214,7 @@ static int give_up(struct kvp_stepper *stepper, struct kvp_load_seq **batch, uin
 
 static int wait_for_device(struct kvp_stepper *stepper)
 {
-	int err = kvp_gpu_wait(stepper->tensors.gpu);
+	int err = kvp_accel_wait(stepper->tensors.gpu);
 
 	if (err)
 		kvp_load_fail(stepper->run, err, "cannot finish a step");

@@ -26,8 +26,8 @@ static int array_init(struct kvp_tensors *tensors, enum kvp_array array, struct 
 		return kvp_fail(-ENOMEM, "out of memory");
 	if (!tensors->gpu)
 		return 0;
-	return kvp_gpu_alloc(tensors->gpu, KVP_GPU_DEVICE, shape.nr_tokens * token_bytes,
-			     &tensors->arrays[array].device);
+	return kvp_accel_alloc(tensors->gpu, KVP_ACCEL_DEVICE, shape.nr_tokens * token_bytes,
+			       &tensors->arrays[array].device);
 }
 
 int kvp_tensors_init(struct kvp_tensors *tensors, const struct kvp_load_config *config)
@@ -52,7 +52,7 @@ int kvp_tensors_init(struct kvp_tensors *tensors, const struct kvp_load_config *
 
 	*tensors = (struct kvp_tensors){ .piece_tokens = piece_tokens };
 	if (config->device)
-		err = kvp_gpu_open(config->device, &tensors->gpu);
+		err = kvp_accel_open(config->device, &tensors->gpu);
 	for (int i = 0; !err && i < KVP_NR_ARRAYS; i++)
 		err = array_init(tensors, i, shapes[i]);
 	return err;
@@ -61,10 +61,10 @@ int kvp_tensors_init(struct kvp_tensors *tensors, const struct kvp_load_config *
 void kvp_tensors_destroy(struct kvp_tensors *tensors)
 {
 	for (int i = 0; i < KVP_NR_ARRAYS; i++) {
-		kvp_gpu_free(tensors->gpu, KVP_GPU_DEVICE, tensors->arrays[i].device);
+		kvp_accel_free(tensors->gpu, KVP_ACCEL_DEVICE, tensors->arrays[i].device);
 		free(tensors->arrays[i].host);
 	}
-	kvp_gpu_close(tensors->gpu);
+	kvp_accel_close(tensors->gpu);
 	*tensors = (struct kvp_tensors){ 0 };
 }
 
@@ -89,16 +89,16 @@ int kvp_tensors_send(const struct kvp_tensors *tensors, enum kvp_array array, si
 {
 	if (!tensors->gpu)
 		return 0;
-	return kvp_gpu_send(tensors->gpu, tensors->arrays[array].device,
-			    tensors->arrays[array].host,
-			    nr_tokens * tensors->arrays[array].token_bytes);
+	return kvp_accel_send(tensors->gpu, tensors->arrays[array].device,
+			      tensors->arrays[array].host,
+			      nr_tokens * tensors->arrays[array].token_bytes);
 }
 
 int kvp_tensors_fetch(const struct kvp_tensors *tensors, enum kvp_array array, size_t nr_tokens)
 {
 	if (!tensors->gpu)
 		return 0;
-	return kvp_gpu_fetch(tensors->gpu, tensors->arrays[array].host,
-			     tensors->arrays[array].device,
-			     nr_tokens * tensors->arrays[array].token_bytes);
+	return kvp_accel_fetch(tensors->gpu, tensors->arrays[array].host,
+			       tensors->arrays[array].device,
+			       nr_tokens * tensors->arrays[array].token_bytes);
 }

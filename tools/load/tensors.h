@@ -2,7 +2,7 @@
 #ifndef KVP_TOOLS_LOAD_TENSORS_H
 #define KVP_TOOLS_LOAD_TENSORS_H
 
-#include "tools/gpu.h"
+#include "tools/accel.h"
 #include "tools/load/config.h"
 
 enum kvp_array {
@@ -19,7 +19,7 @@ enum kvp_array {
 };
 
 struct kvp_tensors {
-	struct kvp_gpu *gpu; /* NULL: the pager works on the host's copies */
+	struct kvp_accel *gpu; /* NULL: the pager works on the host's copies */
 	uint32_t piece_tokens;
 	struct {
 		void *host;

@@ -1,5 +1,5 @@
-/* gpu.c - a stream and memory on the pager's device, for commands that play an engine. */
-#include "tools/gpu.h"
+/* accel.c - a stream and memory on the pager's device, for commands that play an engine. */
+#include "tools/accel.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -13,17 +13,17 @@
 #define STAGING_BYTES (4 * MIB)
 #define STAGING_ALIGN_BYTES 256
 
-struct kvp_gpu {
+struct kvp_accel {
 	const struct kvp_guest_ops *ops;
 	struct kvp_guest *guest;
 	void *staging; /* pinned */
 	size_t staged_bytes; /* that queued copies may still read */
 };
 
-int kvp_gpu_open(const char *device, struct kvp_gpu **out)
+int kvp_accel_open(const char *device, struct kvp_accel **out)
 {
 	const struct kvp_plugin *plugin;
-	struct kvp_gpu *gpu;
+	struct kvp_accel *gpu;
 	uint32_t number;
 	int err = kvp_plugin_find(device, &plugin, &number);
 
@@ -36,7 +36,7 @@ int kvp_gpu_open(const char *device, struct kvp_gpu **out)
 	err = gpu->ops->open(number, kvp_error_set, &gpu->guest);
 	if (err)
 		goto free_gpu;
-	err = kvp_gpu_alloc(gpu, KVP_GPU_PINNED, STAGING_BYTES, &gpu->staging);
+	err = kvp_accel_alloc(gpu, KVP_ACCEL_PINNED, STAGING_BYTES, &gpu->staging);
 	if (err)
 		goto close_guest;
 	*out = gpu;
@@ -49,72 +49,73 @@ free_gpu:
 	return err;
 }
 
-void kvp_gpu_close(struct kvp_gpu *gpu)
+void kvp_accel_close(struct kvp_accel *gpu)
 {
 	if (!gpu)
 		return;
-	kvp_gpu_free(gpu, KVP_GPU_PINNED, gpu->staging);
+	kvp_accel_free(gpu, KVP_ACCEL_PINNED, gpu->staging);
 	gpu->ops->close(gpu->guest);
 	free(gpu);
 }
 
-const char *kvp_gpu_name(const struct kvp_gpu *gpu)
+const char *kvp_accel_name(const struct kvp_accel *gpu)
 {
 	return gpu->ops->device_name(gpu->guest);
 }
 
-bool kvp_gpu_is_emulated(const struct kvp_gpu *gpu)
+bool kvp_accel_is_emulated(const struct kvp_accel *gpu)
 {
-	return strcasestr(kvp_gpu_name(gpu), "emulat");
+	return strcasestr(kvp_accel_name(gpu), "emulat");
 }
 
-void *kvp_gpu_stream(const struct kvp_gpu *gpu)
+void *kvp_accel_stream(const struct kvp_accel *gpu)
 {
 	return gpu->ops->stream(gpu->guest);
 }
 
-int kvp_gpu_alloc(struct kvp_gpu *gpu, enum kvp_gpu_memory memory, size_t len_bytes, void **out)
+int kvp_accel_alloc(struct kvp_accel *gpu, enum kvp_accel_memory memory, size_t len_bytes,
+		    void **out)
 {
-	return gpu->ops->alloc(gpu->guest, len_bytes, memory == KVP_GPU_PINNED, out);
+	return gpu->ops->alloc(gpu->guest, len_bytes, memory == KVP_ACCEL_PINNED, out);
 }
 
-void kvp_gpu_free(struct kvp_gpu *gpu, enum kvp_gpu_memory memory, void *base)
+void kvp_accel_free(struct kvp_accel *gpu, enum kvp_accel_memory memory, void *base)
 {
 	if (base)
-		gpu->ops->free(gpu->guest, base, memory == KVP_GPU_PINNED);
+		gpu->ops->free(gpu->guest, base, memory == KVP_ACCEL_PINNED);
 }
 
-int kvp_gpu_send(struct kvp_gpu *gpu, void *to, const void *from, size_t len_bytes)
+int kvp_accel_send(struct kvp_accel *gpu, void *to, const void *from, size_t len_bytes)
 {
 	char *staged;
 	int err;
 
 	if (len_bytes > STAGING_BYTES)
 		return gpu->ops->upload(gpu->guest, to, from, len_bytes);
-	err = len_bytes > STAGING_BYTES - gpu->staged_bytes ? kvp_gpu_wait(gpu) : 0;
+	err = len_bytes > STAGING_BYTES - gpu->staged_bytes ? kvp_accel_wait(gpu) : 0;
 	if (err)
 		return err;
 	staged = memcpy((char *)gpu->staging + gpu->staged_bytes, from, len_bytes);
 	gpu->staged_bytes += kvp_round_up(len_bytes, STAGING_ALIGN_BYTES);
-	return kvp_gpu_copy(gpu, to, staged, len_bytes);
+	return kvp_accel_copy(gpu, to, staged, len_bytes);
 }
 
-int kvp_gpu_fetch(struct kvp_gpu *gpu, void *to, const void *from, size_t len_bytes)
+int kvp_accel_fetch(struct kvp_accel *gpu, void *to, const void *from, size_t len_bytes)
 {
 	return gpu->ops->download(gpu->guest, to, from, len_bytes);
 }
 
-int kvp_gpu_copy(struct kvp_gpu *gpu, void *to, const void *from, size_t len_bytes)
+int kvp_accel_copy(struct kvp_accel *gpu, void *to, const void *from, size_t len_bytes)
 {
 	return gpu->ops->copy(gpu->guest, to, from, len_bytes);
 }
 
-int kvp_gpu_read(struct kvp_gpu *gpu, const void *from, size_t len_bytes)
+int kvp_accel_read(struct kvp_accel *gpu, const void *from, size_t len_bytes)
 {
 	return gpu->ops->read(gpu->guest, from, len_bytes);
 }
 
-int kvp_gpu_wait(struct kvp_gpu *gpu)
+int kvp_accel_wait(struct kvp_accel *gpu)
 {
 	if (!gpu)
 		return 0;
