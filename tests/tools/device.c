@@ -66,7 +66,7 @@ START_TEST(test_forks_and_truncations_stay_correct_on_several_streams)
 {
 	static const char *const models[] = {
 		"--dtype bf16 --head-dim 21 --value-dim 11 --window 40 --full-every 2 --softcap 5",
-		"--dtype f32 --policy streamingllm:budget=48",
+		"--dtype f32 --policy streaming:budget=48",
 		"--policy h2o:budget=64,quant=int4",
 	};
 	unsigned int ms = 300;
