@@ -2,7 +2,8 @@
  * codec.cuh - decode one token of a page of any format, as codec.h does, with a warp.
  *
  * The whole warp calls each function, with the same arguments. No product is fused with
- * a sum, so a token has the CPU's bits: a step that is rounded outwards can turn on one.
+ * a sum, so a token has the scalar kernel's bits. A step that is rounded outwards can hang
+ * on the last of them.
  */
 #ifndef KVP_KERNELS_CUDA_CODEC_CUH
 #define KVP_KERNELS_CUDA_CODEC_CUH

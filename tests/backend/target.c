@@ -75,7 +75,8 @@ void target_open_cuda(void)
 
 	require_ok(kvp_plugin_find("cuda", &plugin, &device));
 	require_ok(plugin->open(device, kvp_error_set, &backend));
-	start(backend, NULL, GPU_EFFORT);
+	/* The device rounds its transforms as this kernel does, so their steps agree. */
+	start(backend, "scalar", GPU_EFFORT);
 	target.tolerance = &cuda_tolerance;
 	target.guest_ops = plugin->guest;
 	require_ok(target.guest_ops->open(device, kvp_error_set, &target.guest));
