@@ -16,7 +16,7 @@ from ctypes import (
 
 _ErrorFunction = CFUNCTYPE(None, c_char_p)
 _Copy = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
-_LAUNCH = 1
+LAUNCH = 1
 _PRINT_ERROR = _ErrorFunction(print)
 
 
@@ -73,7 +73,7 @@ def broken(path, *, no_driver=False, failing_launch=0):
     settings = Settings.from_buffer_copy(before)
     settings.no_driver = no_driver
     controls.set(settings)
-    controls.fail_call(_LAUNCH, failing_launch, False)
+    controls.fail_call(LAUNCH, failing_launch, False)
     try:
         yield
     finally:

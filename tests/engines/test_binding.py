@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import guest
 import kvpager
 from kvpager import _abi
 
@@ -30,14 +31,31 @@ def test_layouts_and_constants_match_the_header():
         for name, value in vars(_abi).items()
         if re.fullmatch(r"[A-Z]\w+", name) and isinstance(value, int)
     }
-    for tag, struct in STRUCTS.items():
-        facts[f"sizeof(struct {tag})"] = ctypes.sizeof(struct)
+    facts |= {f"sizeof(struct {tag})": ctypes.sizeof(struct) for tag, struct in STRUCTS.items()}
+    assert_compiler_agrees(facts, STRUCTS, HEADER)
+
+
+def test_the_tests_own_view_of_the_plugin_matches_its_headers():
+    structs = {
+        "kvp_plugin": guest.Plugin,
+        "kvp_guest_ops": guest.GuestOps,
+        "kvp_emu": guest.Controls,
+        "kvp_emu_settings": guest.Settings,
+    }
+    facts = {"KVP_EMU_LAUNCH": guest.LAUNCH}
+    facts["sizeof(struct kvp_emu_settings)"] = ctypes.sizeof(guest.Settings)
+    assert_compiler_agrees(facts, structs, "pager/plugin.h", "tests/emulator/control.h")
+
+
+def assert_compiler_agrees(facts, structs, *headers):
+    for tag, struct in structs.items():
         for name, _ in struct._fields_:
             facts[f"offsetof(struct {tag}, {name})"] = getattr(struct, name).offset
             facts[f"sizeof(((struct {tag} *)0)->{name})"] = getattr(struct, name).size
     source = "".join(f'_Static_assert({c} == {value}, "{c}");\n' for c, value in facts.items())
-    command = ["cc", "-fsyntax-only", "-include", HEADER, "-x", "c", "-"]
-    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    command = ["cc", "-fsyntax-only", "-D_GNU_SOURCE", "-I", HEADER.parents[1], "-x", "c", "-"]
+    result = subprocess.run(command, input=includes + source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
