@@ -2,7 +2,7 @@
  * decode.cu - split units into lanes, and walk each lane's pages with a warp of its own.
  *
  * A block is one warp, so a page's format is a uniform branch and no warp waits for another.
- * At width 128 it has up to 16 KiB of copies in flight, and a multiprocessor holds 6 to 9.
+ * At width 128 it has up to 16 KiB of copies in flight, and a multiprocessor holds 5 to 8.
  */
 #include "base/util.h"
 #include "kernels/cuda/decode_tile.cuh"
@@ -47,16 +47,17 @@ static __device__ __forceinline__ void visit_sums(decode_task<DIM, BANDS> &task,
 	const kvp_decode_state &state = task.piece.state;
 	const uint32_t pitch = task.attn.layout.value_pitch;
 	float *values = kvp_lane_values(state, row_index(task, band), task.lane);
-	float *plain = values + thread_g(), *rotated = values + pitch + 4 * thread_g();
+	float *plain = values + thread_g();
+	float4 *rotated = (float4 *)(values + pitch) + thread_g();
 
 	kvp_unrolled(i, DIM / 8)
 		if (8 * i < pitch)
 			visit(task.rows[band].plain[i], plain[8 * i]);
 	if (state.nr_values == pitch)
 		return;
-	kvp_unrolled(i, DIM / 8)
-		if (i / 4 * 32 + 4 * thread_g() < pitch)
-			visit(task.rows[band].rotated[i], rotated[i / 4 * 32 + i % 4]);
+	kvp_unrolled(i, DIM / 32)
+		if (32 * i + 4 * thread_g() < pitch)
+			visit(task.rows[band].rotated[i], rotated[8 * i]);
 }
 
 TASK_FUNCTION void open_rows(decode_task<DIM, BANDS> &task, bool resumes)
@@ -72,10 +73,14 @@ TASK_FUNCTION void open_rows(decode_task<DIM, BANDS> &task, bool resumes)
 		row.first_visible = kvp_attn_first_visible(&task.attn, &unit, query);
 		row.end_visible = unit.position + query + 1;
 		row.total = { -FLT_MAX, 0 };
-		if (!resumes || !has_row(task, band))
+		if (!has_row(task, band))
+			continue;
+		if (task.piece.state.tile_logits)
+			row.logits = kvp_row_logits(task.piece.state, task.attn.layout, index);
+		if (!resumes)
 			continue;
 		row.total = kvp_row_totals(task.piece.state, index)[task.lane];
-		visit_sums(task, band, [](float &sum, float &saved) { sum = saved; });
+		visit_sums(task, band, [](auto &sum, auto &saved) { sum = saved; });
 	}
 }
 
@@ -87,7 +92,7 @@ TASK_FUNCTION void save_rows(decode_task<DIM, BANDS> &task)
 		if (!thread_g())
 			kvp_row_totals(task.piece.state, row_index(task, band))[task.lane] =
 				task.rows[band].total;
-		visit_sums(task, band, [](float &sum, float &saved) { saved = sum; });
+		visit_sums(task, band, [](auto &sum, auto &saved) { saved = sum; });
 	}
 }
 
@@ -110,18 +115,18 @@ static __device__ __forceinline__ void advance(cursor &at, uint32_t nr_slots, ui
 
 TASK_FUNCTION void fetch_next(const decode_task<DIM, BANDS> &task, cursor &at, uint32_t first_page)
 {
-	const page_entry entry = task.shared.entries[at.entry];
+	const page_entry entry = task.shared().entries[at.entry];
 	const uint32_t nr_slots = stage_slots(task.attn.layout, entry, at.slot);
 
 	fetch_stage(task,
-		    { entry, task.shared.stages[at.stage], 0, first_page + at.entry, at.slot },
+		    { entry, task.shared().stages[at.stage], 0, first_page + at.entry, at.slot },
 		    nr_slots);
 	advance(at, nr_slots, task.attn.layout.page_tokens);
 }
 
 TASK_FUNCTION void attend_next(decode_task<DIM, BANDS> &task, cursor &at, uint32_t first_page)
 {
-	const page_entry entry = task.shared.entries[at.entry];
+	const page_entry entry = task.shared().entries[at.entry];
 	const uint32_t nr_slots = stage_slots(task.attn.layout, entry, at.slot);
 
 	/* Before the wait, so that its loads overlap the copies. */
@@ -130,8 +135,8 @@ TASK_FUNCTION void attend_next(decode_task<DIM, BANDS> &task, cursor &at, uint32
 	kvp_copy_wait<NR_STAGES - 1>();
 	__syncwarp();
 	for (uint32_t nth = 0; nth * KVP_TILE_TOKENS < nr_slots; nth++)
-		attend_tile(task, { entry, task.shared.stages[at.stage], nth, first_page + at.entry,
-				    at.slot + nth * KVP_TILE_TOKENS });
+		attend_tile(task, { entry, task.shared().stages[at.stage], nth,
+				    first_page + at.entry, at.slot + nth * KVP_TILE_TOKENS });
 	/* The stage, the operands and the entries may now be overwritten. */
 	__syncwarp();
 	advance(at, nr_slots, task.attn.layout.page_tokens);
@@ -143,10 +148,10 @@ TASK_FUNCTION void attend_pages(decode_task<DIM, BANDS> &task, uint32_t first_pa
 {
 	cursor fetched = {}, attended = {};
 
-	if (threadIdx.x < nr_pages)
-		task.shared.entries[threadIdx.x] =
+	if (kvp_warp_lane() < nr_pages)
+		task.shared().entries[kvp_warp_lane()] =
 			resolve_page(task.attn.layout, task.piece,
-				     first_page - task.piece.first_page + threadIdx.x);
+				     first_page - task.piece.first_page + kvp_warp_lane());
 	__syncwarp();
 	for (uint32_t round = 1; attended.entry < nr_pages; round++) {
 		if (fetched.entry < nr_pages)
@@ -157,9 +162,12 @@ TASK_FUNCTION void attend_pages(decode_task<DIM, BANDS> &task, uint32_t first_pa
 	}
 }
 
-/* Neighbouring blocks take the rows of one lane, and so share its pages in the cache. */
+/*
+ * Neighbouring blocks take the rows of one lane, and so share its pages in the cache. Shared
+ * memory limits the blocks, so the bounds tell the compiler not to spill for the sake of more.
+ */
 template <uint32_t DIM, uint32_t BANDS>
-static __global__ void __launch_bounds__(KVP_WARP_LANES)
+static __global__ void __launch_bounds__(KVP_WARP_LANES, 1)
 	decode_kernel(KVP_CONSTANT(piece_batch) batch)
 {
 	const uint32_t item = kvp_batch_find(batch), block = blockIdx.x - batch.first_blocks[item];
@@ -170,15 +178,10 @@ static __global__ void __launch_bounds__(KVP_WARP_LANES)
 	const uint32_t lane_start = lane * lane_pages, lane_end = lane_start + lane_pages;
 	const uint32_t end = lane_end < piece.end_page ? lane_end : piece.end_page;
 	const bool resumes = piece.first_page > lane_start;
-	decode_task<DIM, BANDS> task = { batch.attn,
-					 piece,
-					 *(decode_shared<DIM, BANDS> *)kvp_shared_memory(),
-					 lane,
-					 block % lane_blocks * BANDS * BAND_ROWS,
-					 PATH_PLAIN,
-					 nullptr,
-					 nullptr,
-					 {} };
+	const uint32_t first_row = block % lane_blocks * BANDS * BAND_ROWS;
+	decode_task<DIM, BANDS> task = {
+		{ batch.attn, piece, lane, first_row }, PATH_PLAIN, nullptr, nullptr, {}
+	};
 
 	open_rows(task, resumes);
 	for (uint32_t page = resumes ? piece.first_page : lane_start; page < end;

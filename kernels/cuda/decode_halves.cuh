@@ -6,6 +6,15 @@
 
 #define BOTH_HALVES 0x10001u
 
+template <typename To, typename From> static __device__ __forceinline__ To same_bits(From from)
+{
+	To to;
+
+	static_assert(sizeof(to) == sizeof(from));
+	memcpy((void *)&to, (const void *)&from, sizeof(to));
+	return to;
+}
+
 template <bool BF16>
 static __device__ __forceinline__ void multiply(float (&d)[4], const uint32_t (&a)[4],
 						const uint32_t (&b)[2])
@@ -56,13 +65,10 @@ static __device__ __forceinline__ f16_fit fit_f16(float peak)
 static __device__ __forceinline__ uint32_t centred_codes(uint32_t word, uint32_t top, uint32_t at)
 {
 	const uint32_t power = ((25 - at) << 10) * BOTH_HALVES;
-	const uint32_t codes = (word & (top << at) * BOTH_HALVES) | power;
+	const uint32_t codes = kvp_and_or(word, (top << at) * BOTH_HALVES, power);
 	const uint32_t middle = (top << (at - 1)) * BOTH_HALVES | power;
-	const __half2_raw left = { (uint16_t)codes, (uint16_t)(codes >> 16) };
-	const __half2_raw right = { (uint16_t)middle, (uint16_t)(middle >> 16) };
-	const __half2_raw difference = __hsub2(__half2(left), __half2(right));
 
-	return difference.x | (uint32_t)difference.y << 16;
+	return same_bits<uint32_t>(__hsub2(same_bits<__half2>(codes), same_bits<__half2>(middle)));
 }
 
 #endif

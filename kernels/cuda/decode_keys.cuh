@@ -20,7 +20,7 @@ key_products(const band_operand<DIM> (&queries)[BANDS], Load load_keys)
 		load_keys(2 * vector, first);
 		load_keys(2 * vector + 1, second);
 		kvp_unrolled(band, BANDS) {
-			const uint4 query = queries[band].fragments[vector][threadIdx.x];
+			const uint4 query = queries[band].fragments[vector][kvp_warp_lane()];
 
 			multiply<BF16>(even[band], first, { query.x, query.y });
 			multiply<BF16>(odd[band], second, { query.z, query.w });
@@ -43,14 +43,13 @@ static __device__ __forceinline__ tile_floats<BANDS>
 score_floats(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile)
 {
 	/* A channel is two chunks of eight tokens, so a step's four channels are eight chunks. */
-	const uint32_t matrix = threadIdx.x / 8, quarter = threadIdx.x % 8 / 2;
-	const uint32_t chunk = matrix / 2 * 4 + threadIdx.x % 2 * 2 + matrix % 2;
+	const uint32_t matrix = kvp_warp_lane() / 8, quarter = kvp_warp_lane() % 8 / 2;
+	const uint32_t chunk = matrix / 2 * 4 + kvp_warp_lane() % 2 * 2 + matrix % 2;
 	const uint4 *keys =
 		&tile.stage.keys[quarter * (DIM / 2) + (chunk ^ float_key_swizzle(quarter))];
-	tile_floats<BANDS> logits =
-		key_products<BF16>(task.shared.float_queries, [=](uint32_t step, uint32_t(&a)[4]) {
-			kvp_load_transposed(a, keys + 8 * step);
-		});
+	tile_floats<BANDS> logits = key_products<BF16>(
+		task.shared().float_queries,
+		[=](uint32_t step, uint32_t(&a)[4]) { kvp_load_transposed(a, keys + 8 * step); });
 
 	kvp_unrolled(band, BANDS)
 		kvp_unrolled(half, 2)
@@ -81,7 +80,8 @@ code_products(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile)
 		kvp_unrolled(half, 2)
 			words[word][half] =
 				(keys + word / 2 * 32)[first ^ (word % 2 * 16 + half * 8)];
-	return key_products<false>(task.shared.coded_queries, [&](uint32_t step, uint32_t(&a)[4]) {
+	return key_products<false>(task.shared().coded_queries, [&](uint32_t step,
+								    uint32_t(&a)[4]) {
 		kvp_unrolled(r, 4)
 			a[r] = key_pair<BITS>(words[step * BITS / 8][r % 2], 2 * step + r / 2);
 	});
@@ -105,8 +105,8 @@ TASK_FUNCTION tile_floats<BANDS> score_codes(const decode_task<DIM, BANDS> &task
 
 		kvp_unrolled(band, BANDS)
 			logits.at[band][half] =
-				task.rows[band].coded_base +
-				step * (task.rows[band].coded_unit * logits.at[band][half]);
+				task.rows[band].coded.base +
+				step * (task.rows[band].coded.unit * logits.at[band][half]);
 	}
 	return logits;
 }

@@ -12,7 +12,7 @@
 #define KVP_KERNELS_CUDA_DECODE_QUERY_CUH
 
 #include "kernels/cuda/decode_halves.cuh"
-#include "kernels/cuda/decode_task.cuh"
+#include "kernels/cuda/decode_stage.cuh"
 
 /* Eighth g of a row's channels, with 0 past its width. A warp thus works on a band at once. */
 template <uint32_t DIM> struct query_share {
@@ -37,17 +37,31 @@ static __device__ __forceinline__ query_share<DIM> read_f16_share(const uint16_t
 	return read_share<DIM>(row, dim, [](uint16_t half) { return kvp_widen_f16(half); });
 }
 
-TASK_FUNCTION query_share<DIM> read_query(const decode_task<DIM, BANDS> &task, uint32_t band)
+/* A row's query. It holds all that a rare function needs, so that its loads wait for no other. */
+struct query_source {
+	const void *data;
+	enum kvp_format type;
+	uint32_t dim;
+};
+
+TASK_FUNCTION query_source query_of(const decode_scope<DIM, BANDS> &task, uint32_t band)
 {
-	const uint32_t row = row_index(task, band), dim = task.attn.layout.key_dim;
+	const uint32_t row = row_index(task, band);
 	const struct kvp_rows query =
 		kvp_rows_at(task.piece.queries, row / task.attn.group, row % task.attn.group);
 
-	if (query.format == KVP_FORMAT_F32)
-		return read_share<DIM>((const float *)query.data, dim, [](float x) { return x; });
-	if (query.format == KVP_FORMAT_F16)
-		return read_f16_share<DIM>((const uint16_t *)query.data, dim);
-	return read_share<DIM>((const uint16_t *)query.data, dim,
+	return { query.data, query.format, task.attn.layout.key_dim };
+}
+
+template <uint32_t DIM>
+static __device__ __forceinline__ query_share<DIM> read_query(query_source query)
+{
+	if (query.type == KVP_FORMAT_F32)
+		return read_share<DIM>((const float *)query.data, query.dim,
+				       [](float x) { return x; });
+	if (query.type == KVP_FORMAT_F16)
+		return read_f16_share<DIM>((const uint16_t *)query.data, query.dim);
+	return read_share<DIM>((const uint16_t *)query.data, query.dim,
 			       [](uint16_t half) { return kvp_bf16_to_float(half); });
 }
 
@@ -118,75 +132,88 @@ static __device__ __forceinline__ float store_operand(band_operand<DIM> &operand
 	return fit.inverse;
 }
 
-TASK_FUNCTION void prepare_float_keys(decode_task<DIM, BANDS> &task, side_path path)
+template <uint32_t DIM>
+RARE_FUNCTION float prepare_float_keys(band_operand<DIM> &operand, query_source source, bool bf16)
 {
-	kvp_unrolled(band, BANDS) {
-		const query_share<DIM> query = read_query(task, band);
-		band_operand<DIM> &operand = task.shared.float_queries[band];
+	const query_share<DIM> query = read_query<DIM>(source);
 
-		task.rows[band].float_unit =
-			logit_scale(task.attn) * (path == PATH_BF16 ?
-							  store_operand<true>(operand, query) :
-							  store_operand<false>(operand, query));
-	}
-	task.float_path = path;
+	return bf16 ? store_operand<true>(operand, query) : store_operand<false>(operand, query);
 }
 
 /* The ranged schemes' 1 / top is left to the tile, as pages of any codes may share the scales. */
-TASK_FUNCTION void prepare_coded_keys(decode_task<DIM, BANDS> &task, const page_entry &entry)
+template <uint32_t DIM>
+RARE_FUNCTION coded_terms prepare_coded_keys(band_operand<DIM> &operand, query_source source,
+					     struct kvp_scale_rows channels, bool rotated)
 {
-	const struct kvp_scale_rows channels = kvp_key_scales(entry.scales, &task.attn.layout);
-	const bool rotated = kvp_format_scheme(entry.format) == KVP_SCHEME_ROTATED;
-	const uint32_t dim = task.attn.layout.key_dim;
+	const query_share<DIM> offsets = read_f16_share<DIM>(channels.offsets, source.dim);
+	const query_share<DIM> scales = read_f16_share<DIM>(channels.scales, source.dim);
+	query_share<DIM> query = read_query<DIM>(source);
+	float base = 0;
 
-	kvp_unrolled(band, BANDS) {
-		const query_share<DIM> offsets = read_f16_share<DIM>(channels.offsets, dim);
-		const query_share<DIM> scales = read_f16_share<DIM>(channels.scales, dim);
-		query_share<DIM> query = read_query(task, band);
-		float base = 0;
-
-		kvp_unrolled(i, DIM / 8) {
-			base += query.at[i] * (offsets.at[i] + (rotated ? 0 : 0.5f) * scales.at[i]);
-			query.at[i] *= scales.at[i];
-		}
-		if (rotated)
-			rotate_share(query, dim);
-		task.rows[band].coded_base = logit_scale(task.attn) * row_sum(base);
-		task.rows[band].coded_unit =
-			logit_scale(task.attn) *
-			store_operand<false>(task.shared.coded_queries[band], query);
+	kvp_unrolled(i, DIM / 8) {
+		base += query.at[i] * (offsets.at[i] + (rotated ? 0 : 0.5f) * scales.at[i]);
+		query.at[i] *= scales.at[i];
 	}
-	task.key_scales = entry.scales;
+	/* At the full width, no butterfly has a condition. */
+	if (rotated && source.dim == DIM)
+		rotate_share(query, DIM);
+	else if (rotated)
+		rotate_share(query, source.dim);
+	return { row_sum(base), store_operand<false>(operand, query) };
 }
 
-TASK_FUNCTION void prepare_coded_values(decode_task<DIM, BANDS> &task, const page_entry &entry)
+template <uint32_t DIM>
+RARE_FUNCTION void prepare_coded_values(value_channels<DIM> &to, struct kvp_scale_rows from,
+					uint32_t dim)
 {
-	const struct kvp_scale_rows channels =
-		kvp_value_scales(entry.scales, &task.attn.layout, KVP_SCHEME_ROTATED);
+	const kvp_token scales = kvp_token_read(from.scales, KVP_FORMAT_F16, dim, 1);
+	const kvp_token offsets = kvp_token_read(from.offsets, KVP_FORMAT_F16, dim, 1);
 
 	kvp_unrolled(i, DIM / KVP_WARP_LANES) {
-		const uint32_t c = kvp_channel(i);
-		const bool exists = c < task.attn.layout.value_dim;
-
-		task.shared.value_scales[c] = kvp_widen_f16(exists ? channels.scales[c] : 0);
-		task.shared.value_offsets[c] = kvp_widen_f16(exists ? channels.offsets[c] : 0);
+		to.scales[kvp_channel(i)] = scales.at[i];
+		to.offsets[kvp_channel(i)] = offsets.at[i];
 	}
-	task.value_scales = entry.scales;
+}
+
+TASK_FUNCTION void prepare_keys(decode_task<DIM, BANDS> &task, const page_entry &entry)
+{
+	const float scale = logit_scale(task.attn);
+
+	if (entry.keys == PATH_CODES && entry.scales != task.key_scales) {
+		task.key_scales = entry.scales;
+		kvp_unrolled(band, BANDS) {
+			const coded_terms terms = prepare_coded_keys(
+				task.shared().coded_queries[band], query_of(task, band),
+				kvp_key_scales(entry.scales, &task.attn.layout),
+				has_key_steps(entry));
+
+			task.rows[band].coded = { scale * terms.base, scale * terms.unit };
+		}
+	}
+	if ((entry.keys == PATH_F16 || entry.keys == PATH_BF16) && entry.keys != task.float_path) {
+		task.float_path = entry.keys;
+		kvp_unrolled(band, BANDS)
+			task.rows[band].float_unit =
+				scale * prepare_float_keys(task.shared().float_queries[band],
+							   query_of(task, band),
+							   entry.keys == PATH_BF16);
+	}
 }
 
 /* No thread may be reading the operands. The warp must meet before any does. */
 TASK_FUNCTION void prepare_page(decode_task<DIM, BANDS> &task, const page_entry &entry)
 {
+	const struct kvp_layout &layout = task.attn.layout;
+
 	if (!entry.nr_tokens)
 		return;
-	if (entry.keys == PATH_CODES) {
-		if (entry.scales != task.key_scales)
-			prepare_coded_keys(task, entry);
-	} else if (entry.keys != PATH_PLAIN && entry.keys != task.float_path) {
-		prepare_float_keys(task, entry.keys);
+	prepare_keys(task, entry);
+	if (entry.values == PATH_CODES && entry.scales != task.value_scales) {
+		task.value_scales = entry.scales;
+		prepare_coded_values(task.shared().channels,
+				     kvp_value_scales(entry.scales, &layout, KVP_SCHEME_ROTATED),
+				     layout.value_dim);
 	}
-	if (entry.values == PATH_CODES && entry.scales != task.value_scales)
-		prepare_coded_values(task, entry);
 }
 
 #endif

@@ -79,121 +79,146 @@ static __device__ __forceinline__ uint32_t stage_slots(const struct kvp_layout &
 	return small && slot + STAGE_TOKENS <= layout.page_tokens ? STAGE_TOKENS : KVP_TILE_TOKENS;
 }
 
+/* At the full width, all offsets are constants. */
 template <uint32_t DIM>
 static __device__ __forceinline__ void fetch_float_keys(const struct kvp_layout &layout,
 							const decode_tile<DIM> &tile)
 {
 	const uint32_t nr_chunks = 2 * layout.key_dim;
 	const uint4 *from = (const uint4 *)tile.entry.data +
-			    (tile.first_slot / KVP_TILE_TOKENS * nr_chunks + threadIdx.x);
+			    (tile.first_slot / KVP_TILE_TOKENS * nr_chunks + kvp_warp_lane());
+	const auto place = [&](uint32_t first) {
+		return tile.stage.keys + first +
+		       (kvp_warp_lane() ^ float_key_swizzle(first / (DIM / 2)));
+	};
 
-	kvp_unrolled(i, 2 * DIM / KVP_WARP_LANES) {
-		const uint32_t first = i * KVP_WARP_LANES;
-		uint4 *to = &tile.stage.keys[first +
-					     (threadIdx.x ^ float_key_swizzle(first / (DIM / 2)))];
-
-		if (first + threadIdx.x < nr_chunks)
-			kvp_copy_async(to, from + first);
+	if (layout.key_dim == DIM) {
+		kvp_unrolled(i, 2 * DIM / KVP_WARP_LANES)
+			kvp_copy_async(place(i * KVP_WARP_LANES), from + i * KVP_WARP_LANES);
+		return;
+	}
+#pragma unroll 1
+	for (uint32_t first = 0; first < 2 * DIM; first += KVP_WARP_LANES) {
+		if (first + kvp_warp_lane() < nr_chunks)
+			kvp_copy_async(place(first), from + first);
 		else
-			*to = make_uint4(0, 0, 0, 0);
+			*place(first) = make_uint4(0, 0, 0, 0);
 	}
 }
 
 template <uint32_t DIM>
-static __device__ __forceinline__ void fetch_coded_keys(const struct kvp_layout &layout,
-							const decode_tile<DIM> &tile)
+static __device__ __forceinline__ void
+fetch_coded_keys(const struct kvp_layout &layout, const decode_tile<DIM> &first, bool both_tiles)
 {
-	const enum kvp_code code = kvp_format_keys(tile.entry.format);
+	const enum kvp_code code = kvp_format_keys(first.entry.format);
 	const uint32_t nr_chunks = 4 * kvp_key_words(&layout, bits_of(code));
 	const uint4 *from =
-		(const uint4 *)tile.entry.data + tile.first_slot / KVP_TILE_TOKENS * nr_chunks;
+		(const uint4 *)first.entry.data + first.first_slot / KVP_TILE_TOKENS * nr_chunks;
 
-	kvp_unrolled(i, DIM / KVP_WARP_LANES) {
-		const uint32_t chunk = i * KVP_WARP_LANES + threadIdx.x;
-		const uint32_t quarter = (chunk << code) / (DIM / 2);
+#pragma unroll 1
+	for (uint32_t chunk = kvp_warp_lane(); chunk < nr_chunks; chunk += KVP_WARP_LANES) {
+		uint4 *to =
+			&first.stage.keys[chunk ^ coded_key_swizzle((chunk << code) / (DIM / 2))];
 
-		if (chunk < nr_chunks)
-			kvp_copy_async(&tile.stage.keys[tile.nth * DIM +
-							(chunk ^ coded_key_swizzle(quarter))],
-				       from + chunk);
+		kvp_copy_async(to, from + chunk);
+		if (both_tiles)
+			kvp_copy_async(to + DIM, from + chunk + nr_chunks);
 	}
 }
 
-/* A line is a token of floats, or a word of codes for each channel. @to has WIDTH chunks in one. */
-template <uint32_t WIDTH, uint32_t MAX_LINES>
-static __device__ __forceinline__ void fetch_lines(uint4 *to, const uint4 *from, uint32_t width,
-						   uint32_t nr_lines)
-{
-	kvp_unrolled(i, MAX_LINES * WIDTH / KVP_WARP_LANES) {
-		const uint32_t chunk = i * KVP_WARP_LANES + threadIdx.x;
-		const uint32_t line = chunk / WIDTH, column = chunk % WIDTH;
-
-		if (line < nr_lines && column < width)
-			kvp_copy_async(&to[chunk ^ value_swizzle(line)],
-				       from + (line * width + column));
-	}
-}
-
+/* A line is a token's values. */
 template <uint32_t DIM>
-static __device__ __forceinline__ void fetch_values(const struct kvp_layout &layout,
-						    const decode_tile<DIM> &tile)
+static __device__ __forceinline__ void fetch_float_values(const struct kvp_layout &layout,
+							  const decode_tile<DIM> &tile)
 {
-	const uint4 *values = (const uint4 *)tile.entry.data + tile.entry.values_at;
+	constexpr uint32_t full_width = DIM / 8, lines_at_once = KVP_WARP_LANES / full_width;
+	const uint32_t width = layout.value_pitch / 8;
+	const uint32_t line = kvp_warp_lane() / full_width, column = kvp_warp_lane() % full_width;
+	const uint4 *from = (const uint4 *)tile.entry.data +
+			    (tile.entry.values_at + (tile.first_slot + line) * width + column);
+	const auto place = [&](uint32_t first) {
+		return tile.stage.values + first * full_width +
+		       (kvp_warp_lane() ^ value_swizzle(first + line));
+	};
 
-	if (tile.entry.values == PATH_CODES) {
-		const uint32_t nr_lines = bits_of(kvp_format_values(tile.entry.format)) / 2;
-		const uint32_t width = layout.value_pitch / 4;
+	if (width == full_width) {
+		kvp_unrolled(i, KVP_TILE_TOKENS / lines_at_once)
+			kvp_copy_async(place(i * lines_at_once), from + i * KVP_WARP_LANES);
+		return;
+	}
+#pragma unroll 1
+	for (uint32_t first = 0; first < KVP_TILE_TOKENS; first += lines_at_once)
+		if (column < width)
+			kvp_copy_async(place(first), from + first * width);
+}
 
-		fetch_lines<DIM / 4, 4>(tile.stage.values + tile.nth * DIM,
-					values + tile.first_slot / KVP_TILE_TOKENS * nr_lines *
-							 width,
-					width, nr_lines);
-	} else if (tile.entry.values != PATH_PLAIN) {
-		const uint32_t width = layout.value_pitch / 8;
+/* A line is a word of each channel. */
+template <uint32_t DIM>
+static __device__ __forceinline__ void
+fetch_coded_values(const struct kvp_layout &layout, const decode_tile<DIM> &first, bool both_tiles)
+{
+	const uint32_t nr_lines = bits_of(kvp_format_values(first.entry.format)) / 2;
+	const uint32_t width = layout.value_pitch / 4, nr_chunks = nr_lines * width;
+	const uint4 *from =
+		(const uint4 *)first.entry.data +
+		(first.entry.values_at + first.first_slot / KVP_TILE_TOKENS * nr_chunks);
 
-		fetch_lines<DIM / 8, KVP_TILE_TOKENS>(tile.stage.values,
-						      values + tile.first_slot * width, width,
-						      KVP_TILE_TOKENS);
+#pragma unroll 1
+	for (uint32_t chunk = kvp_warp_lane(); chunk < nr_lines * (DIM / 4);
+	     chunk += KVP_WARP_LANES) {
+		const uint32_t line = chunk / (DIM / 4), column = chunk % (DIM / 4);
+		uint4 *to = &first.stage.values[chunk ^ value_swizzle(line)];
+
+		if (column >= width)
+			continue;
+		kvp_copy_async(to, from + (line * width + column));
+		if (both_tiles)
+			kvp_copy_async(to + DIM, from + (line * width + column + nr_chunks));
 	}
 }
 
-/* Positions and steps, for @nr_slots from the stage's first tile on. */
+/* Positions and steps, for @nr_slots from the stage's first tile on. Codes imply positions. */
 TASK_FUNCTION void fetch_token_data(const decode_task<DIM, BANDS> &task,
 				    const decode_tile<DIM> &first, uint32_t nr_slots)
 {
 	const page_entry &entry = first.entry;
-	const uint4 *steps = (const uint4 *)entry.data + (first.first_slot / 8 + threadIdx.x);
+	const uint4 *steps = (const uint4 *)entry.data + (first.first_slot / 8 + kvp_warp_lane());
 
-	if (task.piece.positions && threadIdx.x < nr_slots / 4)
-		kvp_copy_async(&first.stage.positions[4 * threadIdx.x],
-			       task.piece.positions + piece_slot(task, first) + 4 * threadIdx.x);
-	if (threadIdx.x >= nr_slots / 8)
+	if (kvp_warp_lane() < nr_slots / 4)
+		kvp_copy_async(&first.stage.positions[4 * kvp_warp_lane()],
+			       task.piece.positions +
+				       piece_slot(task, first.page, first.first_slot) +
+				       4 * kvp_warp_lane());
+	if (kvp_warp_lane() >= nr_slots / 8)
 		return;
 	if (has_key_steps(entry))
-		kvp_copy_async(&first.stage.key_steps[8 * threadIdx.x], steps + entry.key_steps_at);
+		kvp_copy_async(&first.stage.key_steps[8 * kvp_warp_lane()],
+			       steps + entry.key_steps_at);
 	if (entry.values == PATH_CODES)
-		kvp_copy_async(&first.stage.value_steps[8 * threadIdx.x],
+		kvp_copy_async(&first.stage.value_steps[8 * kvp_warp_lane()],
 			       steps + entry.value_steps_at);
 }
 
 /* Starts the copies of a stage of @nr_slots, given its first tile. Empty tiles are not read. */
-TASK_FUNCTION void fetch_stage(const decode_task<DIM, BANDS> &task, decode_tile<DIM> tile,
+TASK_FUNCTION void fetch_stage(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &first,
 			       uint32_t nr_slots)
 {
-	const uint32_t end_slot = tile.first_slot + nr_slots;
+	const page_entry &entry = first.entry;
+	const bool both_tiles =
+		nr_slots == STAGE_TOKENS && first.first_slot + KVP_TILE_TOKENS < entry.nr_tokens;
 
-	if (tile.first_slot >= tile.entry.nr_tokens)
+	if (first.first_slot >= entry.nr_tokens)
 		return;
-	fetch_token_data(task, tile, nr_slots);
-	do {
-		if (tile.entry.keys == PATH_CODES)
-			fetch_coded_keys(task.attn.layout, tile);
-		else if (tile.entry.keys != PATH_PLAIN)
-			fetch_float_keys(task.attn.layout, tile);
-		fetch_values(task.attn.layout, tile);
-		tile.nth++;
-		tile.first_slot += KVP_TILE_TOKENS;
-	} while (tile.first_slot < end_slot && tile.first_slot < tile.entry.nr_tokens);
+	if (entry.keys == PATH_CODES)
+		fetch_coded_keys(task.attn.layout, first, both_tiles);
+	else if (entry.keys != PATH_PLAIN)
+		fetch_float_keys(task.attn.layout, first);
+	if (entry.values == PATH_CODES)
+		fetch_coded_values(task.attn.layout, first, both_tiles);
+	else if (entry.values != PATH_PLAIN)
+		fetch_float_values(task.attn.layout, first);
+	if (task.piece.positions)
+		fetch_token_data(task, first, nr_slots);
 }
 
 #endif

@@ -77,35 +77,52 @@ template <uint32_t DIM> struct band_operand {
 	uint4 fragments[DIM / 32][KVP_WARP_LANES];
 };
 
+template <uint32_t DIM> struct alignas(16) value_channels {
+	float scales[DIM];
+	float offsets[DIM];
+};
+
 template <uint32_t DIM, uint32_t BANDS> struct decode_shared {
 	decode_stage<DIM> stages[NR_STAGES];
 	band_operand<DIM> float_queries[BANDS];
 	band_operand<DIM> coded_queries[BANDS];
-	float value_scales[DIM];
-	float value_offsets[DIM];
+	value_channels<DIM> channels;
 	float token[DIM]; /* for the plain path */
 	page_entry entries[NR_ENTRIES];
+};
+
+/* The logit of a quantized key is base + step * unit * product. */
+struct coded_terms {
+	float base;
+	float unit;
 };
 
 /* A thread's share of one row. */
 template <uint32_t DIM> struct decode_row {
 	float plain[DIM / 8]; /* [i] is channel 8i + g */
-	float rotated[DIM / 8]; /* [i] is channel 32 (i / 4) + 4g + i % 4 */
+	float4 rotated[DIM / 32]; /* [i] is from channel 32i + 4g on */
 	kvp_total total;
+	float *logits; /* NULL unless it keeps them */
 	uint32_t first_visible;
 	uint32_t end_visible;
-	/* A logit is float_unit * product, or coded_base + step * coded_unit * product. */
-	float float_unit;
-	float coded_unit;
-	float coded_base;
+	float float_unit; /* the logit of a float key is this times the product */
+	coded_terms coded;
 };
 
-template <uint32_t DIM, uint32_t BANDS> struct decode_task {
+/* What does not change. */
+template <uint32_t DIM, uint32_t BANDS> struct decode_scope {
 	const struct kvp_attn &attn;
 	const decode_piece &piece;
-	decode_shared<DIM, BANDS> &shared;
 	uint32_t lane;
 	uint32_t first_row;
+
+	__device__ decode_shared<DIM, BANDS> &shared() const
+	{
+		return *(decode_shared<DIM, BANDS> *)kvp_shared_memory();
+	}
+};
+
+template <uint32_t DIM, uint32_t BANDS> struct decode_task : decode_scope<DIM, BANDS> {
 	/* What the operands in shared memory were made for. */
 	side_path float_path;
 	const struct kvp_scales *key_scales;
@@ -128,16 +145,17 @@ template <uint32_t BANDS> struct tile_floats {
 };
 
 #define TASK_FUNCTION template <uint32_t DIM, uint32_t BANDS> static __device__ __forceinline__
+/* For what few tiles need. Inlined, its set-up is hoisted into every stage, and takes registers. */
+#define RARE_FUNCTION static __device__ __noinline__
 
-/* A block is one warp. */
 static __device__ __forceinline__ uint32_t thread_g()
 {
-	return threadIdx.x / 4;
+	return kvp_warp_lane() / 4;
 }
 
 static __device__ __forceinline__ uint32_t thread_t()
 {
-	return threadIdx.x % 4;
+	return kvp_warp_lane() % 4;
 }
 
 /* Over the eight threads that share a row. */
@@ -155,23 +173,22 @@ static __device__ __forceinline__ float row_max(float value)
 	return value;
 }
 
-TASK_FUNCTION bool has_row(const decode_task<DIM, BANDS> &task, uint32_t band)
+TASK_FUNCTION bool has_row(const decode_scope<DIM, BANDS> &task, uint32_t band)
 {
 	return task.first_row + band * BAND_ROWS + thread_t() < task.piece.state.nr_rows;
 }
 
 /* Threads beyond the unit's last row repeat it, and store nothing. */
-TASK_FUNCTION uint32_t row_index(const decode_task<DIM, BANDS> &task, uint32_t band)
+TASK_FUNCTION uint32_t row_index(const decode_scope<DIM, BANDS> &task, uint32_t band)
 {
 	return has_row(task, band) ? task.first_row + band * BAND_ROWS + thread_t() :
 				     task.piece.state.nr_rows - 1;
 }
 
-/* Where a tile's slots start among those of the piece. */
-TASK_FUNCTION size_t piece_slot(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile)
+/* Where a slot is among those of the piece. */
+TASK_FUNCTION size_t piece_slot(const decode_scope<DIM, BANDS> &task, uint32_t page, uint32_t slot)
 {
-	return (size_t)(tile.page - task.piece.first_page) * task.attn.layout.page_tokens +
-	       tile.first_slot;
+	return (size_t)(page - task.piece.first_page) * task.attn.layout.page_tokens + slot;
 }
 
 #endif

@@ -12,26 +12,25 @@ template <uint32_t BANDS> struct tile_sight {
 	uint32_t by_all_rows;
 };
 
-/* A hole's position is beyond any query's. */
-TASK_FUNCTION tile_sight<BANDS> look_at(const decode_task<DIM, BANDS> &task,
-					const decode_tile<DIM> &tile)
+/* A hole's is beyond any query's, and an unused slot counts as one. */
+TASK_FUNCTION uint32_t position_of(const decode_task<DIM, BANDS> &task,
+				   const decode_tile<DIM> &tile, uint32_t token)
 {
-	tile_sight<BANDS> sight = {};
+	const uint32_t slot = tile.first_slot + token;
+	const uint32_t listed = tile.stage.positions[tile.nth * KVP_TILE_TOKENS + token];
 
+	return (task.piece.positions ? listed : tile.entry.position + slot) |
+	       (slot < tile.entry.nr_tokens ? 0 : KVP_HOLE);
+}
+
+template <uint32_t BANDS>
+static __device__ __forceinline__ void count_votes(tile_sight<BANDS> &sight)
+{
+	sight.by_any_row = sight.by_all_rows = 0;
 	kvp_unrolled(half, 2) {
-		const uint32_t token = thread_g() + 8 * half, slot = tile.first_slot + token;
-		const uint32_t position =
-			slot >= tile.entry.nr_tokens ?
-				KVP_HOLE :
-			task.piece.positions ?
-				tile.stage.positions[tile.nth * KVP_TILE_TOKENS + token] :
-				tile.entry.position + slot;
 		uint32_t any = 0, all = ~0u;
 
 		kvp_unrolled(band, BANDS) {
-			sight.seen[band][half] = position >= task.rows[band].first_visible &&
-						 position < task.rows[band].end_visible;
-
 			const uint32_t votes =
 				__ballot_sync(KVP_WHOLE_WARP, sight.seen[band][half]);
 
@@ -43,6 +42,25 @@ TASK_FUNCTION tile_sight<BANDS> look_at(const decode_task<DIM, BANDS> &task,
 		sight.by_any_row |= ((any | any >> 2) & 0x11111111) << half;
 		sight.by_all_rows |= (all & all >> 2 & 0x11111111) << half;
 	}
+}
+
+TASK_FUNCTION tile_sight<BANDS> look_at(const decode_task<DIM, BANDS> &task,
+					const decode_tile<DIM> &tile)
+{
+	tile_sight<BANDS> sight = { {}, ALL_TOKENS, ALL_TOKENS };
+	bool sees_all = true;
+
+	kvp_unrolled(half, 2) {
+		const uint32_t position = position_of(task, tile, thread_g() + 8 * half);
+
+		kvp_unrolled(band, BANDS) {
+			sight.seen[band][half] = position >= task.rows[band].first_visible &&
+						 position < task.rows[band].end_visible;
+			sees_all &= sight.seen[band][half];
+		}
+	}
+	if (!__all_sync(KVP_WHOLE_WARP, sees_all))
+		count_votes(sight);
 	return sight;
 }
 
@@ -61,7 +79,8 @@ TASK_FUNCTION tile_floats<BANDS> score(const decode_task<DIM, BANDS> &task,
 	if (cap != 0)
 		kvp_unrolled(band, BANDS)
 			kvp_unrolled(half, 2)
-				logits.at[band][half] = cap * tanhf(logits.at[band][half] / cap);
+				logits.at[band][half] =
+					cap * tanhf(logits.at[band][half] * (1 / cap));
 	kvp_unrolled(band, BANDS)
 		kvp_unrolled(half, 2)
 			if (!sight.seen[band][half])
@@ -81,9 +100,13 @@ static __device__ __forceinline__ float weigh(decode_row<DIM> &row, const float 
 		const float max = fmaxf(row.total.max, row_max(peak));
 		const float shrink = max > row.total.max ? kvp_exp2(row.total.max - max) : 1;
 
-		kvp_unrolled(i, DIM / 8) {
+		kvp_unrolled(i, DIM / 8)
 			row.plain[i] *= shrink;
-			row.rotated[i] *= shrink;
+		kvp_unrolled(i, DIM / 32) {
+			const float4 old = row.rotated[i];
+
+			row.rotated[i] = { shrink * old.x, shrink * old.y, shrink * old.z,
+					   shrink * old.w };
 		}
 		row.total = { max, row.total.sum * shrink };
 	}
@@ -99,20 +122,18 @@ static __device__ __forceinline__ float weigh(decode_row<DIM> &row, const float 
 TASK_FUNCTION void keep_logits(const decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile,
 			       const tile_floats<BANDS> &logits, const float (&sums)[BANDS])
 {
-	const kvp_decode_state &state = task.piece.state;
 	const size_t slot = (size_t)tile.page * task.attn.layout.page_tokens + tile.first_slot;
 
 	kvp_unrolled(band, BANDS) {
-		float *kept = kvp_row_logits(state, task.attn.layout, row_index(task, band));
+		const decode_row<DIM> &row = task.rows[band];
 
-		if (!has_row(task, band))
+		if (!row.logits)
 			continue;
-		if (state.tile_logits == KVP_TILE_TOKENS)
+		if (task.piece.state.tile_logits == KVP_TILE_TOKENS)
 			kvp_unrolled(half, 2)
-				kept[slot + thread_g() + 8 * half] = logits.at[band][half];
+				row.logits[slot + thread_g() + 8 * half] = logits.at[band][half];
 		else if (!thread_g())
-			kept[slot / KVP_TILE_TOKENS] =
-				task.rows[band].total.max + log2f(sums[band]);
+			row.logits[slot / KVP_TILE_TOKENS] = row.total.max + log2f(sums[band]);
 	}
 }
 
@@ -127,8 +148,7 @@ TASK_FUNCTION void attend_tile(decode_task<DIM, BANDS> &task, const decode_tile<
 
 	kvp_unrolled(band, BANDS)
 		sums[band] = weigh(task.rows[band], logits.at[band], weights.at[band]);
-	if (task.piece.state.tile_logits)
-		keep_logits(task, tile, logits, sums);
+	keep_logits(task, tile, logits, sums);
 
 	if (path == PATH_CODES && left) {
 		add_codes(task, tile, weights, sight.seen, sums);

@@ -14,8 +14,10 @@
 /* Weights are at most 1. This keeps the small ones out of f16's subnormals. */
 #define F16_WEIGHT_FACTOR 0x1p15f
 
-static __device__ __forceinline__ uint32_t token_of_bit(uint32_t bit)
+static __device__ __forceinline__ uint32_t first_token(uint32_t tokens)
 {
+	const uint32_t bit = __ffs(tokens) - 1;
+
 	return bit / 4 + bit % 4 * 8;
 }
 
@@ -35,9 +37,8 @@ template <uint32_t DIM>
 static __device__ __forceinline__ void clear_values(const decode_tile<DIM> &tile, uint32_t tokens)
 {
 	for (; tokens; tokens &= tokens - 1)
-		if (threadIdx.x < DIM / 8)
-			tile.stage
-				.values[token_of_bit(__ffs(tokens) - 1) * (DIM / 8) + threadIdx.x] =
+		if (kvp_warp_lane() < DIM / 8)
+			tile.stage.values[first_token(tokens) * (DIM / 8) + kvp_warp_lane()] =
 				make_uint4(0, 0, 0, 0);
 	__syncwarp();
 }
@@ -48,8 +49,8 @@ static __device__ __forceinline__ void
 add_floats(decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile,
 	   const tile_floats<BANDS> &weights, uint32_t tokens)
 {
-	const uint32_t token = threadIdx.x % 8 + threadIdx.x / 16 * 8;
-	const uint32_t first = (token * (DIM / 8) + threadIdx.x / 8 % 2) ^ value_swizzle(token);
+	const uint32_t token = kvp_warp_lane() % 8 + kvp_warp_lane() / 16 * 8;
+	const uint32_t first = (token * (DIM / 8) + kvp_warp_lane() / 8 % 2) ^ value_swizzle(token);
 	const float unit = BF16 ? 1 : 1 / F16_WEIGHT_FACTOR;
 	uint32_t b[BANDS][2];
 
@@ -131,30 +132,29 @@ TASK_FUNCTION void add_codes(decode_task<DIM, BANDS> &task, const decode_tile<DI
 		units[band] = stepped_weights(b[band], tile, weights.at[band], seen[band]);
 	kvp_unrolled(i, DIM / 32) {
 		const uint4 e = early.words[8 * i], l = late.words[8 * i];
-		const float4 scale = ((const float4 *)task.shared.value_scales)[8 * i + thread_g()];
+		const float4 scale =
+			((const float4 *)task.shared().channels.scales)[8 * i + thread_g()];
 		const float4 offset =
-			((const float4 *)task.shared.value_offsets)[8 * i + thread_g()];
+			((const float4 *)task.shared().channels.offsets)[8 * i + thread_g()];
 		const uint32_t xy[4] = { value_pair(e.x, early, top), value_pair(e.y, early, top),
 					 value_pair(l.x, late, top), value_pair(l.y, late, top) };
 		const uint32_t zw[4] = { value_pair(e.z, early, top), value_pair(e.w, early, top),
 					 value_pair(l.z, late, top), value_pair(l.w, late, top) };
 
 		kvp_unrolled(band, BANDS) {
-			const auto add = [&](uint32_t nth, float scale, float offset,
-					     float product) {
-				float &sum = task.rows[band].rotated[4 * i + nth];
-
+			const auto add = [&](float &sum, float scale, float offset, float product) {
 				sum = fmaf(scale, units[band] * product,
 					   fmaf(offset, sums[band], sum));
 			};
+			float4 &rotated = task.rows[band].rotated[i];
 			float first[4] = {}, second[4] = {};
 
 			multiply<false>(first, xy, b[band]);
 			multiply<false>(second, zw, b[band]);
-			add(0, scale.x, offset.x, first[0] + first[1]);
-			add(1, scale.y, offset.y, first[2] + first[3]);
-			add(2, scale.z, offset.z, second[0] + second[1]);
-			add(3, scale.w, offset.w, second[2] + second[3]);
+			add(rotated.x, scale.x, offset.x, first[0] + first[1]);
+			add(rotated.y, scale.y, offset.y, first[2] + first[3]);
+			add(rotated.z, scale.z, offset.z, second[0] + second[1]);
+			add(rotated.w, scale.w, offset.w, second[2] + second[3]);
 		}
 	}
 }
