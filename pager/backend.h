@@ -84,6 +84,7 @@ struct kvp_backend_ops {
 	int (*copy)(struct kvp_backend *backend, struct kvp_order *order,
 		    const struct kvp_copy *copies, uint32_t nr_copies);
 
+	/* No two of the @ios write the same page. */
 	int (*store)(struct kvp_backend *backend, struct kvp_order *order,
 		     const struct kvp_layout *layout, const struct kvp_page_io *ios,
 		     uint32_t nr_ios);

@@ -33,6 +33,7 @@ int main(void)
 	srunner_add_suite(runner, kvp_failure_suite());
 	srunner_add_suite(runner, kvp_stress_suite());
 	srunner_add_suite(runner, kvp_tiers_suite());
+	srunner_add_suite(runner, kvp_cuda_suite());
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	rig_report_skips();

@@ -49,7 +49,10 @@ struct kvp_cuda_queue {
 
 #define KVP_CUDA_UPLOAD_BYTES (64 * 1024)
 
-/* Gathers and scatters. With @nr_blocks not 0, leaves the rest of the device to other work. */
+/*
+ * Gathers and scatters. With @nr_blocks not 0, leaves the rest of the device to other work.
+ * A single copy needs no upload, so an upload may be one.
+ */
 cudaError_t kvp_cuda_copy(struct kvp_cuda_queue *queue, const struct kvp_copy *copies,
 			  uint32_t nr_copies, uint32_t nr_blocks);
 

@@ -51,8 +51,7 @@ static cudaError_t copy_scales(struct kvp_op *op, struct kvp_scales *scales)
 	copy = calloc(1, sizeof(*copy));
 	error = copy ? kvp_op_alloc(op, len_bytes, &copy->base) : cudaErrorMemoryAllocation;
 	if (!error)
-		error = cudaMemcpyAsync(copy->base, staged, len_bytes, cudaMemcpyHostToDevice,
-					op->lane.stream);
+		error = kvp_deliver(&op->queue, copy->base, staged, len_bytes);
 	if (error) {
 		if (copy && copy->base)
 			cudaFreeAsync(copy->base, op->lane.stream);

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "pager/cuda/memory.h"
+#include "pager/cuda/upload.h"
 
 /* The copy engine spends about 0.5 us on each piece, so a kernel gathers the smaller ones. */
 #define ENGINE_MIN_BYTES (32 * KIB)
@@ -49,8 +50,7 @@ static cudaError_t upload_list(struct kvp_cuda_queue *queue, const void *data, s
 	memcpy(staged, data, len_bytes);
 	channel->list_bytes += len_bytes;
 	*out = channel->inbox;
-	return cudaMemcpyAsync(channel->inbox, staged, len_bytes, cudaMemcpyHostToDevice,
-			       queue->stream);
+	return kvp_deliver(queue, channel->inbox, staged, len_bytes);
 }
 
 cudaError_t kvp_channel_open(struct kvp_op *op, struct kvp_channel **out)

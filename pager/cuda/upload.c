@@ -48,8 +48,7 @@ cudaError_t kvp_op_upload(struct kvp_cuda_queue *queue, const void *data, size_t
 		return error;
 	memcpy(staged, data, len_bytes);
 	*out = gpu->ring.inbox;
-	return cudaMemcpyAsync(gpu->ring.inbox, staged, len_bytes, cudaMemcpyHostToDevice,
-			       queue->stream);
+	return kvp_deliver(queue, gpu->ring.inbox, staged, len_bytes);
 }
 
 cudaError_t kvp_op_flush(struct kvp_op *op)

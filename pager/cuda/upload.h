@@ -12,6 +12,13 @@
 /* The most that is staged in one piece. */
 #define KVP_STAGE_BYTES KVP_CUDA_UPLOAD_BYTES
 
+/* By a kernel: on the copy engine, a few bytes would queue behind megabytes of pages. */
+static inline cudaError_t kvp_deliver(struct kvp_cuda_queue *queue, void *to, const void *staged,
+				      size_t len_bytes)
+{
+	return kvp_cuda_copy(queue, &(struct kvp_copy){ to, staged, len_bytes }, 1, 0);
+}
+
 /* As struct kvp_cuda_queue has it, for the queue of an op. */
 cudaError_t kvp_op_upload(struct kvp_cuda_queue *queue, const void *data, size_t len_bytes,
 			  const void **out);

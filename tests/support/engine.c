@@ -8,6 +8,9 @@
 /* NaN in every type. */
 #define GARBAGE 0xff
 
+/* A failure that a test has planned for the pager may hit one of the engine's calls. */
+#define require_in_two_tries(call) require_ok((call) ? (call) : 0)
+
 struct engine {
 	const struct kvp_guest_ops *ops;
 	struct kvp_guest *guest;
@@ -101,7 +104,7 @@ void engine_download(const struct rig_model *model, void *to, const void *from, 
 
 static void wait_for_stream(struct engine *engine)
 {
-	require_ok(engine->ops->wait(engine->guest));
+	require_in_two_tries(engine->ops->wait(engine->guest));
 	engine->used_bytes = 0;
 }
 
@@ -169,8 +172,8 @@ static void queue_copy(const struct arrays *arrays, char *to, const char *from, 
 	size_t first = arrays->first_byte + offset;
 
 	if (len_bytes)
-		require_ok(arrays->engine->ops->copy(arrays->engine->guest, to + first,
-						     from + first, len_bytes));
+		require_in_two_tries(arrays->engine->ops->copy(arrays->engine->guest, to + first,
+							       from + first, len_bytes));
 }
 
 static void send_arrays(struct arrays *arrays)

@@ -23,15 +23,26 @@ static void set_length(struct shadow *shadow, uint32_t nr_tokens)
 		shadow->layer_tokens[layer] = nr_tokens;
 }
 
-struct shadow *shadow_create(const struct rig_model *model, uint32_t flags)
+static struct shadow *create(const struct rig_model *model, uint32_t flags, const char *policy)
 {
-	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .flags = flags);
+	struct kvp_seq_options options =
+		KVP_INIT(kvp_seq_options, .flags = flags, .policy = policy);
 	struct shadow *shadow = test_alloc(0, sizeof(*shadow));
 
 	shadow->model = model;
 	shadow->ids = test_alloc(0, sizeof(*shadow->ids));
 	require_ok(kvp_seq_create(model->handle, &options, &shadow->seq));
 	return shadow;
+}
+
+struct shadow *shadow_create(const struct rig_model *model, uint32_t flags)
+{
+	return create(model, flags, NULL);
+}
+
+struct shadow *shadow_create_lossy(const struct rig_model *model, const char *policy)
+{
+	return create(model, 0, policy);
 }
 
 void shadow_free(struct shadow *shadow)
