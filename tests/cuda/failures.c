@@ -59,9 +59,9 @@ static void survive(struct scenario *s, int (*stage)(struct scenario *s), struct
 	const char *message;
 	int err;
 
-	emulator()->fail(tally->kind, tally->nth, false);
+	emulator()->fail_call(tally->kind, tally->nth, false);
 	err = stage(s);
-	emulator()->fail(tally->kind, 0, false);
+	emulator()->fail_call(tally->kind, 0, false);
 	if (!err)
 		return;
 	message = kvp_error_message();
@@ -196,7 +196,7 @@ START_TEST(test_after_a_sticky_error_every_call_says_so_and_the_pager_closes)
 
 	shadow->uses_host_tensors = true;
 	engine_stop();
-	emulator()->fail(KVP_EMU_ANY, 1 + 7 * _i, true);
+	emulator()->fail_call(KVP_EMU_ANY, 1 + 7 * _i, true);
 	for (int attempt = 0; attempt < 2; attempt++) {
 		require_error(probe_step(&shadow, 1, 1), -EIO, "cudaErrorIllegalAddress");
 		ck_assert_uint_eq(shadow_stats(shadow).nr_tokens, 1500);

@@ -87,7 +87,7 @@ START_TEST(test_opening_fails_cleanly_at_each_call)
 	for (;; nth++) {
 		int err;
 
-		emulator()->fail(KVP_EMU_ANY, nth, false);
+		emulator()->fail_call(KVP_EMU_ANY, nth, false);
 		err = open_and_close("cuda");
 		require_no_leak();
 		if (emulator_counts().failures < nth) {
