@@ -24,6 +24,16 @@ START_TEST(test_a_pager_without_a_device_refuses_device_tensors)
 }
 END_TEST
 
+/* Otherwise it may be done before anyone would have to wait. */
+static bool runs_work_late(void)
+{
+	struct kvp_emu_settings settings = { .eager = true };
+
+	if (emulator())
+		emulator()->get(&settings);
+	return !settings.eager;
+}
+
 START_TEST(test_host_tensors_give_the_bits_of_device_tensors_and_only_outputs_wait)
 {
 	static const uint32_t nr_queries[] = { 1, 70 };
@@ -33,6 +43,7 @@ START_TEST(test_host_tensors_give_the_bits_of_device_tensors_and_only_outputs_wa
 	struct shadow *shadow = shadow_create(&rig->model, 0);
 	size_t rows_bytes = sizeof(float) * nr_queries[_i] * 4;
 	struct kvp_attend_item items[2];
+	uint64_t nr_syncs[2];
 
 	shadow->uses_host_tensors = true;
 	require_ok(shadow_grow(shadow, 100));
@@ -41,10 +52,11 @@ START_TEST(test_host_tensors_give_the_bits_of_device_tensors_and_only_outputs_wa
 		items[i] = probe_item(shadow, 0, nr_queries[_i], true);
 		require_ok(probe_attend(shadow, &call, &items[i], 1));
 		probe_check(shadow, &call, &items[i]);
+		nr_syncs[i] = rig_stats(rig).host_syncs;
 		shadow->uses_host_tensors = false;
 	}
-	/* A GPU may be done before it is asked. */
-	ck_assert_uint_le(rig_stats(rig).host_syncs, 1);
+	require(nr_syncs[0] || !runs_work_late());
+	ck_assert_uint_eq(nr_syncs[1], nr_syncs[0]);
 	ck_assert_mem_eq(items[0].output.data, items[1].output.data, rows_bytes * 32);
 	ck_assert_mem_eq(items[0].log_sum_exp, items[1].log_sum_exp, rows_bytes);
 	probe_free(&items[0]);
@@ -53,15 +65,6 @@ START_TEST(test_host_tensors_give_the_bits_of_device_tensors_and_only_outputs_wa
 	rig_close(rig);
 }
 END_TEST
-
-static bool runs_work_late(void)
-{
-	struct kvp_emu_settings settings = { .eager = true };
-
-	if (emulator())
-		emulator()->get(&settings);
-	return !settings.eager;
-}
 
 /* 9 MiB go in at once, and the first of them come out through the outbox in parts. */
 START_TEST(test_host_tensors_larger_than_the_staging_memory_arrive_whole)
