@@ -19,6 +19,7 @@ static inline void add_test(struct group *group, const TTest *test)
 void add_decode_tests(struct group *group);
 void add_prefill_tests(struct group *group);
 void add_tile_tests(struct group *group);
+void add_lane_tests(struct group *group);
 void add_batch_tests(struct group *group);
 void add_page_tests(struct group *group);
 void add_move_tests(struct group *group);

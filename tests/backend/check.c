@@ -4,7 +4,8 @@
  * Tensor cores take 16-bit inputs, each wrong by up to u of itself: 2^-11 in f16,
  * 2^-8 in bf16. The errors of a logit's terms add up like noise, to about 0.4 u L
  * for each rounded factor, where L = scale |query| |key| / sqrt(key_dim). An error
- * in a logit is a relative one in its weight, which is then rounded itself.
+ * in a logit is a relative one in its weight, which is then rounded itself. A decode
+ * takes each input in two parts, which leaves 2 u^2 in place of u.
  *
  * With KVP_TEST_ERRORS set, each check prints the largest share of a bound that it met.
  */
@@ -96,6 +97,8 @@ static void find_rounding(struct checker *c)
 		if (kvp_format_is_quantized(format))
 			u = fmax(u, reference_half_step(KVP_FORMAT_F16));
 	}
+	if (p->unit.nr_queries == 1 || p->unit.nr_lanes > 1)
+		u *= 2 * u;
 	c->value_rounding = u;
 	c->key_rounding = p->unit.format == p->unit.queries.format ? 0 : u;
 }

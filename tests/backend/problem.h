@@ -5,7 +5,7 @@
 #include "tests/backend/rows.h"
 
 #define MAX_GROUP 71
-#define MAX_BATCH 48
+#define MAX_BATCH 66
 #define WHOLE UINT32_MAX
 
 /* What a test chooses. The rest is random. */

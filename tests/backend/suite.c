@@ -22,7 +22,7 @@ static const struct {
 	{ "store", add_page_tests, false },	 { "move", add_move_tests, false },
 	{ "quant", add_quant_tests, false },	 { "decode", add_decode_tests, false },
 	{ "prefill", add_prefill_tests, false }, { "batch", add_batch_tests, false },
-	{ "tiles", add_tile_tests, false },
+	{ "tiles", add_tile_tests, false },	 { "lanes", add_lane_tests, false },
 };
 
 void add_loop_test(struct group *group, const TTest *test, int nr_loops)
