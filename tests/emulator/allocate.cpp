@@ -4,13 +4,9 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "tests/emulator/memory.h"
 #include "tests/emulator/runtime.h"
-
-struct CUmemPoolHandle_st {
-};
 
 namespace emu
 {
@@ -20,39 +16,61 @@ constexpr size_t WHOLE_PAGES_BYTES = 1 << 20;
 constexpr size_t PAGE_BYTES = 4096;
 constexpr size_t SMALL_OFFSET = 512;
 
+struct allocation {
+	size_t len_bytes;
+	cudaMemPool_t pool;
+};
+
 /* As the host sees it: a block is gone once its release is queued. */
-static auto &lengths = *new std::map<void *, size_t>;
-static auto &pools = *new std::set<cudaMemPool_t>;
+static auto &allocations = *new std::map<void *, allocation>;
+/* With the bytes that each keeps for its next allocations. */
+static auto &pools = *new std::map<cudaMemPool_t, size_t>;
+static char *last_handle = (char *)0x1000;
 
 static uint64_t free_bytes()
 {
 	return runtime.memory_bytes - std::min(runtime.memory_bytes, runtime.counts.device_bytes);
 }
 
-static char *take(size_t len_bytes)
+static size_t &kept_by(cudaMemPool_t pool)
 {
-	char *base = len_bytes <= free_bytes() ? heap_reserve(len_bytes) : nullptr;
+	if (!pools.count(pool))
+		fault("the pool %p does not exist", pool);
+	return pools[pool];
+}
 
-	if (base) {
-		lengths[base] = len_bytes;
-		runtime.counts.device_bytes += len_bytes;
-	}
+static char *take(size_t len_bytes, cudaMemPool_t pool)
+{
+	size_t reused_bytes = pool ? std::min(len_bytes, kept_by(pool)) : 0;
+	char *base = len_bytes - reused_bytes <= free_bytes() ? heap_reserve(len_bytes) : nullptr;
+
+	if (!base)
+		return nullptr;
+	allocations[base] = { len_bytes, pool };
+	runtime.counts.device_bytes += len_bytes - reused_bytes;
+	if (pool)
+		kept_by(pool) -= reused_bytes;
 	return base;
 }
 
 static void give_back(void *base)
 {
-	auto entry = lengths.extract(base);
+	auto entry = allocations.extract(base);
 
 	if (!entry)
 		fault("%p is freed, but is no allocation of device memory", base);
-	runtime.counts.device_bytes -= entry.mapped();
+	if (pools.count(entry.mapped().pool))
+		kept_by(entry.mapped().pool) += entry.mapped().len_bytes;
+	else
+		runtime.counts.device_bytes -= entry.mapped().len_bytes;
 }
 
-static void need_pool(cudaMemPool_t pool)
+static void trim(cudaMemPool_t pool, size_t keep_bytes)
 {
-	if (!pools.count(pool))
-		fault("the pool %p does not exist", pool);
+	size_t excess_bytes = kept_by(pool) - std::min(kept_by(pool), keep_bytes);
+
+	kept_by(pool) -= excess_bytes;
+	runtime.counts.device_bytes -= excess_bytes;
 }
 
 static void wait_for_device()
@@ -84,7 +102,7 @@ using namespace emu;
 cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
 	return call(KVP_EMU_ALLOC, [&] {
-		char *base = take(size);
+		char *base = take(size, nullptr);
 
 		runtime.counts.blocking_calls++;
 		if (!base)
@@ -111,9 +129,8 @@ cudaError_t cudaMallocFromPoolAsync(void **ptr, size_t size, cudaMemPool_t memPo
 				    cudaStream_t stream)
 {
 	return call(KVP_EMU_ALLOC, [&] {
-		char *base = take(size);
+		char *base = take(size, memPool);
 
-		need_pool(memPool);
 		if (!base)
 			return cudaErrorMemoryAllocation;
 		enqueue(
@@ -142,7 +159,8 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t *memPool, const cudaMemPoolProps *po
 		    poolProps->location.type != cudaMemLocationTypeDevice ||
 		    (unsigned)poolProps->location.id >= MAX_DEVICES)
 			return cudaErrorInvalidValue;
-		*memPool = *pools.insert(new CUmemPoolHandle_st).first;
+		*memPool = (cudaMemPool_t)++last_handle;
+		pools[*memPool] = 0;
 		return cudaSuccess;
 	});
 }
@@ -150,26 +168,25 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t *memPool, const cudaMemPoolProps *po
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t memPool)
 {
 	return release_call([&] {
-		need_pool(memPool);
+		trim(memPool, 0);
 		pools.erase(memPool);
-		delete memPool;
 		return cudaSuccess;
 	});
 }
 
-/* A pool keeps nothing here, so its settings and trimming change nothing. */
+/* Whatever its threshold, a pool keeps all that is freed until it is trimmed. */
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr, void *)
 {
 	return call(KVP_EMU_ANY, [&] {
-		need_pool(memPool);
+		kept_by(memPool);
 		return cudaSuccess;
 	});
 }
 
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t)
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t minBytesToKeep)
 {
 	return release_call([&] {
-		need_pool(memPool);
+		trim(memPool, minBytesToKeep);
 		return cudaSuccess;
 	});
 }

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <numeric>
 
 #include "base/random.h"
@@ -25,9 +26,12 @@ enum order {
 	NR_ORDERS,
 };
 
+using axes = std::array<uint32_t, 3>;
+
 struct thread {
 	fiber context;
 	uint32_t number;
+	axes index;
 	uint32_t mask; /* of the operation that it waits in */
 	combine_fn *combine;
 	place at;
@@ -60,42 +64,42 @@ static uint64_t random_state;
 
 static struct {
 	bound_kernel kernel;
-	uint3 grid, size, index;
+	axes grid, size, index;
 	order turns;
 	uint32_t nr_warps, ready_warps;
 	uint32_t nr_alive, nr_at_barrier, nr_true;
-	tally passed;
+	uint32_t nr_were_true; /* at the last barrier */
 	place barrier_at;
 	barrier_tokens barrier;
 	char start, end;
 } block;
 
-static uint3 coordinates(uint64_t number, uint3 size)
+static axes coordinates(uint64_t number, const axes &size)
 {
-	if (number < size.x)
+	if (number < size[0])
 		return { (uint32_t)number, 0, 0 };
-	return { (uint32_t)(number % size.x), (uint32_t)(number / size.x % size.y),
-		 (uint32_t)(number / size.x / size.y) };
+	return { (uint32_t)(number % size[0]), (uint32_t)(number / size[0] % size[1]),
+		 (uint32_t)(number / size[0] / size[1]) };
 }
 
-uint3 thread_index()
+uint32_t thread_index(int axis)
 {
-	return coordinates(running->number, block.size);
+	return running->index[axis];
 }
 
-uint3 block_index()
+uint32_t block_index(int axis)
 {
-	return block.index;
+	return block.index[axis];
 }
 
-uint3 block_size()
+uint32_t block_size(int axis)
 {
-	return block.size;
+	return block.size[axis];
 }
 
-uint3 grid_size()
+uint32_t grid_size(int axis)
 {
-	return block.grid;
+	return block.grid[axis];
 }
 
 uint32_t thread_number()
@@ -240,19 +244,19 @@ static void try_open_barrier()
 {
 	if (block.nr_at_barrier < block.nr_alive)
 		return;
-	block.passed = { block.nr_true, block.nr_alive };
+	block.nr_were_true = block.nr_true;
 	block.nr_at_barrier = block.nr_true = 0;
 	block.barrier.turn++;
 	for (uint32_t i = 0; i < block.nr_warps; i++)
 		make_ready(warps[i], warps[i].alive);
 }
 
-tally sync_block(bool predicate, place at)
+uint32_t sync_block(bool predicate, place at)
 {
 	void *token = block.barrier.next();
 
 	if (is_skipped(KVP_EMU_BLOCK_BARRIER, at))
-		return { predicate, 1 };
+		return predicate;
 	if (block.nr_at_barrier++)
 		need_same_place(block.barrier_at, at);
 	block.barrier_at = at;
@@ -261,7 +265,7 @@ tally sync_block(bool predicate, place at)
 	try_open_barrier();
 	pass_turn(!block.nr_at_barrier);
 	acquire(token);
-	return block.passed;
+	return block.nr_were_true;
 }
 
 /* As on the device, nobody waits for a thread that has exited. */
@@ -340,12 +344,14 @@ void run_grid(const bound_kernel &kernel, dim3 grid, dim3 size, size_t shared_by
 	create_fibers(nr_threads);
 	memcpy(on_chip->arguments, kernel.arguments, kernel.len_bytes);
 	block.kernel = kernel;
-	block.grid = grid;
-	block.size = size;
+	block.grid = { grid.x, grid.y, grid.z };
+	block.size = { size.x, size.y, size.z };
+	for (uint32_t i = 0; i < nr_threads; i++)
+		threads[i].index = coordinates(i, block.size);
 	while (std::gcd(stride, nr_blocks) != 1)
 		stride++;
 	for (uint64_t i = 0; i < nr_blocks; i++, number = (number + stride) % nr_blocks) {
-		block.index = coordinates(number, grid);
+		block.index = coordinates(number, block.grid);
 		spoil_shared(shared_bytes, i == 0);
 		run_block(nr_threads);
 		check_shared_margins();

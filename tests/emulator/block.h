@@ -58,6 +58,7 @@ void forget_copies();
 
 /* Also records that the site has run. */
 bool is_skipped(kvp_emu_site_kind kind, place at);
+bool is_caller_skipped(const void *caller);
 void skip_site(const kvp_emu_site *site);
 uint32_t list_sites(kvp_emu_site *out, uint32_t max);
 

@@ -3,7 +3,8 @@
  *
  * The emulated plug-in exports KVP_EMU_SYMBOL, a const struct kvp_emu, and the real
  * one does not. The environment gives the first KVP_EMU_SEED, KVP_EMU_EAGER and
- * KVP_EMU_MULTIPROCESSORS. What CUDA leaves undefined ends the process with a message.
+ * KVP_EMU_MULTIPROCESSORS, and sites.cpp reads two more for scripts/mutate-cuda.
+ * What CUDA leaves undefined ends the process with a message.
  */
 #ifndef KVP_TESTS_EMULATOR_CONTROL_H
 #define KVP_TESTS_EMULATOR_CONTROL_H
@@ -44,7 +45,8 @@ struct kvp_emu_counts {
 	uint64_t to_device_bytes, to_host_bytes; /* by the runtime's copies, not by kernels */
 	uint64_t failures; /* that fail_call() caused */
 	/* What is held now. */
-	uint64_t device_bytes, pinned_bytes, nr_streams, nr_events;
+	uint64_t device_bytes, pinned_bytes, nr_streams, nr_events; /* pools count in full */
+	int thread_device; /* the caller's; -1 if it has no context */
 };
 
 struct kvp_emu_settings {

@@ -34,20 +34,17 @@ cudaError_t launch(const bound_kernel &kernel, dim3 grid, dim3 block, size_t sha
 		   cudaStream_t stream);
 
 /* These do not change while a thread runs, so the compiler may keep them. */
-__attribute__((const)) uint3 thread_index();
-__attribute__((const)) uint3 block_index();
-__attribute__((const)) uint3 block_size();
-__attribute__((const)) uint3 grid_size();
+__attribute__((const)) uint32_t thread_index(int axis);
+__attribute__((const)) uint32_t block_index(int axis);
+__attribute__((const)) uint32_t block_size(int axis);
+__attribute__((const)) uint32_t grid_size(int axis);
 __attribute__((const)) uint32_t lane_index();
 __attribute__((const)) char *shared_memory();
 uint32_t shared_address(const void *pointer);
 void need_global(const void *pointer, place at = {});
 
-struct tally {
-	uint32_t nr_true, nr_threads;
-};
-
-tally sync_block(bool predicate, place at);
+/* Returns for how many threads @predicate holds. */
+uint32_t sync_block(bool predicate, place at);
 void sync_warp(uint32_t mask, place at);
 
 /* A lane outside @mask, or one that has exited, gives garbage. */

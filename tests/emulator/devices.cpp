@@ -18,6 +18,11 @@ static CUctx_st contexts[MAX_DEVICES] = { { 0 }, { 1 } };
 static thread_local CUcontext current_context;
 static thread_local cudaStreamCaptureMode capture_mode;
 
+bool has_context()
+{
+	return current_context;
+}
+
 int current_device()
 {
 	return current_context ? current_context->device : 0;

@@ -186,12 +186,17 @@ void need_reachable(const void *pointer, size_t len_bytes, const char *user)
 {
 	auto block = heap.blocks.upper_bound((char *)pointer);
 
-	if (block != heap.blocks.begin() && (--block)->second.usable &&
-	    is_within(pointer, len_bytes, block->first, block->second.len_bytes))
+	if (!len_bytes || is_pinned(pointer, len_bytes))
 		return;
-	if (len_bytes && !is_pinned(pointer, len_bytes))
+	if (block != heap.blocks.begin())
+		block--;
+	if (block == heap.blocks.end() ||
+	    !is_within(pointer, len_bytes, block->first, block->second.len_bytes))
 		fault("%s uses %zu bytes at %p, which are not in allocated device or pinned memory",
 		      user, len_bytes, pointer);
+	if (!block->second.usable)
+		fault("%s uses %p before its stream has allocated it, or after it was freed", user,
+		      pointer);
 }
 
 void pin(const void *base, size_t len_bytes)

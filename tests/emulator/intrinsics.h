@@ -74,17 +74,17 @@ static inline void __syncthreads(emu::place at = {})
 
 static inline int __syncthreads_count(int predicate, emu::place at = {})
 {
-	return emu::sync_block(predicate, at).nr_true;
+	return emu::sync_block(predicate, at);
 }
 
 static inline int __syncthreads_or(int predicate, emu::place at = {})
 {
-	return emu::sync_block(predicate, at).nr_true != 0;
+	return emu::sync_block(predicate, at) != 0;
 }
 
 static inline int __syncthreads_and(int predicate, emu::place at = {})
 {
-	return emu::sync_block(!predicate, at).nr_true == 0;
+	return emu::sync_block(!predicate, at) == 0;
 }
 
 static inline void __syncwarp(uint32_t mask = emu::ALL_LANES, emu::place at = {})

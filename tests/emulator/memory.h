@@ -5,6 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The file that this is linked into, which has the kernels' constants and static variables. */
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
+
 namespace emu
 {
 
@@ -18,6 +21,11 @@ static inline bool is_within(const void *pointer, size_t len_bytes, const void *
 	size_t offset = (uintptr_t)pointer - (uintptr_t)base;
 
 	return offset <= base_bytes && len_bytes <= base_bytes - offset;
+}
+
+static inline bool is_in_image(const void *pointer)
+{
+	return is_within(pointer, 1, __ehdr_start, _end - __ehdr_start);
 }
 
 /* Device memory is one range of addresses, which faults while it is closed. */

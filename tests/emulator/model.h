@@ -20,10 +20,11 @@
 #include "tests/emulator/intrinsics.h"
 
 #define __noinline__ __attribute__((noinline))
-#define threadIdx (emu::thread_index())
-#define blockIdx (emu::block_index())
-#define blockDim (emu::block_size())
-#define gridDim (emu::grid_size())
+#define KVP_EMU_AXES(of) (uint3{ emu::of(0), emu::of(1), emu::of(2) })
+#define threadIdx KVP_EMU_AXES(thread_index)
+#define blockIdx KVP_EMU_AXES(block_index)
+#define blockDim KVP_EMU_AXES(block_size)
+#define gridDim KVP_EMU_AXES(grid_size)
 
 #define KVP_CONSTANT(...) const __VA_ARGS__ &
 

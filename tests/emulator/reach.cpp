@@ -10,8 +10,6 @@
 
 #if KVP_EMU_ASAN
 
-/* The file that this is linked into, which has the kernels' constants and static variables. */
-extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 extern "C" void __sanitizer_print_stack_trace();
 
 namespace emu
@@ -24,8 +22,7 @@ static bool is_on_chip(const void *pointer)
 
 __attribute__((noinline)) static void need_pinned(const void *pointer, size_t len_bytes)
 {
-	if (is_within(pointer, len_bytes, __ehdr_start, _end - __ehdr_start) ||
-	    is_pinned(pointer, len_bytes))
+	if (is_in_image(pointer) || is_pinned(pointer, len_bytes))
 		return;
 	__sanitizer_print_stack_trace();
 	fault("a kernel uses %p, which is not in device or pinned memory", pointer);

@@ -91,9 +91,9 @@ cudaError_t admit(kvp_emu_call kind)
 	return kind == KVP_EMU_LAUNCH ? cudaErrorLaunchOutOfResources : cudaErrorUnknown;
 }
 
-bool is_skipped(kvp_emu_call kind)
+bool is_skipped(kvp_emu_call kind, const void *caller)
 {
-	return runtime.counts.calls[kind] == plans[kind].skip_at;
+	return runtime.counts.calls[kind] == plans[kind].skip_at || is_caller_skipped(caller);
 }
 
 cudaError_t remember(cudaError_t error)
@@ -139,6 +139,7 @@ static void set(const kvp_emu_settings *settings)
 static void count(kvp_emu_counts *out)
 {
 	*out = runtime.counts;
+	out->thread_device = has_context() ? current_device() : -1;
 }
 
 template <auto function, typename... Args> static auto under_lock(Args... args)

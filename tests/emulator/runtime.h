@@ -34,8 +34,8 @@ struct locked {
 
 /* Counts a call, and returns the error that it is to fail with. */
 cudaError_t admit(kvp_emu_call kind);
-/* Whether the call that was just admitted is to do nothing. */
-bool is_skipped(kvp_emu_call kind);
+/* Whether the call that was just admitted, and returns to @caller, is to do nothing. */
+bool is_skipped(kvp_emu_call kind, const void *caller);
 /* For cudaGetLastError(). */
 cudaError_t remember(cudaError_t error);
 
@@ -61,6 +61,7 @@ template <typename Body> static inline cudaError_t release_call(Body body)
 void enqueue(cudaStream_t handle, std::function<void()> work, bool bookkeeping = false);
 void drain(cudaStream_t handle);
 void drain_all();
+bool has_context();
 int current_device();
 int device_of(cudaStream_t handle);
 

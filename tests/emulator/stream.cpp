@@ -187,11 +187,11 @@ int device_of(cudaStream_t handle)
 	return find(handle)->device;
 }
 
-template <typename Body> static cudaError_t synchronize(Body body)
+template <typename Body> static cudaError_t synchronize(const void *caller, Body body)
 {
 	return call(KVP_EMU_SYNC, [&] {
 		runtime.counts.blocking_calls++;
-		if (!is_skipped(KVP_EMU_SYNC))
+		if (!is_skipped(KVP_EMU_SYNC, caller))
 			body();
 		return cudaSuccess;
 	});
@@ -258,18 +258,20 @@ cudaError_t cudaStreamGetId(cudaStream_t hStream, unsigned long long *streamId)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-	return synchronize([&] { drain(stream); });
+	return synchronize(__builtin_return_address(0), [&] { drain(stream); });
 }
 
 cudaError_t cudaDeviceSynchronize()
 {
-	return synchronize(drain_all);
+	return synchronize(__builtin_return_address(0), drain_all);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned)
 {
+	const void *caller = __builtin_return_address(0);
+
 	return call(KVP_EMU_DEPENDENCY, [&] {
-		if (!is_skipped(KVP_EMU_DEPENDENCY))
+		if (!is_skipped(KVP_EMU_DEPENDENCY, caller))
 			wait_for(*find(stream), find(event).at);
 		return cudaSuccess;
 	});
@@ -313,5 +315,5 @@ cudaError_t cudaEventQuery(cudaEvent_t event)
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
-	return synchronize([&] { reach(find(event).at); });
+	return synchronize(__builtin_return_address(0), [&] { reach(find(event).at); });
 }

@@ -29,6 +29,7 @@ static const probe probes[] = {
 	{ "mma f16", probe_mma<false>, expect_mma<false>, false, 2e-5, 0 },
 	{ "mma bf16", probe_mma<true>, expect_mma<true>, true, 2e-5, 0 },
 	{ "ex2", probe_exp2, expect_exp2, false, 0, 5e-7 },
+	{ "lop3", probe_and_or, expect_and_or, false, 0, 0 },
 	{ "shuffles", probe_shuffles, expect_shuffles, false, 0, 0 },
 	{ "votes and bits", probe_bits, expect_bits, false, 0, 0 },
 	{ "half arithmetic", probe_halves, expect_halves, false, 0, 0 },

@@ -165,6 +165,21 @@ static void expect_exp2(const inputs &in, int lane, uint32_t *out)
 	out[1] = kvp_float_bits(pow(2, (double)(30 * in.d[lane].x)));
 }
 
+static __global__ void probe_and_or(const inputs *in, outputs *out)
+{
+	uint4 words = in->a[threadIdx.x];
+
+	out->of[threadIdx.x][0] = kvp_and_or(words.x, words.y, words.z);
+	out->of[threadIdx.x][1] = kvp_and_or(words.w, 0x000f000f, 0x64006400);
+}
+
+static void expect_and_or(const inputs &in, int lane, uint32_t *out)
+{
+	out[0] = (in.a[lane].x & in.a[lane].y) | in.a[lane].z;
+	for (int i = 0; i < 2; i++)
+		set_half(out, 2 + i, kvp_float_to_f16(1024 + half_at(&in.a[lane].w, i) % 16));
+}
+
 static __global__ void probe_shuffles(const inputs *in, outputs *out)
 {
 	uint32_t value = in->b[threadIdx.x].x, *mine = out->of[threadIdx.x];

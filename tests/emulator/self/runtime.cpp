@@ -3,14 +3,6 @@
 
 #include "tests/emulator/self/support.h"
 
-static kvp_emu_counts counts()
-{
-	kvp_emu_counts now;
-
-	kvp_emu.count(&now);
-	return now;
-}
-
 START_TEST(test_only_the_chosen_call_fails)
 {
 	void *block;

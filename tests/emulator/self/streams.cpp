@@ -121,7 +121,7 @@ START_TEST(test_event_outlives_its_stream)
 }
 END_TEST
 
-static void allocate_on_first()
+static cudaMemPool_t allocate_on_first()
 {
 	cudaMemPoolProps properties = {};
 	cudaMemPool_t pool;
@@ -130,17 +130,32 @@ static void allocate_on_first()
 	properties.location.type = cudaMemLocationTypeDevice;
 	require_cuda(cudaMemPoolCreate(&pool, &properties));
 	require_cuda(cudaMallocFromPoolAsync((void **)&byte, 1, pool, first));
+	return pool;
 }
 
 START_TEST(test_pool_memory_exists_in_its_streams_order)
 {
 	allocate_on_first();
-	require_death("not in allocated", [] { read(second); });
+	require_death("before its stream has allocated", [] { read(second); });
 	fill(1, first);
 	second_follows_first(false);
 	require_cuda(cudaFreeAsync(byte, first));
 	ck_assert_int_eq(read(second), 1);
-	require_death("not in allocated", [] { read(first); });
+	require_death("after it was freed", [] { read(first); });
+}
+END_TEST
+
+START_TEST(test_pool_keeps_freed_memory_until_it_is_trimmed)
+{
+	cudaMemPool_t pool = allocate_on_first();
+	uint64_t held_bytes = counts().device_bytes;
+
+	require_cuda(cudaFreeAsync(byte, first));
+	require_cuda(cudaMallocFromPoolAsync((void **)&byte, 1, pool, first));
+	require_cuda(cudaFreeAsync(byte, first));
+	ck_assert_int_eq(counts().device_bytes, held_bytes);
+	require_cuda(cudaMemPoolTrimTo(pool, 0));
+	ck_assert_int_eq(counts().device_bytes, held_bytes - 1);
 }
 END_TEST
 
@@ -158,4 +173,5 @@ void add_stream_tests(Suite *suite)
 	tcase_add_test(tcase, test_only_blocking_streams_follow_the_default_one);
 	tcase_add_test(tcase, test_event_outlives_its_stream);
 	tcase_add_test(tcase, test_pool_memory_exists_in_its_streams_order);
+	tcase_add_test(tcase, test_pool_keeps_freed_memory_until_it_is_trimmed);
 }

@@ -34,6 +34,14 @@ struct outcome {
 outcome run_apart(const std::function<void()> &body);
 void require_death(const char *cause, const std::function<void()> &body);
 
+static inline kvp_emu_counts counts()
+{
+	kvp_emu_counts now;
+
+	kvp_emu.count(&now);
+	return now;
+}
+
 template <typename T> static inline T *device_array(size_t count)
 {
 	void *base;
