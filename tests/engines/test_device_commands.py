@@ -73,7 +73,8 @@ def test_bench_compares_with_the_fastest_setup_that_runs(command, gpu):
     assert len(times | row["baseline_refusals"]) == 12
     rounds = zip(row["baseline_rounds_ms"], row["ours_rounds_ms"], strict=True)
     assert row["ratio"] == statistics.median(peer / ours for peer, ours in rounds)
-    assert (row["kernel"], row["host_syncs"], row["target"]) == ("cuda", 0, None)
+    assert (row["kernel"], row["target"]) == ("cuda", None)
+    assert row["host_syncs"] == row["pages_offloaded"] == 0
     assert 0 < row["relative_error"] < 2e-3
 
 

@@ -128,6 +128,7 @@ def decode_row(
         "gpu": torch.cuda.get_device_name(device),
         "relative_error": error,
         "host_syncs": stats["host_syncs"] - syncs_before,
+        "pages_offloaded": stats["pages_offloaded"],
         "baseline_setups_ms": setups_ms,
         "baseline_refusals": refusals,
     }
