@@ -1,11 +1,14 @@
 /*
  * check.c - hold a solved problem against the double-precision reference.
  *
- * Tensor cores take 16-bit inputs, each wrong by up to u of itself: 2^-11 in f16,
- * 2^-8 in bf16. The errors of a logit's terms add up like noise, to about 0.4 u L
+ * A GPU's products round their inputs by up to u of themselves. Mostly u is 2^-16: a
+ * float goes in as two bf16 at worst, and tensor cores truncate their sums. A prefill
+ * whose queries have the table's 16-bit type rounds its weights, and any tokens that it
+ * decodes, to that type: u is 2^-11 in f16 and 2^-8 in bf16.
+ *
+ * The errors of a logit's terms add up like noise, to about 0.4 u L
  * for each rounded factor, where L = scale |query| |key| / sqrt(key_dim). An error
- * in a logit is a relative one in its weight, which is then rounded itself. A decode
- * takes each input in two parts, which leaves 2 u^2 in place of u.
+ * in a logit is a relative one in its weight, which is then rounded itself.
  *
  * With KVP_TEST_ERRORS set, each check prints the largest share of a bound that it met.
  */
@@ -17,8 +20,8 @@
 #include "tests/support/reference.h"
 
 /* In units of u L, and of u times the largest value. */
-#define LOGIT_ROUNDINGS 2.0
-#define VALUE_ROUNDINGS 1.5
+#define LOGIT_ROUNDINGS 1.5
+#define VALUE_ROUNDINGS 1.0
 /* The largest logit at which float's rounding stays within struct tolerance's figures. */
 #define USUAL_LOGIT 8.0
 #define MASS_FLOOR 1e-12
@@ -31,7 +34,7 @@ struct bounds {
 
 struct checker {
 	const struct problem *p;
-	double key_rounding; /* u, or 0 if logits have exact inputs */
+	double key_rounding; /* u */
 	double value_rounding;
 	double *mass; /* by slot, over all rows */
 	double mass_bound;
@@ -73,7 +76,7 @@ static void gather(struct checker *c, uint32_t query)
 		memcpy(c->seen.values + (size_t)c->nr_seen * layout->value_dim, value,
 		       layout->value_dim * sizeof(float));
 		c->slots[c->nr_seen++] = slot;
-		if (!target.tolerance->narrows)
+		if (c->value_rounding == 0)
 			continue;
 		c->key_length =
 			fmax(c->key_length, sqrt(kvp_floats_dot(key, key, layout->key_dim)));
@@ -82,25 +85,19 @@ static void gather(struct checker *c, uint32_t query)
 	}
 }
 
-/* Codes are multiplied as f16, or as the table's type if that is coarser. */
 static void find_rounding(struct checker *c)
 {
-	const struct problem *p = c->p;
-	double u = reference_half_step(p->unit.type);
+	const struct kvp_attn_unit *unit = &c->p->unit;
+	uint32_t min_rows = target.tolerance->narrow_rows;
 
-	if (!target.tolerance->narrows)
+	c->key_rounding = c->value_rounding = target.tolerance->rounding;
+	if (!min_rows || unit->type == KVP_FORMAT_F32 || unit->nr_queries == 1 ||
+	    unit->nr_lanes > 1 || unit->nr_queries * c->p->attn->group < min_rows ||
+	    unit->queries.format != unit->type)
 		return;
-	for (uint32_t page = p->unit.first_page; page < p->unit.end_page; page++) {
-		uint8_t format = p->table.refs[page].format;
-
-		u = fmax(u, reference_half_step(kvp_format_type(format)));
-		if (kvp_format_is_quantized(format))
-			u = fmax(u, reference_half_step(KVP_FORMAT_F16));
-	}
-	if (p->unit.nr_queries == 1 || p->unit.nr_lanes > 1)
-		u *= 2 * u;
-	c->value_rounding = u;
-	c->key_rounding = p->unit.format == p->unit.queries.format ? 0 : u;
+	c->value_rounding = reference_half_step(unit->type);
+	if (c->p->spec.edited)
+		c->key_rounding = c->value_rounding;
 }
 
 static struct bounds bounds_of(const struct checker *c, const float *query)
@@ -117,8 +114,8 @@ static struct bounds bounds_of(const struct checker *c, const float *query)
 	return (struct bounds){
 		.output = exact * p->spec.value_gain +
 			  (logit + VALUE_ROUNDINGS * c->value_rounding) * c->value_size,
-		.log_sum_exp = exact + logit + c->value_rounding,
-		.weight = fmax(tolerance->mass * growth, edited) + 2 * (logit + c->value_rounding),
+		.log_sum_exp = exact + logit,
+		.weight = fmax(tolerance->mass * growth, edited) + 2 * logit,
 	};
 }
 

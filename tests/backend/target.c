@@ -10,12 +10,13 @@
 /* The CPU rounds queries and weights to 16-bit integers for quantized pages. */
 static const struct tolerance cpu_tolerance = { .output = 2e-5, .mass = 1e-4, .edited = 1e-3 };
 
-/* Sums in another order, and fused, can tip a code that lies halfway. check.c has @narrows. */
+/* Sums in another order, and fused, can tip a code that lies halfway. */
 static const struct tolerance cuda_tolerance = {
 	.output = 2e-5,
 	.mass = 1e-4,
-	.edited = 1e-4,
-	.narrows = true,
+	.edited = 2e-5,
+	.rounding = 0x1p-16,
+	.narrow_rows = 32,
 	.energy = 1e-5,
 	.coding = 0.01,
 };

@@ -15,8 +15,9 @@ struct tolerance {
 	double mass;
 	/* Added to the first, and in place of the second, for tables that a policy has edited. */
 	double edited;
-	/* Whether inputs of a product are rounded to the pages' 16-bit type. */
-	bool narrows;
+	/* As check.c describes: u, and the rows from which a unit may multiply in 16 bits. */
+	double rounding;
+	uint32_t narrow_rows;
 	/* Relative: of a move's reported energy, and of its error over the CPU's. */
 	double energy;
 	double coding;

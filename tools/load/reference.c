@@ -26,14 +26,6 @@
 /* On quantized pages the kernels work in integers, and so round queries and weights. */
 #define QUANTIZED_TOLERANCE 2e-3
 
-/*
- * Tensor cores round each weight to the pages' type, by up to u of itself. That is noise
- * of about 0.4 u times the output's size, of which this allows eight deviations.
- */
-#define WEIGHT_ROUNDINGS 3
-/* A key that is decoded or shifted is rounded too, and a marked one scores up to 20 nats. */
-#define KEY_ROUNDINGS 12
-
 /* Rows are padded with zeros to this, which lets the compiler vectorize the loops. */
 #define LANES 8
 
@@ -45,8 +37,6 @@ struct kvp_reference_head {
 	double squared_weight_sum;
 	uint32_t nr_tokens;
 	bool quantized;
-	bool shifted;
-	bool narrowed; /* to 16 bits or fewer, whatever the model's type */
 };
 
 int kvp_reference_init(struct kvp_reference *reference, const struct kvp_geometry *geometry)
@@ -158,8 +148,6 @@ void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_ke
 			attend_to_token(geometry, head, key, value);
 			head->quantized |= kvp_bits_are_quantized(token->key_bits) ||
 					   kvp_bits_are_quantized(token->value_bits);
-			head->shifted |= token->shift != 0;
-			head->narrowed |= token->key_bits < 32 || token->value_bits < 32;
 		}
 	}
 }
@@ -171,24 +159,13 @@ static double distance(double got, double expected)
 	return isnan(difference) ? INFINITY : difference;
 }
 
-static double device_tolerance(const struct kvp_geometry *geometry,
-			       const struct kvp_reference_head *head)
-{
-	double rounding = geometry->dtype == KVP_F16 ? 0x1p-11 : 0x1p-8;
-
-	if (!geometry->on_device || (geometry->dtype == KVP_F32 && !head->narrowed))
-		return 0;
-	return rounding * (WEIGHT_ROUNDINGS + KEY_ROUNDINGS * (head->quantized || head->shifted));
-}
-
 double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_head,
 			   const float *output, float log_sum_exp)
 {
 	const struct kvp_reference_head *head = &reference->heads[q_head];
 	double tolerance = BASE_TOLERANCE + SUM_TOLERANCE * sqrt(head->nr_tokens) +
 			   CAP_TOLERANCE * reference->geometry->softcap +
-			   QUANTIZED_TOLERANCE * head->quantized +
-			   device_tolerance(reference->geometry, head);
+			   QUANTIZED_TOLERANCE * head->quantized;
 	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
 	double worst = distance(log_sum_exp, log(head->weight_sum));
 

@@ -182,9 +182,13 @@ void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_his
 		queries[i + SINK_CHANNEL] = to_sinks;
 		queries[i + HEAVY_CHANNEL] = to_heavy;
 	}
-	/* Every type holds these exactly, so tensor cores have nothing to round. */
-	for (size_t i = 0; geometry->on_device && i < nr_elements; i++)
-		queries[i] = kvp_bf16_to_float(kvp_float_to_bf16(queries[i]));
+	for (size_t i = 0; geometry->narrow_queries && i < nr_elements; i++) {
+		enum kvp_format type = (enum kvp_format)geometry->dtype;
+		float stored;
+
+		kvp_convert(&stored, type, &queries[i], KVP_FORMAT_F32, 1);
+		kvp_convert(&queries[i], KVP_FORMAT_F32, &stored, type, 1);
+	}
 }
 
 float kvp_synth_score_marks(void *context, const struct kvp_arrival *arrival)

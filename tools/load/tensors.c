@@ -42,7 +42,7 @@ int kvp_tensors_init(struct kvp_tensors *tensors, const struct kvp_load_config *
 		[KVP_ARRAY_VALUES] = { piece_tokens, nr_kv_heads * geometry->value_dim,
 				       geometry->dtype },
 		[KVP_ARRAY_QUERIES] = { nr_queries, nr_q_heads * geometry->key_dim,
-					config->device ? geometry->dtype : KVP_F32 },
+					geometry->narrow_queries ? geometry->dtype : KVP_F32 },
 		[KVP_ARRAY_OUTPUTS] = { nr_queries, nr_q_heads * geometry->value_dim, KVP_F32 },
 		[KVP_ARRAY_KEPT_OUTPUTS] = { config->batch, nr_q_heads * geometry->value_dim,
 					     KVP_F32 },
