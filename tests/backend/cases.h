@@ -2,6 +2,8 @@
 #ifndef KVP_TESTS_BACKEND_CASES_H
 #define KVP_TESTS_BACKEND_CASES_H
 
+#include <stdint.h>
+
 #include "tests/suites.h"
 
 struct group {
@@ -25,7 +27,12 @@ void add_page_tests(struct group *group);
 void add_move_tests(struct group *group);
 void add_quant_tests(struct group *group);
 void add_copy_tests(struct group *group);
-/* For the hooks that only devices have. */
+/* These two are for devices only. */
 void add_device_tests(struct group *group);
+void add_small_tests(struct group *group);
+
+/* Parts of the above that the small tests share. */
+void add_round_trip_tests(struct group *group);
+void check_recoding(uint8_t from, uint8_t to, uint64_t *state);
 
 #endif

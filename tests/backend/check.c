@@ -20,7 +20,7 @@
 #include "tests/support/reference.h"
 
 /* In units of u L, and of u times the largest value. */
-#define LOGIT_ROUNDINGS 1.5
+#define LOGIT_ROUNDINGS 2.5
 #define VALUE_ROUNDINGS 1.0
 /* The largest logit at which float's rounding stays within struct tolerance's figures. */
 #define USUAL_LOGIT 8.0

@@ -158,7 +158,7 @@ static void check_rest_is_zero(const struct packing *p)
 	free(again.data);
 }
 
-static void check_pair(uint8_t from, uint8_t to, uint64_t *state)
+void check_recoding(uint8_t from, uint8_t to, uint64_t *state)
 {
 	struct kvp_coding_error cpu_errors[KVP_LAYOUT_MAX_TOKENS];
 	struct kvp_move cpu_moves[NR_SOURCES];
@@ -186,9 +186,9 @@ START_TEST(test_every_format_is_coded_decoded_and_copied_as_on_the_cpu)
 	uint64_t state = test_seed(_i);
 
 	for (uint32_t i = _i; i < NR_FORMATS; i += NR_SEEDS) {
-		check_pair(random_type(&state), nth_format(i), &state);
-		check_pair(nth_format(i), random_type(&state), &state);
-		check_pair(nth_format(i), nth_format(i), &state);
+		check_recoding(random_type(&state), nth_format(i), &state);
+		check_recoding(nth_format(i), random_type(&state), &state);
+		check_recoding(nth_format(i), nth_format(i), &state);
 	}
 }
 END_TEST
@@ -200,7 +200,7 @@ START_TEST(test_any_format_is_recoded_as_on_the_cpu)
 	for (int i = 0; i < effort(40); i++) {
 		uint8_t from = random_format(&state);
 
-		check_pair(from, random_format(&state), &state);
+		check_recoding(from, random_format(&state), &state);
 	}
 }
 END_TEST

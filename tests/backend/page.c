@@ -206,9 +206,14 @@ START_TEST(test_any_bits_come_back_as_they_were_stored)
 }
 END_TEST
 
+void add_round_trip_tests(struct group *group)
+{
+	add_loop_test(group, test_any_bits_come_back_as_they_were_stored, NR_TYPES);
+}
+
 void add_page_tests(struct group *group)
 {
 	add_loop_test(group, test_store_writes_the_same_bytes_as_plain_c, NR_SEEDS);
 	add_loop_test(group, test_load_writes_the_same_bytes_as_plain_c, NR_SEEDS);
-	add_loop_test(group, test_any_bits_come_back_as_they_were_stored, NR_TYPES);
+	add_round_trip_tests(group);
 }

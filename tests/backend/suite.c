@@ -16,13 +16,20 @@ struct variant {
 static const struct {
 	const char *name;
 	void (*add_tests)(struct group *group);
+	const char *cuda_tags; /* for the runs of make test-cuda */
 	bool needs_device;
 } groups[] = {
-	{ "copy", add_copy_tests, false },	 { "device", add_device_tests, true },
-	{ "store", add_page_tests, false },	 { "move", add_move_tests, false },
-	{ "quant", add_quant_tests, false },	 { "decode", add_decode_tests, false },
-	{ "prefill", add_prefill_tests, false }, { "batch", add_batch_tests, false },
-	{ "tiles", add_tile_tests, false },	 { "lanes", add_lane_tests, false },
+	{ "copy", add_copy_tests, "cuda eager", false },
+	{ "device", add_device_tests, "cuda eager", true },
+	{ "store", add_page_tests, "cuda", false },
+	{ "move", add_move_tests, "cuda", false },
+	{ "quant", add_quant_tests, "cuda", false },
+	{ "decode", add_decode_tests, "cuda", false },
+	{ "prefill", add_prefill_tests, "cuda", false },
+	{ "batch", add_batch_tests, "cuda", false },
+	{ "tiles", add_tile_tests, "cuda", false },
+	{ "small", add_small_tests, "cuda eager races", true },
+	{ "lanes", add_lane_tests, "cuda", false },
 };
 
 void add_loop_test(struct group *group, const TTest *test, int nr_loops)
@@ -57,7 +64,7 @@ static void add_suite(SRunner *runner, const struct variant *variant)
 		if (!missing) {
 			group.tcase = test_case(suite, groups[i].name);
 			tcase_add_checked_fixture(group.tcase, variant->open, target_close);
-			tcase_set_tags(group.tcase, variant->is_cuda ? "cuda" : NULL);
+			tcase_set_tags(group.tcase, variant->is_cuda ? groups[i].cuda_tags : NULL);
 		}
 		groups[i].add_tests(&group);
 	}
