@@ -1,5 +1,6 @@
 /* admit.c - let demands and budgets in only where B1 to B4 of budget.h go on holding. */
 #include "pager/budget.h"
+#include "pager/mail.h"
 #include "pager/policy/pressure.h"
 #include "pager/ram.h"
 #include "pager/room.h"
@@ -129,6 +130,7 @@ static int change_budget(struct kvp_pager *pager, uint64_t budget_bytes)
 	if (err)
 		install_budget(pager, pager->former_budget_bytes, former_arena_bytes);
 	pager->former_budget_bytes = 0;
+	kvp_mail_shrink(pager);
 	return err;
 }
 

@@ -2,7 +2,8 @@
 #include "pager/abi.h"
 #include "pager/background.h"
 #include "pager/fault.h"
-#include "pager/policy/observe.h"
+#include "pager/ledger.h"
+#include "pager/policy/arrivals.h"
 #include "pager/room.h"
 
 #define BATCH_PAGES 64
@@ -286,15 +287,31 @@ static int write_items(const struct appending *call)
 
 static int show_to_policies(const struct appending *call)
 {
-	struct kvp_rows keys, values;
+	struct kvp_pager *pager = call->model->pager;
+	struct kvp_courier courier;
+	int err = 0;
 
-	for (uint32_t i = 0; i < call->nr_items; i++) {
+	kvp_courier_init(&courier, pager, kvp_seq_order(item_at(call, 0)->seq, true));
+	for (uint32_t i = 0; !err && i < call->nr_items; i++) {
 		const struct kvp_append_item *item = item_at(call, i);
+		struct kvp_arrivals arrivals = {
+			.seq = item->seq,
+			.layer = call->index,
+			.position = item->seq->tables[call->layer->first_stream].nr_tokens -
+				    item->nr_tokens,
+			.nr_tokens = item->nr_tokens,
+		};
 
-		if (item->seq->policy && !rows_of(call, item, &keys, &values))
-			kvp_observe_arrivals(item->seq, call->index, item->nr_tokens, keys, values);
+		if (item->seq->policy && !rows_of(call, item, &arrivals.keys, &arrivals.values))
+			err = kvp_arrivals_report(arrivals, &courier);
 	}
-	return 0;
+	if (kvp_list_empty(&courier.letters))
+		return err;
+	pthread_mutex_unlock(&pager->lock);
+	kvp_courier_flush(&courier, false);
+	pthread_mutex_lock(&pager->lock);
+	kvp_courier_post(&courier);
+	return err ? err : courier.err;
 }
 
 static int import_items(struct appending *call)

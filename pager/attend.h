@@ -41,17 +41,6 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *table,
 			struct kvp_attn_unit *unit);
 
-/* A finished unit whose table has a ledger. */
-struct kvp_watched {
-	const struct kvp_attn_unit *unit;
-	const struct kvp_attend_item *item;
-	struct kvp_table *table;
-};
-
-/* Passes the weights on to the caller's masses and the policy. Called without the lock. */
-void kvp_batch_report(const struct kvp_batch *batch, const struct kvp_watched *watched,
-		      uint32_t nr_watched);
-
 /* Runs checked items whose turns are held, and sets their statuses. May sleep. */
 int kvp_batch_run(const struct kvp_batch *batch);
 

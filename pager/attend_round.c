@@ -5,13 +5,10 @@
  * scratch holds, scans their pages once, and writes their outputs. A unit that
  * is too large by itself is cut by queries, and its pages are scanned again.
  */
-#include <stdlib.h>
 #include <string.h>
 
-#include "pager/attend.h"
+#include "pager/attend_report.h"
 #include "pager/budget.h"
-#include "pager/policy/observe.h"
-#include "pager/scan.h"
 #include "pager/scratch.h"
 
 /* Far enough to keep the disk busy while the engine runs the rest of a layer. */
@@ -23,7 +20,8 @@ struct round {
 	struct kvp_attn_unit units[KVP_SCAN_MAX_RANGES];
 	uint32_t item_of[KVP_SCAN_MAX_RANGES];
 	struct kvp_refresh refreshes[KVP_SCAN_MAX_RANGES]; /* of the wave's runs */
-	uint64_t state_bytes;
+	struct kvp_report report;
+	uint64_t cost_bytes;
 	bool writes_host; /* so the call waits for its work */
 
 	/* What the next round starts with. */
@@ -99,10 +97,22 @@ static void narrow(const struct round *round, struct kvp_attn_unit *unit)
 		keep_wanted_weights(round, unit);
 }
 
-/* Cuts the unit's queries down to @limit_bytes of state, or to one. */
+/* Its state, or the weights that a device sends to the host if those are more. */
+static uint64_t cost_of(const struct round *round, const struct kvp_attn_unit *unit)
+{
+	const struct kvp_attn *attn = &round->batch->attn;
+	uint64_t state_bytes = kvp_batch_state_bytes(round->batch, unit);
+
+	if (!unit->keeps_weights || round->batch->pager->backend->host_memory)
+		return state_bytes;
+	return kvp_max(state_bytes, kvp_unit_rows(attn, unit) * kvp_unit_pages(unit) *
+					    attn->layout.page_tokens * sizeof(float));
+}
+
+/* Cuts the unit's queries down to a cost of @limit_bytes, or to one. */
 static void cut(const struct round *round, struct kvp_attn_unit *unit, uint64_t limit_bytes)
 {
-	uint64_t nr_parts = kvp_div_up(kvp_batch_state_bytes(round->batch, unit), limit_bytes);
+	uint64_t nr_parts = kvp_div_up(cost_of(round, unit), limit_bytes);
 
 	if (nr_parts <= 1)
 		return;
@@ -110,8 +120,7 @@ static void cut(const struct round *round, struct kvp_attn_unit *unit, uint64_t 
 	unit->nr_queries = kvp_div_up(unit->nr_queries, nr_parts);
 	fit_pages(round, unit);
 	/* Some state does not shrink with the queries. */
-	for (uint32_t step = 1;
-	     unit->nr_queries > 1 && kvp_batch_state_bytes(round->batch, unit) > limit_bytes;
+	for (uint32_t step = 1; unit->nr_queries > 1 && cost_of(round, unit) > limit_bytes;
 	     step *= 2) {
 		unit->nr_queries -= kvp_min(step, unit->nr_queries / 2);
 		fit_pages(round, unit);
@@ -135,7 +144,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 		if (!scan->nr_ranges)
 			cut(round, &unit, limit_bytes);
 		else if (scan->nr_ranges == KVP_SCAN_MAX_RANGES ||
-			 round->state_bytes + kvp_batch_state_bytes(batch, &unit) > limit_bytes)
+			 round->cost_bytes + cost_of(round, &unit) > limit_bytes)
 			return false;
 		round->units[scan->nr_ranges] = unit;
 		round->item_of[scan->nr_ranges] = round->item;
@@ -144,7 +153,7 @@ static bool add_units(struct round *round, uint64_t limit_bytes)
 			unit.first_page,
 			unit.end_page,
 		};
-		round->state_bytes += kvp_batch_state_bytes(batch, &unit);
+		round->cost_bytes += cost_of(round, &unit);
 		round->query += unit.nr_queries;
 		if (round->query < item->nr_queries)
 			return false;
@@ -159,7 +168,7 @@ static void plan_round(struct round *round)
 	uint64_t limit_bytes = pager->plan.scratch_bytes / kvp_max(2, pager->nr_scans + 1) + 1;
 
 	round->scan.nr_ranges = 0;
-	round->state_bytes = 0;
+	round->cost_bytes = 0;
 	while (round->item < round->batch->nr_items && add_units(round, limit_bytes)) {
 		round->item++;
 		round->head = round->query = 0;
@@ -250,63 +259,66 @@ static int finish(struct round *round)
 {
 	struct kvp_scan *scan = &round->scan;
 	struct kvp_backend *backend = scan->pager->backend;
-	struct kvp_watched watched[KVP_SCAN_MAX_RANGES];
-	uint32_t nr_units = 0, nr_watched = 0;
+	uint32_t nr_units = 0;
 	int err;
 
 	for (uint32_t i = 0; i < scan->nr_ranges; i++) {
-		if (scan->errors[i]) {
+		if (scan->errors[i])
 			fail_unit(round, i, scan->errors[i]);
-			continue;
-		}
-		if (scan->ranges[i].table->ledger)
-			watched[nr_watched++] = (struct kvp_watched){
-				&round->units[nr_units],
-				kvp_batch_item(round->batch, round->item_of[i]),
-				scan->ranges[i].table,
-			};
-		round->units[nr_units++] = round->units[i];
+		else
+			round->units[nr_units++] = round->units[i];
 	}
 	pthread_mutex_unlock(&scan->pager->lock);
 	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
 				   &round->batch->executor, round->units, nr_units);
 	pthread_mutex_lock(&scan->pager->lock);
-	if (nr_watched || round->writes_host)
-		err = kvp_scan_complete(scan, err);
-	if (!err && nr_watched) {
-		pthread_mutex_unlock(&scan->pager->lock);
-		kvp_batch_report(round->batch, watched, nr_watched);
-		for (uint32_t i = 0; i < nr_watched; i++)
-			free(watched[i].unit->weights);
-		pthread_mutex_lock(&scan->pager->lock);
+	return round->writes_host ? kvp_scan_complete(scan, err) : err;
+}
+
+static int prepare_report(struct round *round)
+{
+	struct kvp_scan *scan = &round->scan;
+
+	kvp_report_start(&round->report, round->batch);
+	for (uint32_t i = 0; i < scan->nr_ranges; i++)
+		if (scan->ranges[i].table->ledger)
+			kvp_report_watch(&round->report,
+					 kvp_batch_item(round->batch, round->item_of[i]),
+					 scan->ranges[i].table, &round->units[i], &scan->errors[i]);
+	return kvp_report_prepare(&round->report);
+}
+
+static int get_state(struct round *round, struct kvp_scratch *scratch)
+{
+	uint64_t offsets[KVP_SCAN_MAX_RANGES], len_bytes = 0;
+	uint32_t nr_units = round->scan.nr_ranges;
+	int err;
+
+	for (uint32_t i = 0; i < nr_units; i++) {
+		offsets[i] = len_bytes;
+		len_bytes += kvp_batch_state_bytes(round->batch, &round->units[i]);
 	}
+	err = kvp_state_get(round->batch->pager, &round->scan.order, len_bytes, scratch);
+	for (uint32_t i = 0; !err && i < nr_units; i++)
+		round->units[i].state = (void *)((char *)scratch->data + offsets[i]);
 	return err;
 }
 
 static int run_round(struct round *round)
 {
-	struct kvp_pager *pager = round->batch->pager;
-	struct kvp_scratch scratch;
-	int scan_err = 0;
-	int err = kvp_state_get(pager, &round->scan.order, round->state_bytes, &scratch);
+	struct kvp_scratch scratch = { 0 };
+	int scan_err = 0, err = prepare_report(round);
 
+	if (!err)
+		err = get_state(round, &scratch);
 	if (!err) {
-		char *state = scratch.data;
-
-		for (uint32_t i = 0; i < round->scan.nr_ranges; i++) {
-			round->units[i].state = (float *)(void *)state;
-			if (!pager->backend->host_memory && round->units[i].keeps_weights)
-				round->units[i].weights =
-					calloc(4, (size_t)round->units[i].nr_queries *
-							  round->batch->attn.group *
-							  round->units[i].end_page *
-							  round->batch->model->page_tokens);
-			state += kvp_batch_state_bytes(round->batch, &round->units[i]);
-		}
+		kvp_report_locate(&round->report);
 		scan_err = kvp_scan_run(&round->scan);
 		err = finish(round);
-		kvp_state_put(pager, &round->scan.order, &scratch);
 	}
+	err = kvp_report_end(&round->report, &round->scan.order, err);
+	if (scratch.data)
+		kvp_state_put(round->batch->pager, &round->scan.order, &scratch);
 	for (uint32_t i = 0; err && i < round->scan.nr_ranges; i++)
 		fail_unit(round, i, err);
 	return err ? err : scan_err;

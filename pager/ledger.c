@@ -39,6 +39,20 @@ void kvp_ledger_clear(struct kvp_table *table, uint32_t index)
 	memset(kvp_ledger_state(ledger, slot), 0, column_bytes * ledger->nr_words);
 }
 
+uint32_t kvp_ledger_find(const struct kvp_table *table, uint32_t position, uint32_t hint,
+			 uint32_t stride)
+{
+	uint32_t nr_slots = kvp_ledger_slots(table);
+	uint32_t slot = hint < nr_slots ? hint : nr_slots - stride + hint % stride;
+
+	for (uint32_t nr_left = nr_slots / stride; nr_left; nr_left--) {
+		if (table->ledger->positions[slot] == position)
+			return slot;
+		slot += (slot < stride ? nr_slots : 0) - stride;
+	}
+	return KVP_NO_TOKEN;
+}
+
 void kvp_ledger_append(struct kvp_table *table, uint32_t nr_tokens)
 {
 	struct kvp_ledger *ledger = table->ledger;
@@ -108,7 +122,7 @@ void kvp_ledger_truncate(struct kvp_table *table, uint32_t nr_tokens)
 		ledger->scales = NULL;
 		memset(head_block(ledger), 0, ledger->head_bytes);
 		ledger->spread = (struct kvp_spread){ 0 };
-		ledger->settled = false;
+		ledger->settled = ledger->awaits_sample = false;
 		ledger->nr_power_samples = ledger->nr_observed = ledger->rule = 0;
 	}
 	kvp_ledger_tidy(table);
@@ -150,12 +164,19 @@ static void choose_tail(struct kvp_table *table)
 	table->nr_slots = last * page_tokens + fill;
 }
 
+static bool is_wanted(const struct kvp_table *table, uint32_t index)
+{
+	if (table->ledger->extras[index].owner_bits & KVP_PAGE_SHADOW)
+		return table->refs[index].nr_tokens;
+	return kvp_ledger_live(table, index);
+}
+
 void kvp_ledger_tidy(struct kvp_table *table)
 {
 	uint32_t nr_pages = 0;
 
 	for (uint32_t i = 0; i < table->nr_pages; i++) {
-		if (table->pages[i] && !kvp_ledger_live(table, i))
+		if (table->pages[i] && !is_wanted(table, i))
 			kvp_table_vacate(table, i);
 		if (table->pages[i])
 			kvp_table_move(table, nr_pages++, i);

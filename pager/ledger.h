@@ -24,6 +24,8 @@
 #define KVP_PAGE_REFUSED 1
 /* For one compression: it is shared, so changing it would free nothing. */
 #define KVP_PAGE_FROZEN 2
+/* It is being built, and its slots are holes until then: see build.h. */
+#define KVP_PAGE_SHADOW 4
 
 /* Variances summed over channels, by the stream's rotated scales. */
 struct kvp_spread {
@@ -57,6 +59,7 @@ struct kvp_ledger {
 	bool settled; /* see kvp_influence_settle() */
 	uint8_t nr_sweeps; /* over the shifts, in the compression under way */
 	bool has_shifts;
+	bool awaits_sample; /* one for new scales is in the mail */
 };
 
 static inline uint32_t kvp_page_tokens(const struct kvp_table *table)
@@ -115,6 +118,10 @@ static inline void kvp_ledger_punch(struct kvp_table *table, uint32_t slot)
 	table->ledger->extras[index].nr_holes++;
 	table->ledger->nr_tokens--;
 }
+
+/* The slot that holds @position, or KVP_NO_TOKEN. Tries every @stride-th, from @hint down. */
+uint32_t kvp_ledger_find(const struct kvp_table *table, uint32_t position, uint32_t hint,
+			 uint32_t stride);
 
 /* Enters the @nr_tokens that are about to be appended. */
 void kvp_ledger_append(struct kvp_table *table, uint32_t nr_tokens);

@@ -94,6 +94,7 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 	kvp_list_init(&pager->laundry);
 	kvp_list_init(&pager->read_queue);
 	kvp_pool_init(&pager->pool, backend);
+	kvp_dma_init(&pager->dma);
 	return pager;
 }
 
@@ -105,6 +106,7 @@ static void pager_destroy(struct kvp_pager *pager)
 		kvp_host_tier_close(pager);
 	kvp_scorers_destroy(pager);
 	kvp_slots_destroy(&pager->slots);
+	kvp_dma_destroy(pager);
 	kvp_pool_destroy(&pager->pool);
 	pager->backend->ops->destroy(pager->backend);
 	if (pager->workers)

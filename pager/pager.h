@@ -19,6 +19,7 @@
 #include "base/error.h"
 #include "blockstore/slots.h"
 #include "blockstore/swap.h"
+#include "pager/dma.h"
 #include "pager/kvpager.h"
 #include "pager/pool.h"
 
@@ -71,6 +72,7 @@ struct kvp_pager {
 	uint64_t transfer_bytes;
 
 	uint64_t dma_bytes; /* in use of plan.dma_bytes */
+	struct kvp_dma_heap dma;
 
 	/* Sums of frame sizes. */
 	uint64_t committed_bytes; /* all pages, in any tier or only reserved */

@@ -4,6 +4,7 @@
 #include "pager/budget.h"
 #include "pager/demote.h"
 #include "pager/host_tier.h"
+#include "pager/mail.h"
 #include "pager/model.h"
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
@@ -198,6 +199,7 @@ int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 	former_bytes = host->budget_bytes;
 	host->budget_bytes = ram_bytes;
 	kvp_budget_plan(pager);
+	kvp_mail_shrink(pager);
 	err = settle(pager);
 	if (err) {
 		host->budget_bytes = former_bytes;

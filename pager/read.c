@@ -2,6 +2,7 @@
 #include "pager/read.h"
 
 #include "pager/abi.h"
+#include "pager/gather.h"
 #include "pager/scan.h"
 
 #define BATCH_PAGES 32
@@ -16,12 +17,6 @@ struct reader {
 	struct kvp_rows values;
 };
 
-/* Rows that were not asked for stay absent. */
-static struct kvp_rows optional_rows_at(struct kvp_rows rows, int64_t token, int64_t head)
-{
-	return rows.data ? kvp_rows_at(rows, token, head) : rows;
-}
-
 static struct kvp_page_io page_io(const struct reader *reader, const struct kvp_table *table,
 				  uint32_t index)
 {
@@ -35,8 +30,8 @@ static struct kvp_page_io page_io(const struct reader *reader, const struct kvp_
 		.format = ref->format,
 		.first_slot = first - ref->position,
 		.nr_slots = end - first,
-		.keys = optional_rows_at(reader->keys, first - reader->first_token, head),
-		.values = optional_rows_at(reader->values, first - reader->first_token, head),
+		.keys = kvp_optional_rows_at(reader->keys, first - reader->first_token, head),
+		.values = kvp_optional_rows_at(reader->values, first - reader->first_token, head),
 	};
 }
 

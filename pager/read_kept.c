@@ -31,7 +31,8 @@ static int open_listing(struct listing *listing, struct kvp_table *table,
 	memory = listing->scratch.data;
 	listing->table = table;
 	listing->picks = (void *)memory;
-	listing->staging = kvp_staging_at(memory + 2 * picks_bytes, layout);
+	listing->staging =
+		kvp_staging_at(memory + 2 * picks_bytes, kvp_staging_bytes(layout), layout);
 	listing->nr_picks = kvp_pick_all(table, listing->picks);
 	kvp_sort(listing->picks, (void *)(memory + picks_bytes), listing->nr_picks);
 	return 0;
@@ -43,14 +44,6 @@ static void close_listing(const struct listing *listing)
 
 	pthread_mutex_lock(&pager->lock);
 	kvp_scratch_put(pager, &listing->scratch);
-}
-
-static void put_rows(struct kvp_rows to, uint32_t first, uint32_t head, const float *from,
-		     uint32_t nr_rows, uint32_t dim)
-{
-	for (uint32_t row = 0; to.data && row < nr_rows; row++)
-		kvp_convert(kvp_rows_at(to, first + row, head).data, to.format,
-			    from + (size_t)row * dim, KVP_FORMAT_F32, dim);
 }
 
 static int check_kept(const struct kvp_table *table, uint32_t head, uint32_t first,
@@ -79,28 +72,17 @@ int kvp_read_kept(struct kvp_seq *seq, const struct kvp_layer *layer,
 	for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++)
 		err = check_kept(&tables[head], head, first, nr_tokens);
 	for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++) {
-		const struct kvp_staging *staging;
 		struct listing listing;
 		const uint64_t *picks;
 
 		err = open_listing(&listing, &tables[head], layout);
 		if (err)
 			break;
-		staging = &listing.staging;
 		for (picks = listing.picks; kvp_pick_position(*picks) < first;)
 			picks++;
-		for (uint32_t done = 0; !err && done < nr_tokens; done += layout->page_tokens) {
-			uint32_t nr_rows = kvp_min(nr_tokens - done, layout->page_tokens);
-
-			err = kvp_gather_rows(listing.table, picks + done, nr_rows, staging->page,
-					      staging->keys, staging->values);
-			if (err)
-				break;
-			put_rows(reading->keys, done, head, staging->keys, nr_rows,
-				 layout->key_dim);
-			put_rows(reading->values, done, head, staging->values, nr_rows,
-				 layout->value_dim);
-		}
+		err = kvp_gather_rows(listing.table, picks, nr_tokens, &listing.staging,
+				      kvp_optional_rows_at(reading->keys, 0, head),
+				      kvp_optional_rows_at(reading->values, 0, head));
 		close_listing(&listing);
 	}
 	return err;
@@ -136,8 +118,8 @@ static int read_exact_head(struct kvp_table *table, const struct kvp_layout *lay
 	const struct kvp_reading reading = {
 		.first = table->first_page * layout->page_tokens,
 		.nr_tokens = kvp_table_kept_tokens(table),
-		.keys = { keys, layout->key_dim, 0, KVP_FORMAT_F32, false },
-		.values = { values, layout->value_dim, 0, KVP_FORMAT_F32, false },
+		.keys = kvp_float_rows(keys, layout->key_dim),
+		.values = kvp_float_rows(values, layout->value_dim),
 	};
 
 	for (uint32_t i = 0; tokens && i < reading.nr_tokens; i++)
@@ -151,8 +133,11 @@ static int read_head(struct kvp_table *table, const struct kvp_layer *layer,
 		     struct kvp_kept_token *tokens, float *keys, float *values)
 {
 	struct listing listing;
-	int err = open_listing(&listing, table, &layer->layout);
+	/* The scores are to be up to date. */
+	int err = tokens ? kvp_mail_read(table->seq, true) : 0;
 
+	if (!err)
+		err = open_listing(&listing, table, &layer->layout);
 	if (err)
 		return err;
 	pthread_mutex_lock(&table->seq->pager->lock);
@@ -160,8 +145,9 @@ static int read_head(struct kvp_table *table, const struct kvp_layer *layer,
 		tokens[i] = describe(table, listing.picks[i]);
 	pthread_mutex_unlock(&table->seq->pager->lock);
 	if (keys || values)
-		err = kvp_gather_rows(table, listing.picks, listing.nr_picks, listing.staging.page,
-				      keys, values);
+		err = kvp_gather_rows(table, listing.picks, listing.nr_picks, &listing.staging,
+				      kvp_float_rows(keys, layer->layout.key_dim),
+				      kvp_float_rows(values, layer->layout.value_dim));
 	for (uint32_t i = 0; !err && keys && i < listing.nr_picks; i++)
 		if (shift_of(table, listing.picks[i]))
 			kvp_rope_shift(layer->rope, keys + (size_t)i * layer->layout.key_dim,

@@ -25,6 +25,7 @@ struct kvp_recoder {
 	struct kvp_staging staging;
 	bool sharers_follow; /* the other tables will leave the shared pages too, right after this
 				one */
+	bool lags; /* it is not to wait for the device, if memory allows */
 	uint32_t first_vacant; /* no entry before it is */
 };
 
@@ -33,9 +34,42 @@ struct kvp_new_page {
 	uint32_t nr_picks;
 	uint8_t format;
 	bool refused; /* it inherits KVP_PAGE_REFUSED */
-	struct kvp_scales *scales; /* NULL: whichever suit it */
+	bool promoted; /* from the format that was wished for */
+	struct kvp_scales *scales; /* NULL until they are chosen */
 };
 
+/*
+ * Gives scales to the quantized pages that have none. @made starts as NULLs, and gets a
+ * reference to each block that is new, even on failure.
+ */
+int kvp_recode_choose_scales(const struct kvp_recoder *recoder, struct kvp_new_page *pages,
+			     uint32_t nr_pages, struct kvp_scales **made);
+
+/* The page has its scales. Waits for the device if it is quantized. One free frame is enough. */
 int kvp_recode(struct kvp_recoder *recoder, const struct kvp_new_page *page);
+
+/* ---- Its parts, which build.h shares. They need the lock, and never sleep. ---- */
+
+static inline struct kvp_gathering kvp_new_page_gathering(const struct kvp_new_page *page, void *to,
+							  struct kvp_coding_error *errors)
+{
+	bool quantized = kvp_format_is_quantized(page->format);
+
+	return (struct kvp_gathering){ page->picks,
+				       page->nr_picks,
+				       { to, quantized ? page->scales : NULL, page->format },
+				       quantized ? errors : NULL };
+}
+
+/* The capacity that gives the table entries for @nr_pages more, and what they add to metadata. */
+uint32_t kvp_recode_capacity(struct kvp_recoder *recoder, uint32_t nr_pages);
+uint64_t kvp_recode_metadata(const struct kvp_table *table, uint32_t nr_pages, uint32_t capacity);
+
+/* Gives the page an empty, mapped entry. There is room for that and for its frame. */
+int kvp_recode_place(struct kvp_recoder *recoder, const struct kvp_new_page *page, uint32_t *out);
+void kvp_recode_vacate(struct kvp_recoder *recoder, uint32_t index);
+
+/* The work that fills entry @index is queued: the picks move there, and leave holes. */
+void kvp_recode_adopt(struct kvp_recoder *recoder, const struct kvp_new_page *page, uint32_t index);
 
 #endif

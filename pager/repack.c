@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/order.h"
+#include "pager/build.h"
 #include "pager/calibrate.h"
 
 /* Each rung and one format beside the ladder, refused or not. */
@@ -172,24 +173,51 @@ static struct group *oldest_group(struct plan *plan)
 	return oldest;
 }
 
-static int write_page(struct plan *plan, struct group *group)
+static int next_page(struct plan *plan, struct group *group, struct kvp_new_page *page)
 {
-	struct kvp_recoder *recoder = &plan->repack->recoder;
-	struct kvp_new_page page = {
+	int err = 0;
+
+	if (kvp_format_scheme(group->format) == KVP_SCHEME_RANGED && !group->scales)
+		err = kvp_calibrate_ranges(plan->table, &plan->repack->recoder.staging,
+					   KVP_SCHEME_RANGED, group->picks, group->nr_picks,
+					   &group->scales);
+	*page = (struct kvp_new_page){
 		.picks = group->picks,
 		.nr_picks = kvp_min(group->nr_picks, kvp_page_tokens(plan->table)),
 		.format = group->format,
 		.refused = group->refused,
+		.scales = group->scales,
 	};
+	group->picks += page->nr_picks;
+	group->nr_picks -= page->nr_picks;
+	return err;
+}
+
+/* A device takes many at once. The host is better off with each page while it is in the cache. */
+static int write_pages(struct plan *plan)
+{
+	struct kvp_recoder *recoder = &plan->repack->recoder;
+	struct kvp_pager *pager = plan->table->seq->pager;
+	uint32_t most = pager->backend->host_memory ? 1 : KVP_MAX_GATHERINGS, nr_pages = 0;
+	struct kvp_new_page pages[KVP_MAX_GATHERINGS];
+	struct kvp_scales *made[KVP_MAX_GATHERINGS];
+	struct group *group;
 	int err = 0;
 
-	if (kvp_format_scheme(group->format) == KVP_SCHEME_RANGED && !group->scales)
-		err = kvp_calibrate_ranges(plan->table, &recoder->staging, KVP_SCHEME_RANGED,
-					   group->picks, group->nr_picks, &group->scales);
-	page.scales = group->scales;
-	group->picks += page.nr_picks;
-	group->nr_picks -= page.nr_picks;
-	return err ? err : kvp_recode(recoder, &page);
+	for (; !err && nr_pages < most && (group = oldest_group(plan)); nr_pages++) {
+		err = next_page(plan, group, &pages[nr_pages]);
+		made[nr_pages] = NULL;
+	}
+	if (!err)
+		err = kvp_recode_choose_scales(recoder, pages, nr_pages, made);
+	if (!err)
+		err = pager->backend->host_memory ? kvp_recode(recoder, pages) :
+						    kvp_build(recoder, pages, nr_pages);
+	pthread_mutex_lock(&pager->lock);
+	for (uint32_t i = 0; i < nr_pages; i++)
+		kvp_scales_put(pager, made[i]);
+	pthread_mutex_unlock(&pager->lock);
+	return err;
 }
 
 static void drop_dead_pages(struct kvp_table *table)
@@ -225,8 +253,8 @@ int kvp_repack(struct kvp_repack *repack)
 	collect_picks(&plan);
 	drop_dead_pages(table);
 	repack->recoder.first_vacant = 0;
-	while (!err && (group = oldest_group(&plan)))
-		err = write_page(&plan, group);
+	while (!err && oldest_group(&plan))
+		err = write_pages(&plan);
 	pthread_mutex_lock(&pager->lock);
 	for (group = plan.groups; group < plan.groups + plan.nr_groups; group++)
 		kvp_scales_put(pager, group->scales);

@@ -19,7 +19,10 @@ struct kvp_repack {
 	bool changed; /* output: pages came or went */
 };
 
-/* Called with the sequence's turn and its scratch, and without the lock. */
+/*
+ * Called with the sequence's turn and its scratch, and without the lock. The table has no
+ * shadow pages, but on a device it may be left with some: see build.h.
+ */
 int kvp_repack(struct kvp_repack *repack);
 
 #endif

@@ -6,6 +6,7 @@
 #include "pager/budget.h"
 #include "pager/fault.h"
 #include "pager/reclaim.h"
+#include "pager/seq.h"
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
 
@@ -307,12 +308,11 @@ int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr
 int kvp_scan_complete(struct kvp_scan *scan, int err)
 {
 	struct kvp_pager *pager = scan->pager;
-	int wait_err;
 
 	if (!scan->order.fence)
 		return err;
 	pthread_mutex_unlock(&pager->lock);
-	wait_err = pager->backend->ops->wait(pager->backend, scan->order.fence);
+	err = kvp_order_wait(pager->backend, &scan->order, err);
 	pthread_mutex_lock(&pager->lock);
-	return err ? err : wait_err;
+	return err;
 }

@@ -106,6 +106,8 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 		kvp_table_close_window(&seq->tables[i]);
 		kvp_table_truncate(&seq->tables[i], nr_tokens);
 	}
+	if (nr_tokens < seq->nr_tokens + seq->step_tokens)
+		kvp_mail_truncate(seq, nr_tokens);
 	if (seq->policy && nr_tokens < seq->nr_tokens)
 		kvp_policy_truncate(seq, nr_tokens);
 	if (seq->token_ids)
@@ -140,6 +142,8 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 		kvp_table_init(&seq->tables[i], seq, model->streams[i].class);
 	for (uint32_t i = 0; !pager->backend->host_memory && i < model->nr_streams; i++)
 		seq->tables[i].mirror = (struct kvp_mirror *)(seq->tables + model->nr_streams) + i;
+	if (kvp_seq_mail(seq))
+		kvp_mail_init(kvp_seq_mail(seq));
 	if (spec && kvp_policy_attach(seq, spec)) {
 		kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
 		return -ENOMEM;
@@ -284,6 +288,9 @@ int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
 	if (err)
 		return err;
 	err = kvp_seq_check_between_steps(seq, "fork");
+	/* The child would miss what the mail has to say. */
+	if (!err)
+		err = kvp_mail_catch_up(seq, true);
 	return kvp_seq_leave(seq, err ? err : fork_seq(seq, out));
 }
 

@@ -2,6 +2,7 @@
 #ifndef KVP_PAGER_SEQ_H
 #define KVP_PAGER_SEQ_H
 
+#include "pager/mail.h"
 #include "pager/model.h"
 #include "pager/table.h"
 
@@ -39,15 +40,25 @@ struct kvp_seq {
 	uint32_t prefetch_stream;
 	uint32_t prefetch_page;
 
-	struct kvp_table tables[]; /* on a device, their mirrors follow */
+	struct kvp_table tables[]; /* on a device, their mirrors follow, and then the mail */
 };
+
+#define kvp_for_each_seq(seq, pager) \
+	kvp_list_for_each_item(seq, &(pager)->sequences, struct kvp_seq, link)
 
 static inline uint64_t kvp_seq_bytes(const struct kvp_model *model)
 {
-	size_t mirror_bytes = model->pager->backend->host_memory ? 0 : sizeof(struct kvp_mirror);
+	uint64_t bytes = sizeof(struct kvp_seq) + model->nr_streams * sizeof(struct kvp_table);
 
-	return sizeof(struct kvp_seq) +
-	       model->nr_streams * (sizeof(struct kvp_table) + mirror_bytes);
+	if (model->pager->backend->host_memory)
+		return bytes;
+	return bytes + model->nr_streams * sizeof(struct kvp_mirror) + sizeof(struct kvp_mail);
+}
+
+/* NULL without a device. */
+static inline struct kvp_mail *kvp_seq_mail(const struct kvp_seq *seq)
+{
+	return seq->tables->mirror ? (void *)(seq->tables->mirror + seq->model->nr_streams) : NULL;
 }
 
 /* For work that involves the caller's tensors, if any of them is @on_device. */
@@ -55,6 +66,15 @@ static inline struct kvp_order kvp_seq_order(const struct kvp_seq *seq, bool on_
 {
 	return (struct kvp_order){ on_device ? KVP_QUEUE_CALLER : KVP_QUEUE_COMPUTE, 0,
 				   seq->stream };
+}
+
+/* Called without the lock. Waits for the work so far. Returns @err, or else the backend's error. */
+static inline int kvp_order_wait(struct kvp_backend *backend, const struct kvp_order *order,
+				 int err)
+{
+	int wait_err = order->fence ? backend->ops->wait(backend, order->fence) : 0;
+
+	return err ? err : wait_err;
 }
 
 /* Called without the lock. Takes it, and the sequence's turn. */

@@ -138,6 +138,18 @@ bool kvp_auto_needs_round(struct kvp_pass *pass)
 	return footprint_with_tails(seq) > kvp_max(pass->target_bytes, kvp_auto_floor(seq));
 }
 
+/* A plan that lags makes do with the scales that there are, and with provisional distances. */
+static int get_ready(const struct kvp_pass *pass, struct kvp_table *table)
+{
+	struct kvp_staging staging = kvp_pass_staging(pass, table);
+	int err;
+
+	if (pass->lags)
+		return kvp_calibrate_by_mail(table);
+	err = kvp_calibrate_stream(table, &staging);
+	return err ? err : kvp_influence_settle(pass, table);
+}
+
 int kvp_auto_prepare(struct kvp_pass *pass)
 {
 	struct kvp_seq *seq = pass->seq;
@@ -159,16 +171,16 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 	memset(bytes_by_price, 0, sizeof(bytes_by_price));
 	for (struct kvp_table *table = seq->tables; table < seq->tables + seq->model->nr_streams;
 	     table++) {
-		struct kvp_staging staging =
-			kvp_staging_at(pass->workspace->staging, &table->ledger->layer->layout);
-		int err = kvp_calibrate_stream(table, &staging);
+		int err = get_ready(pass, table);
 
-		if (!err)
-			err = kvp_influence_settle(pass, table);
 		if (err)
 			return err;
-		add_offers(pass, table, bytes_by_price);
+		pass->postponed |= !table->ledger->scales;
+		if (!pass->postponed)
+			add_offers(pass, table, bytes_by_price);
 	}
+	if (pass->postponed)
+		return 0;
 	pass->price = clearing_price(bytes_by_price, (double)wanted_bytes);
 	pass->history->has_planned = true;
 	return 0;

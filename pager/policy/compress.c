@@ -2,6 +2,7 @@
 #include "pager/policy/compress.h"
 
 #include "pager/budget.h"
+#include "pager/build.h"
 #include "pager/compact.h"
 #include "pager/pin.h"
 #include "pager/policy/parts.h"
@@ -10,6 +11,8 @@
 #include "pager/scratch.h"
 
 #define MAX_ROUNDS 12
+/* Each time that the staging is filled from a device costs a wait. */
+#define DEVICE_STAGING_BYTES (4 * MIB)
 
 #define for_each_pass(pass, passes) kvp_list_for_each_item(pass, passes, struct kvp_pass, link)
 
@@ -66,8 +69,8 @@ static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *s
 	float *scores = (void *)(memory + 2 * sizes->nr_slots);
 	uint8_t *wishes = (void *)(scores + sizes->nr_slots);
 
-	return (struct kvp_workspace){ memory, memory + sizes->nr_slots, scores, wishes,
-				       wishes + sizes->nr_slots };
+	return (struct kvp_workspace){ memory, memory + sizes->nr_slots, scores,
+				       wishes, wishes + sizes->nr_slots, sizes->staging_bytes };
 }
 
 /* No query will see them again. Without a policy that evicts, the latest step can still be undone.
@@ -97,9 +100,8 @@ static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_workspace *workspace = pass->workspace;
 	struct kvp_repack repack = {
-		.recoder = { table, &pass->spec->ladder,
-			     kvp_staging_at(workspace->staging, &table->ledger->layer->layout),
-			     pass->sharers_follow, 0 },
+		.recoder = { table, &pass->spec->ladder, kvp_pass_staging(pass, table),
+			     .sharers_follow = pass->sharers_follow, .lags = pass->lags },
 		.wishes = pass->spec->preset->wish(pass, table) ? workspace->wishes : NULL,
 		.spare_share = pass->spare_share,
 		.picks = workspace->picks,
@@ -108,6 +110,20 @@ static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 	int err = kvp_repack(&repack);
 
 	pass->changed |= repack.changed;
+	return err;
+}
+
+/* Called without the lock. */
+static int finish_builds(const struct kvp_pass *pass)
+{
+	struct kvp_pager *pager = pass->seq->pager;
+	int err;
+
+	if (pass->lags || pager->backend->host_memory)
+		return 0;
+	pthread_mutex_lock(&pager->lock);
+	err = kvp_builds_finish(pass->seq, true);
+	pthread_mutex_unlock(&pager->lock);
 	return err;
 }
 
@@ -136,11 +152,19 @@ static bool may_retry(const struct kvp_pass *pass)
 
 static bool needs_round(struct kvp_pass *pass, uint32_t round)
 {
-	pass->round = round;
-	if (round == MAX_ROUNDS || (pass->err && !may_retry(pass)))
+	pass->round = pass->first_round + round;
+	if (pass->postponed || kvp_builds_pending(pass->seq))
+		return false;
+	if (pass->round >= MAX_ROUNDS || (pass->err && !may_retry(pass)))
 		return false;
 	return pass->spec->preset->is_auto ? kvp_auto_needs_round(pass) :
 					     kvp_budget_needs_round(pass);
+}
+
+static void note_error(struct kvp_pass *pass, struct kvp_first_error *failure, int err)
+{
+	pass->err = err ? err : pass->err;
+	kvp_first_error_note(failure, err);
 }
 
 /* Called without the lock. */
@@ -152,19 +176,21 @@ static void run_round(struct kvp_list *passes, struct kvp_workspace *workspace, 
 		if (pass->active && pass->spec->preset->prepare) {
 			pass->err = pass->spec->preset->prepare(pass);
 			kvp_first_error_note(failure, pass->err);
-			pass->active = !pass->err;
+			pass->active = !pass->err && !pass->postponed;
 		}
 	}
 	/* A table that fails does not hold up the others, which may free the room that it lacked.
 	 */
 	for (uint32_t index = 0; index < nr_streams; index++) {
 		for_each_pass(pass, passes) {
-			int err = pass->active && index < pass->seq->model->nr_streams ?
-					  compress_stream(pass, index) :
-					  0;
+			uint32_t nr_own = pass->seq->model->nr_streams;
 
-			pass->err = err ? err : pass->err;
-			kvp_first_error_note(failure, err);
+			if (!pass->active || index >= nr_own)
+				continue;
+			note_error(pass, failure, compress_stream(pass, index));
+			/* Its sharers are about to leave the same pages. */
+			if (pass->sharers_follow || index == nr_own - 1)
+				note_error(pass, failure, finish_builds(pass));
 		}
 	}
 }
@@ -185,6 +211,11 @@ static bool try_round(struct kvp_pager *pager, struct kvp_list *passes, uint32_t
 	}
 	if (!sizes.nr_streams)
 		return false;
+	if (!pager->backend->host_memory)
+		sizes.staging_bytes +=
+			kvp_min(kvp_excess(pager->plan.scratch_bytes / 2, workspace_bytes(&sizes)),
+				DEVICE_STAGING_BYTES) /
+			64 * 64;
 	err = kvp_scratch_get(pager, workspace_bytes(&sizes), &scratch);
 	kvp_first_error_note(failure, err);
 	if (err)
@@ -214,17 +245,49 @@ struct kvp_pass *kvp_compress_enlist(struct kvp_seq *seq, struct kvp_list *passe
 	return &policy->pass;
 }
 
+/* Before any scratch is taken. A pass that lags goes on where the last one had to stop. */
+static int catch_up(struct kvp_pass *pass)
+{
+	struct kvp_seq *seq = pass->seq;
+	struct kvp_mail *mail = kvp_seq_mail(seq);
+	int err;
+
+	if (!mail)
+		return 0;
+	pass->changed = kvp_builds_pending(seq);
+	/* Without a scorer the news is only the queries' power, which is not worth a wait. */
+	err = kvp_mail_read(seq, !pass->lags && pass->spec->scorer);
+	if (!err)
+		err = kvp_builds_finish(seq, !pass->lags);
+	pass->first_round = pass->lags && pass->spec->preset->is_auto ? mail->next_round : 0;
+	return err;
+}
+
+/* Returns whether there is more to do, once mail has come. */
+static bool leave_off(const struct kvp_pass *pass)
+{
+	struct kvp_mail *mail = kvp_seq_mail(pass->seq);
+	bool unfinished = pass->postponed || kvp_builds_pending(pass->seq);
+
+	if (mail)
+		mail->next_round = unfinished ? pass->round : 0;
+	return unfinished;
+}
+
 int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 {
 	struct kvp_first_error failure = { 0 };
 	uint64_t start_ns = kvp_now_ns();
 	bool changed = false;
 
+	for_each_pass(pass, passes)
+		note_error(pass, &failure, catch_up(pass));
 	for (uint32_t round = 0; try_round(pager, passes, round, &failure);)
 		round++;
 	for_each_pass(pass, passes) {
 		/* Pressure has a target of its own, and leaves a ratio still to be met. */
-		if (!failure.err && pass->target_bytes == kvp_ratio_bytes(pass->seq))
+		if (!leave_off(pass) && !failure.err &&
+		    pass->target_bytes == kvp_ratio_bytes(pass->seq))
 			pass->history->compressed_at = pass->seq->nr_tokens;
 		pager->stats.tokens_evicted += pass->nr_evicted;
 		changed |= pass->changed;
@@ -243,29 +306,33 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 	return kvp_first_error_raise(&failure);
 }
 
-static int compress_alone(struct kvp_seq *seq)
+static int compress_alone(struct kvp_seq *seq, bool lags)
 {
 	struct kvp_policy *policy = seq->policy;
 	struct kvp_list passes;
-	if (policy->history.compressed_at == seq->nr_tokens)
+
+	if (policy->history.compressed_at == seq->nr_tokens && !kvp_builds_pending(seq))
 		return 0;
 	/* By rank, distances must stay within the budget even while the prompt goes on. */
 	if (seq->nr_tokens < policy->history.expected_end &&
 	    policy->spec.positions != KVP_POSITIONS_RANK)
 		return 0;
 	kvp_list_init(&passes);
-	kvp_compress_enlist(seq, &passes);
+	kvp_compress_enlist(seq, &passes)->lags = lags;
 	return kvp_compress(seq->pager, &passes);
 }
 
 int kvp_compress_if_due(struct kvp_seq *seq)
 {
+	bool ends_step;
 	int err;
 
 	if (!seq->policy)
 		return 0;
+	ends_step = seq->policy->history.deferred;
 	seq->policy->history.deferred = false;
-	err = compress_alone(seq);
+	err = compress_alone(seq, ends_step && seq->policy->spec.preset->may_lag &&
+					  kvp_policy_is_hurried(seq));
 	if (seq->pager->unmet_bytes && !err)
 		kvp_pressure_relieve(seq->pager, seq, &(struct kvp_demand){ 0 });
 	return err;

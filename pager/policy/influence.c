@@ -48,19 +48,31 @@ static float distance_of(uint32_t word)
 	return kvp_float_from_bits(((word & DISTANCE_MASK) << DISTANCE_SHIFT) + DISTANCE_BIAS);
 }
 
+static void store_distance(const struct kvp_table *table, uint32_t slot, float distance)
+{
+	uint32_t *word = kvp_ledger_state(table->ledger, slot);
+	uint64_t code = kvp_excess(kvp_float_bits(distance) + (1u << (DISTANCE_SHIFT - 1)),
+				   DISTANCE_BIAS) >>
+			DISTANCE_SHIFT;
+
+	*word = (*word & ~DISTANCE_MASK) | (isfinite(distance) ? kvp_min(code, DISTANCE_MASK) : 0);
+}
+
 static void set_distance(const struct kvp_table *table, uint32_t slot, const float *value)
 {
 	const struct head *head = table->ledger->head_state;
-	uint32_t *word = kvp_ledger_state(table->ledger, slot),
-		 dim = table->ledger->layer->layout.value_dim;
+	uint32_t dim = table->ledger->layer->layout.value_dim;
 	float distance = 0;
-	uint64_t code;
 
 	for (uint32_t c = 0; c < dim; c++)
 		distance += (value[c] - head->centre[c]) * (value[c] - head->centre[c]);
-	code = kvp_excess(kvp_float_bits(distance) + (1u << (DISTANCE_SHIFT - 1)), DISTANCE_BIAS) >>
-	       DISTANCE_SHIFT;
-	*word = (*word & ~DISTANCE_MASK) | (isfinite(distance) ? kvp_min(code, DISTANCE_MASK) : 0);
+	store_distance(table, slot, distance);
+}
+
+/* That of an ordinary value. */
+static void guess(struct kvp_table *table, uint32_t slot)
+{
+	store_distance(table, slot, table->ledger->scales ? table->ledger->spread.values : 1);
 }
 
 static uint32_t head_bytes(const struct kvp_layout *layout)
@@ -94,10 +106,6 @@ static void arrive(struct kvp_table *table, uint32_t slot, const struct kvp_arri
 
 static uint32_t first_observed(const struct kvp_seq *seq)
 {
-	if (seq->step_tokens < INTERVAL)
-		return seq->nr_tokens / INTERVAL == kvp_step_end(seq) / INTERVAL ?
-			       KVP_NO_TOKEN :
-			       kvp_step_end(seq) - 1;
 	return kvp_excess(kvp_step_end(seq), HORIZON);
 }
 
@@ -207,7 +215,10 @@ const struct kvp_scorer_ops kvp_scorer_influence = {
 	.head_bytes = head_bytes,
 	.first_observed = first_observed,
 	.arrive = arrive,
+	.guess = guess,
 	.score = own_influence,
+	.interval = INTERVAL,
+	.reads_output = true,
 };
 
 static void sum_by_age(const struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks,
@@ -225,7 +236,7 @@ static void sum_by_age(const struct kvp_table *table, const uint64_t *picks, uin
 int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_layout *layout = &table->ledger->layer->layout;
-	struct kvp_staging staging = kvp_staging_at(pass->workspace->staging, layout);
+	struct kvp_staging staging = kvp_pass_staging(pass, table);
 	const uint64_t *picks = pass->workspace->picks;
 	struct head *head = table->ledger->head_state;
 	float before[NR_AGES] = { 0 }, after[NR_AGES] = { 0 };
@@ -235,10 +246,11 @@ int kvp_influence_settle(const struct kvp_pass *pass, struct kvp_table *table)
 		return 0;
 	nr_picks = kvp_pick_all(table, pass->workspace->picks);
 	sum_by_age(table, picks, nr_picks, before);
-	for (uint32_t done = 0; done < nr_picks; done += layout->page_tokens) {
-		uint32_t nr_rows = kvp_min(nr_picks - done, layout->page_tokens);
-		int err = kvp_gather_rows(table, picks + done, nr_rows, staging.page, NULL,
-					  staging.values);
+	for (uint32_t done = 0; done < nr_picks; done += staging.nr_rows) {
+		uint32_t nr_rows = kvp_min(nr_picks - done, staging.nr_rows);
+		int err = kvp_gather_rows(table, picks + done, nr_rows, &staging,
+					  kvp_float_rows(NULL, layout->key_dim),
+					  kvp_float_rows(staging.values, layout->value_dim));
 
 		if (err)
 			return err;

@@ -1,4 +1,4 @@
-/* observe.c - show a policy what is appended, and what attention pays to it. */
+/* observe.c - show a policy what attention pays to its tokens. */
 #include "pager/policy/observe.h"
 
 #include <math.h>
@@ -11,22 +11,38 @@
 #define POWER_INTERVAL 8
 #define POWER_HORIZON 256
 
-static uint32_t first_scored(const struct kvp_seq *seq)
+static bool is_thinned(const struct kvp_seq *seq)
 {
 	const struct kvp_scorer_ops *scorer = seq->policy->spec.scorer;
 
+	return scorer && seq->step_tokens < scorer->interval;
+}
+
+static uint32_t first_scored(const struct kvp_seq *seq, uint32_t layer)
+{
+	const struct kvp_scorer_ops *scorer = seq->policy->spec.scorer;
+	uint32_t start = seq->nr_tokens, end = kvp_step_end(seq);
+	/* Layers take turns, so that every step has about as much mail. */
+	uint32_t phase = kvp_policy_learns_by_mail(seq) ? layer : 0;
+
 	if (!scorer || !seq->step_tokens)
 		return KVP_NO_TOKEN;
-	return kvp_max(scorer->first_observed ? scorer->first_observed(seq) : 0, seq->nr_tokens);
+	if (is_thinned(seq))
+		return (start + phase) / scorer->interval == (end + phase) / scorer->interval ?
+			       KVP_NO_TOKEN :
+			       end - 1;
+	return kvp_max(scorer->first_observed ? scorer->first_observed(seq) : 0, start);
+}
+
+/* An engine that asks twice does not vote twice. */
+static uint32_t first_unseen(const struct kvp_ledger *ledger, uint32_t layer)
+{
+	return ledger->observed_layer == layer ? ledger->observed_end : 0;
 }
 
 uint32_t kvp_observe_first(const struct kvp_table *table, uint32_t layer)
 {
-	const struct kvp_ledger *ledger = table->ledger;
-
-	/* An engine that asks twice does not vote twice. */
-	return kvp_max(first_scored(table->seq),
-		       ledger->observed_layer == layer ? ledger->observed_end : 0);
+	return kvp_max(first_scored(table->seq, layer), first_unseen(table->ledger, layer));
 }
 
 int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries)
@@ -39,20 +55,22 @@ int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries)
 		return err;
 	if (!seq->step_tokens)
 		return kvp_seq_leave(seq, kvp_fail(-EINVAL, "no step is open"));
-	*nr_queries = seq->policy ? kvp_excess(kvp_step_end(seq), first_scored(seq)) : 0;
+	*nr_queries = seq->policy ? kvp_excess(kvp_step_end(seq), first_scored(seq, 0)) : 0;
+	if (seq->policy && kvp_seq_mail(seq) && is_thinned(seq))
+		*nr_queries = 1;
 	if (seq->policy && seq->tables->ledger->query_power)
 		*nr_queries = kvp_max(*nr_queries, kvp_min(seq->step_tokens, POWER_QUERIES));
 	return kvp_seq_leave(seq, 0);
 }
 
-static void note_power(struct kvp_ledger *ledger, const struct kvp_attn *attn,
-		       struct kvp_rows query)
+static void note_power(const struct kvp_lesson *lesson, struct kvp_rows query)
 {
+	struct kvp_ledger *ledger = lesson->table->ledger;
 	float row[KVP_LAYOUT_MAX_DIM], power[KVP_LAYOUT_MAX_DIM] = { 0 };
-	float gain = attn->scale * attn->scale / (float)attn->group, total = 0, rate;
-	uint32_t dim = attn->layout.key_dim;
+	float gain = lesson->scale * lesson->scale / (float)lesson->group, total = 0, rate;
+	uint32_t dim = ledger->layer->layout.key_dim;
 
-	for (uint32_t head = 0; head < attn->group; head++) {
+	for (uint32_t head = 0; head < lesson->group; head++) {
 		kvp_convert(row, KVP_FORMAT_F32, kvp_rows_at(query, 0, head).data, query.format,
 			    dim);
 		for (uint32_t c = 0; c < dim; c++)
@@ -68,76 +86,76 @@ static void note_power(struct kvp_ledger *ledger, const struct kvp_attn *attn,
 		ledger->query_power[c] = ledger->query_power[c] * (1 - rate) + rate * power[c];
 }
 
-static bool wants_power(const struct kvp_table *table, uint32_t position)
+static bool wants_power(const struct kvp_ledger *ledger, uint32_t position)
+{
+	return ledger->nr_power_samples < POWER_QUERIES || position % POWER_INTERVAL == 0;
+}
+
+/* Mail that is still unread can only make it want fewer. */
+static uint32_t first_sampled(const struct kvp_table *table, uint32_t position, uint32_t end)
 {
 	const struct kvp_seq *seq = table->seq;
 
-	return table->ledger->query_power && position >= seq->nr_tokens &&
-	       position + POWER_QUERIES >= kvp_step_end(seq) &&
-	       (table->ledger->nr_power_samples < POWER_QUERIES || position % POWER_INTERVAL == 0);
+	if (!table->ledger->query_power)
+		return end;
+	position = kvp_max(kvp_max(position, seq->nr_tokens),
+			   kvp_excess(kvp_step_end(seq), POWER_QUERIES));
+	while (position < end && !wants_power(table->ledger, position))
+		position++;
+	return kvp_min(position, end);
 }
 
-void kvp_observe(struct kvp_table *table, uint32_t layer, const struct kvp_attn *attn,
-		 const struct kvp_attn_unit *unit)
+struct kvp_lesson kvp_lesson_of(struct kvp_table *table, uint32_t layer,
+				const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
 {
-	uint32_t first = kvp_observe_first(table, layer);
+	struct kvp_lesson lesson = {
+		.table = table,
+		.layer = layer,
+		.group = attn->group,
+		.scale = attn->scale,
+		.position = unit->position,
+		.end = unit->position + unit->nr_queries,
+		.first_scored =
+			unit->keeps_weights ? kvp_observe_first(table, layer) : KVP_NO_TOKEN,
+		.nr_slots = unit->end_page * kvp_page_tokens(table),
+	};
+
+	lesson.first_sampled = first_sampled(table, lesson.position, lesson.end);
+	if (lesson.first_sampled < lesson.end)
+		lesson.queries =
+			kvp_rows_at(unit->queries, lesson.first_sampled - lesson.position, 0);
+	if (lesson.first_scored < lesson.end && table->seq->policy->spec.scorer->reads_output)
+		lesson.output = unit->output;
+	return lesson;
+}
+
+void kvp_observe(const struct kvp_lesson *lesson)
+{
+	struct kvp_table *table = lesson->table;
 	struct kvp_ledger *ledger = table->ledger;
+	uint32_t first = kvp_max(lesson->first_scored, first_unseen(ledger, lesson->layer));
 	struct kvp_sight sight = {
 		.table = table,
 		.spec = &table->seq->policy->spec,
 		.history = &table->seq->policy->history,
-		.layer = layer,
-		.nr_rows = attn->group,
-		.nr_slots = unit->end_page * kvp_page_tokens(table),
+		.layer = lesson->layer,
+		.nr_rows = lesson->group,
+		.nr_slots = lesson->nr_slots,
 	};
 
-	for (uint32_t query = 0; query < unit->nr_queries; query++) {
-		sight.position = unit->position + query;
-		if (wants_power(table, sight.position))
-			note_power(ledger, attn, kvp_rows_at(unit->queries, query, 0));
-		if (sight.position < first)
-			continue;
-		sight.weights = kvp_attn_weights(attn, unit, query);
-		sight.output = kvp_rows_at(unit->output, query, 0);
+	for (uint32_t at = lesson->first_sampled; at < lesson->end; at++)
+		if (wants_power(ledger, at))
+			note_power(lesson,
+				   kvp_rows_at(lesson->queries, at - lesson->first_sampled, 0));
+	for (uint32_t at = kvp_max(first, lesson->position); at < lesson->end; at++) {
+		uint32_t query = at - lesson->position;
+
+		sight.position = at;
+		sight.weights = lesson->weights + (size_t)query * sight.nr_rows * sight.nr_slots;
+		sight.output = kvp_optional_rows_at(lesson->output, query, 0);
 		sight.spec->scorer->observe(&sight);
 		ledger->nr_observed++;
-		ledger->observed_layer = layer;
-		ledger->observed_end = sight.position + 1;
+		ledger->observed_layer = lesson->layer;
+		ledger->observed_end = at + 1;
 	}
-}
-
-void kvp_observe_arrivals(struct kvp_seq *seq, uint32_t index, uint32_t nr_tokens,
-			  struct kvp_rows keys, struct kvp_rows values)
-{
-	const struct kvp_scorer_ops *scorer = seq->policy->spec.scorer;
-	const struct kvp_layer *layer = &seq->model->layers[index];
-	float key[KVP_LAYOUT_MAX_DIM], value[KVP_LAYOUT_MAX_DIM];
-	struct kvp_arrival arrival = {
-		.size = sizeof(arrival),
-		.layer = index,
-		.key_dim = layer->layout.key_dim,
-		.value_dim = layer->layout.value_dim,
-		.key = key,
-		.value = value,
-	};
-
-	if (!scorer || !scorer->arrive)
-		return;
-	pthread_mutex_unlock(&seq->pager->lock);
-	for (; arrival.head < layer->nr_kv_heads; arrival.head++) {
-		struct kvp_table *table = &seq->tables[layer->first_stream + arrival.head];
-
-		for (uint32_t t = 0; t < nr_tokens; t++) {
-			arrival.position = table->nr_tokens - nr_tokens + t;
-			arrival.token_id = seq->token_ids ? seq->token_ids[arrival.position] :
-							    KVP_TOKEN_UNKNOWN;
-			kvp_convert(key, KVP_FORMAT_F32, kvp_rows_at(keys, t, arrival.head).data,
-				    keys.format, arrival.key_dim);
-			kvp_convert(value, KVP_FORMAT_F32,
-				    kvp_rows_at(values, t, arrival.head).data, values.format,
-				    arrival.value_dim);
-			scorer->arrive(table, table->nr_slots - nr_tokens + t, &arrival);
-		}
-	}
-	pthread_mutex_lock(&seq->pager->lock);
 }

@@ -29,7 +29,7 @@ struct kvp_sight {
 	uint32_t nr_rows;
 	uint32_t nr_slots;
 	float *weights; /* [nr_rows][nr_slots]; the scorer may overwrite them */
-	struct kvp_rows output; /* [1][nr_rows][value_dim] */
+	struct kvp_rows output; /* [1][nr_rows][value_dim], if the scorer reads it */
 };
 
 struct kvp_scorer_ops {
@@ -41,8 +41,12 @@ struct kvp_scorer_ops {
 	/* The position from which it observes the open step's queries. Default: all. */
 	uint32_t (*first_observed)(const struct kvp_seq *seq);
 	void (*arrive)(struct kvp_table *table, uint32_t slot, const struct kvp_arrival *arrival);
+	/* If it learns by mail: stands in for arrive() until that is called, if it ever is. */
+	void (*guess)(struct kvp_table *table, uint32_t slot);
 	/* Default: the first word, as a float. */
 	float (*score)(const struct kvp_table *table, uint32_t slot);
+	uint32_t interval; /* of shorter steps, it observes one query in so many */
+	bool reads_output;
 };
 
 /* One key or query that is not finite spoils a whole row of weights, which then counts as 0. */
@@ -75,7 +79,15 @@ struct kvp_workspace {
 	float *scores;
 	uint8_t *wishes; /* of one table */
 	void *staging;
+	uint64_t staging_bytes;
 };
+
+static inline struct kvp_staging kvp_pass_staging(const struct kvp_pass *pass,
+						  const struct kvp_table *table)
+{
+	return kvp_staging_at(pass->workspace->staging, pass->workspace->staging_bytes,
+			      &table->ledger->layer->layout);
+}
 
 /* Leaves the table's tokens in @picks by rising position. Uses the workspace's keys. */
 uint32_t kvp_pass_list(const struct kvp_pass *pass, const struct kvp_table *table, uint64_t *picks);

@@ -23,6 +23,7 @@ struct kvp_history {
 	uint32_t classified_at; /* by zipcache */
 	bool has_planned; /* auto */
 	bool deferred; /* the caller may yet truncate the latest step */
+	bool on_device; /* its latest values came from there */
 };
 
 struct kvp_workspace;
@@ -36,13 +37,16 @@ struct kvp_pass {
 	struct kvp_list link; /* among those that run together */
 	uint64_t target_bytes; /* for the footprint; 0: none */
 	uint32_t round;
+	uint16_t first_round; /* above 0 if it goes on with one that lagged */
 	uint32_t budget; /* mean tokens for each head */
 	uint64_t nr_evicted;
 	bool may_evict;
 	bool sharers_follow; /* as in struct kvp_recoder */
 	bool active; /* in this round */
+	bool lags; /* what needs the device's answer is left to a later step */
 	uint32_t spare_share; /* as in struct kvp_repack */
 	bool changed; /* pages came or went */
+	bool postponed; /* the round cannot start before mail has come */
 	int err;
 
 	/* For "auto": the loss that a byte is worth, 0 without a plan; and what rounding has added.
@@ -72,6 +76,23 @@ struct kvp_policy {
 static inline uint32_t kvp_step_end(const struct kvp_seq *seq)
 {
 	return seq->nr_tokens + seq->step_tokens;
+}
+
+/* Whether the open or latest step is one that an engine expects not to wait for its device. */
+static inline bool kvp_policy_is_hurried(const struct kvp_seq *seq)
+{
+	const struct kvp_history *history = &seq->policy->history;
+
+	return history->on_device &&
+	       history->span_end - history->span_start < seq->model->page_tokens;
+}
+
+/* Other scorers promise a published method's result, which needs every step's scores. */
+static inline bool kvp_policy_learns_by_mail(const struct kvp_seq *seq)
+{
+	const struct kvp_spec *spec = &seq->policy->spec;
+
+	return kvp_policy_is_hurried(seq) && (!spec->scorer || spec->preset->is_auto);
 }
 
 /* These need the lock. Enrolling, before admission, makes the plan allow for a sequence's formats.

@@ -3,6 +3,7 @@
 
 #include <time.h>
 
+#include "pager/build.h"
 #include "pager/policy/relief.h"
 #include "pager/swap_space.h"
 
@@ -50,6 +51,17 @@ static void size_up(struct kvp_relief *relief, const struct kvp_demand *demand)
 		relief->demand.page_bytes = kvp_max(relief->demand.page_bytes, pager->unmet_bytes);
 }
 
+/* Shadow pages take room, and are about to free more. Returns whether there were any. */
+static bool finish_builds(const struct kvp_relief *relief)
+{
+	bool any = relief->own && !relief->own->step_tokens && kvp_builds_pending(relief->own);
+
+	/* Admission, which comes next, says what is still lacking. */
+	if (any)
+		(void)kvp_builds_finish(relief->own, true);
+	return kvp_mail_collect(relief->pager, KVP_COLLECT_BUILDS) || any;
+}
+
 /* Whether there is pressure. Sets *@slept if it waited for another thread's relief. */
 static bool is_pressed(struct kvp_relief *relief, const struct kvp_demand *demand, bool *slept)
 {
@@ -65,6 +77,13 @@ static bool is_pressed(struct kvp_relief *relief, const struct kvp_demand *deman
 	if (!kvp_relief_shortfall(relief, KVP_START_SHARE))
 		return false;
 	*slept |= await_other_relief(pager);
+	size_up(relief, demand);
+	if (!kvp_relief_shortfall(relief, KVP_START_SHARE))
+		return false;
+	if (!finish_builds(relief))
+		return true;
+	*slept = true;
+	await_other_relief(pager);
 	size_up(relief, demand);
 	return kvp_relief_shortfall(relief, KVP_START_SHARE);
 }

@@ -9,9 +9,6 @@
 #define KVP_START_SHARE INT64_C(16)
 #define KVP_STOP_SHARE 8
 
-#define kvp_for_each_seq(seq, pager) \
-	kvp_list_for_each_item(seq, &(pager)->sequences, struct kvp_seq, link)
-
 struct kvp_relief {
 	struct kvp_pager *pager;
 	struct kvp_seq *own;

@@ -31,6 +31,7 @@ struct kvp_preset {
 	bool (*wish)(struct kvp_pass *pass, struct kvp_table *table);
 	enum kvp_scheme scheme;
 	bool scores_by_layer; /* a layer's heads pool their scores, and keep the same tokens */
+	bool may_lag; /* it promises no bound after every step, when that would mean waiting */
 	bool is_auto; /* it aims at bytes, not tokens, and so can also yield to pressure */
 };
 
