@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "tests/support/engine.h"
 #include "tests/support/reference.h"
 
 /* On quantized pages the kernels round queries and weights to integers. */
@@ -140,7 +141,7 @@ static void attend(const struct player *player, uint32_t layer, uint32_t nr_quer
 		.log_sum_exp = test_alloc(nr_queries, sizeof(float[Q_HEADS])),
 		.token_mass = token_mass);
 
-	require_ok(kvp_attend(&call, &item, 1));
+	require_ok(engine_attend(player->model, &call, &item, 1));
 	for (uint32_t head = 0; !player->unchecked && head < KV_HEADS; head++)
 		check_head(player, layer, head, &item);
 	free(item.output.data);
@@ -171,11 +172,12 @@ int player_forward(struct player *player, uint32_t nr_tokens)
 	nr_queries = kvp_clamp(CHECKED_QUERIES, nr_queries, nr_tokens);
 	for (uint32_t layer = 0; layer < player->model->nr_layers; layer++) {
 		struct script_token *first = &player->script->layers[layer][player->nr_tokens];
-		struct kvp_tensor keys = tensor_at(*first->keys),
-				  values = tensor_at(*first->values);
+		struct kvp_append_item item = KVP_INIT(
+			kvp_append_item, .nr_tokens = nr_tokens, .seq = player->seq,
+			.keys = tensor_at(*first->keys), .values = tensor_at(*first->values));
 
 		if (!player->model->layers[layer].shares_back)
-			require_ok(kvp_seq_append(player->seq, layer, nr_tokens, &keys, &values));
+			require_ok(engine_append(player->model, layer, &item, 1));
 		attend(player, layer, nr_queries, NULL);
 	}
 	return 0;

@@ -153,7 +153,9 @@ END_TEST
 START_TEST(test_a_compression_that_fails_halfway_loses_no_further_token)
 {
 	const char *policy = _i % 2 ? "auto:ratio=10" : "snapkv:budget=300,quant=int4";
+	struct kvp_backend *backend;
 	struct player players[2];
+	unsigned int nr_pieces;
 
 	stage_open_on(rig_open(RIG_DEFERRED, 8 * MIB, RIG_NO_DISK), stage_model(NR_LAYERS), 1025);
 	for (size_t i = 0; i < ARRAY_SIZE(players); i++) {
@@ -161,8 +163,11 @@ START_TEST(test_a_compression_that_fails_halfway_loses_no_further_token)
 		require_ok(begin_and_append(&players[i], 1024));
 		player_commit_deferred(&players[i]);
 	}
+	backend = stage.rig->pager->backend;
+	nr_pieces = deferred_nr_pieces(backend);
 	require_ok(kvp_seq_compress(players[0].seq));
-	deferred_fail_nth(stage.rig->pager->backend, 20 + (_i % 2 ? 200 : 60) * (_i / 2));
+	nr_pieces = deferred_nr_pieces(backend) - nr_pieces;
+	deferred_fail_nth(backend, 1 + nr_pieces * (_i / 2) / 4);
 	require_error(kvp_seq_compress(players[1].seq), -EIO, "refused work");
 	ck_assert_uint_eq(rig_stats(stage.rig).compressions_failed, 1);
 	validate_pager(stage.rig->pager);

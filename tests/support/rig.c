@@ -154,6 +154,8 @@ struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host
 		kind = RIG_CUDA;
 		rig->guest_ops = cuda_guest_ops();
 	}
+	if (kind == RIG_DEFERRED)
+		rig->guest_ops = &deferred_guest_ops;
 	if (kind >= RIG_DEFERRED) {
 		config.device_bytes = top_bytes;
 		config.ram_bytes = host_bytes ? host_bytes : AMPLE_RAM_BYTES;
