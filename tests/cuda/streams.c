@@ -75,10 +75,30 @@ START_TEST(test_a_stream_that_is_being_captured_is_refused)
 }
 END_TEST
 
+START_TEST(test_a_thread_that_had_no_device_is_left_without_one)
+{
+	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = 16 * MIB, .device = "cuda:1",
+					    .device_bytes = 4 * MIB);
+	struct rig rig = { .model = rig_default_model(), .kind = RIG_CUDA };
+	struct shadow *shadow;
+
+	require_ok(kvp_pager_open(&config, &rig.pager));
+	rig_add_model(&rig, &rig.model);
+	shadow = shadow_of_length(&rig.model, 20);
+	require_ok(probe_step(&shadow, 1, 1));
+	ck_assert_int_eq(emulator_counts().thread_device, -1);
+	shadow_free(shadow);
+	kvp_pager_close(rig.pager);
+	ck_assert_int_eq(emulator_counts().thread_device, -1);
+	require_no_leak();
+}
+END_TEST
+
 void add_stream_tests(TCase *tcase)
 {
 	(void)tcase;
 	rig_add_cuda(test_two_threads_decode_on_two_streams, 0, 1);
 	rig_add_cuda(test_a_stream_need_not_outlive_the_calls_that_use_it, 0, 1);
+	add_emulated(test_a_thread_that_had_no_device_is_left_without_one, 1);
 	add_emulated(test_a_stream_that_is_being_captured_is_refused, 1);
 }

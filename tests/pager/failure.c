@@ -242,6 +242,7 @@ START_TEST(test_fork_and_truncation_go_on_with_every_frame_taken)
 {
 	struct rig *rig = rig_open(_i, RAM_BYTES, 0);
 	struct shadow *shadows[12];
+	size_t nr_shadows = rig_scaled(rig, ARRAY_SIZE(shadows), 4);
 
 	/* Or it might keep frames free throughout. */
 	rig_stop_background(rig);
@@ -249,14 +250,14 @@ START_TEST(test_fork_and_truncation_go_on_with_every_frame_taken)
 
 	/* Each fork's tables must come out of frames, and each then copies shared, swapped pages.
 	 */
-	for (size_t i = 1; i < ARRAY_SIZE(shadows); i++) {
+	for (size_t i = 1; i < nr_shadows; i++) {
 		require_ok(shadow_fork(shadows[i - 1], &shadows[i]));
 		require_ok(shadow_truncate(shadows[i], shadows[i]->nr_tokens - 41));
 		require_ok(probe_step(&shadows[i], 1, 2));
 		validate_pager(rig->pager);
 	}
 	ck_assert_uint_gt(rig_stats(rig).direct_reclaims, 0);
-	for (size_t i = 0; i < ARRAY_SIZE(shadows); i++) {
+	for (size_t i = 0; i < nr_shadows; i++) {
 		probe_all(shadows[i]);
 		shadow_free(shadows[i]);
 	}

@@ -256,15 +256,23 @@ END_TEST
 START_TEST(test_beams_read_their_shared_prompt_once)
 {
 	struct rig *rig = rig_open(_i, MIB, 0);
-	struct shadow *beams[4] = { shadow_of_length(&rig->model, 3001) };
+	struct rig_model model = rig_default_model();
+	uint32_t scale = rig->kind == RIG_CUDA ? 2 : 1;
+	struct shadow *beams[4];
 	uint64_t read_before;
 
+	/* The beams must fit one round, and CUDA's lanes need more scratch for that. */
+	require_ok(rig_set_budget(rig, scale * scale * MIB));
+	model.nr_layers *= scale;
+	rig_add_model(rig, &model);
+	beams[0] = shadow_of_length(&model, 3001);
 	for (int i = 1; i < 4; i++)
 		require_ok(shadow_fork(beams[0], &beams[i]));
 	require_ok(shadow_truncate(beams[2], 2500));
 	read_before = rig_stats(rig).disk_read_bytes;
 	require_ok(probe_step(beams, 4, 1));
 	ck_assert_uint_lt(rig_stats(rig).disk_read_bytes - read_before, 3300 * RIG_TOKEN_BYTES);
+	ck_assert_uint_gt(rig_stats(rig).disk_read_bytes - read_before, 2 * MIB);
 	for (int i = 0; i < 4; i++)
 		shadow_free(beams[i]);
 	rig_close(rig);

@@ -174,11 +174,11 @@ static void act_alone(struct rig *rig, const struct setup *setup, uint64_t seed)
 	struct rig_model second = second_model(rig, setup->mixed_sizes);
 	struct actor actor;
 
-	actor_init(&actor, rig, &second, seed, 400);
+	actor_init(&actor, rig, &second, seed, rig_scaled(rig, 400, 100));
 	actor.alone = true;
 	actor.may_fragment = setup->mixed_sizes && setup->disk_bytes == 512 * KIB;
 	act(&actor);
-	ck_assert_uint_gt(actor.nr_steps, 30);
+	ck_assert_uint_gt(actor.nr_steps, actor.nr_operations * 3 / 40);
 	require_nothing_left(rig);
 }
 
@@ -205,7 +205,8 @@ static void act_together(struct rig *rig, int first_seed)
 	pthread_t threads[NR_THREADS];
 
 	for (int i = 0; i < NR_THREADS; i++) {
-		actor_init(&actors[i], rig, &second, test_seed(first_seed + i), 150);
+		actor_init(&actors[i], rig, &second, test_seed(first_seed + i),
+			   rig_scaled(rig, 150, 25));
 		shadow_free(actors[i].shadows[0]);
 		require_ok(shadow_fork(prompt, &actors[i].shadows[0]));
 	}
@@ -250,10 +251,11 @@ START_TEST(test_concurrent_batches_that_need_more_than_all_frames_finish)
 	struct rig *rig = rig_open(_i, 320 * KIB, 0);
 	struct shadow *prompt = shadow_of_length(&rig->model, 650);
 	pthread_t threads[8];
+	size_t nr_threads = rig_scaled(rig, ARRAY_SIZE(threads), 2);
 
-	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+	for (size_t i = 0; i < nr_threads; i++)
 		require(!pthread_create(&threads[i], NULL, decode_batch, prompt));
-	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+	for (size_t i = 0; i < nr_threads; i++)
 		pthread_join(threads[i], NULL);
 	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 320 * KIB);
 	shadow_free(prompt);

@@ -97,6 +97,11 @@ void *engine_stream(const struct rig_model *model)
 	return model->guest_ops->stream(engine_for(model)->guest);
 }
 
+bool engine_is_emulated(const struct rig_model *model)
+{
+	return strcasestr(model->guest_ops->device_name(engine_for(model)->guest), "emulat");
+}
+
 void engine_download(const struct rig_model *model, void *to, const void *from, size_t len_bytes)
 {
 	require_ok(model->guest_ops->download(engine_for(model)->guest, to, from, len_bytes));

@@ -22,6 +22,8 @@ int engine_read(const struct rig_model *model, struct kvp_seq *seq, uint32_t lay
 
 /* This thread's stream, as kvp_seq_set_stream() takes it. */
 void *engine_stream(const struct rig_model *model);
+bool engine_is_emulated(const struct rig_model *model);
+
 /* Reads device memory on that stream, and waits. */
 void engine_download(const struct rig_model *model, void *to, const void *from, size_t len_bytes);
 

@@ -6,10 +6,11 @@
 #include "tests/support/engine.h"
 #include "tests/support/reference.h"
 
-/* Queries that the pages' type holds leave a GPU nothing to round but the weights. */
-static enum kvp_format query_values(const struct rig_model *model)
+/* Queries that the pages' type holds leave CUDA's prefill nothing to round but the weights. */
+static enum kvp_format query_values(const struct rig_model *model, uint32_t nr_rows)
 {
-	return rig_rounding(model) ? model->dtype : KVP_FORMAT_F32;
+	return model->kind == RIG_CUDA && nr_rows >= RIG_PREFILL_ROWS ? model->dtype :
+									KVP_FORMAT_F32;
 }
 
 struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, uint32_t nr_queries,
@@ -26,7 +27,7 @@ struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, u
 		.log_sum_exp = test_alloc(nr_rows, sizeof(float)));
 
 	reference_fill(item.queries.data, nr_rows * desc->key_dim, nr_tokens * 8 + layer, 2,
-		       query_values(shadow->model));
+		       query_values(shadow->model, nr_rows / desc->nr_kv_heads));
 	if (with_mass) {
 		size_t nr_pages = kvp_div_up(nr_tokens, shadow->model->page_tokens);
 
@@ -64,7 +65,7 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 		.value_dim = desc->value_dim,
 		.scale = call->scale ? call->scale : 1 / sqrt(desc->key_dim),
 		.softcap = call->softcap,
-		.slack = rig_rounding(shadow->model) * SHADOW_AMPLITUDE,
+		.slack = rig_rounding(shadow->model, item->nr_queries * group) * SHADOW_AMPLITUDE,
 	};
 
 	for (uint32_t i = 0; i < item->nr_queries * group; i++) {

@@ -129,9 +129,17 @@ void rig_add_model(struct rig *rig, struct rig_model *model)
 	model->guest_ops = rig->guest_ops;
 }
 
-double rig_rounding(const struct rig_model *model)
+/* CUDA's prefill rounds them to the pages' type. Its decode splits each into two such numbers. */
+double rig_rounding(const struct rig_model *model, uint32_t nr_rows)
 {
-	return model->kind == RIG_CUDA ? reference_half_step(model->dtype) : 0;
+	double step = model->kind == RIG_CUDA ? reference_half_step(model->dtype) : 0;
+
+	return nr_rows >= RIG_PREFILL_ROWS ? step : 2 * step * step;
+}
+
+uint32_t rig_scaled(const struct rig *rig, uint32_t full, uint32_t emulated)
+{
+	return rig->kind == RIG_CUDA && engine_is_emulated(&rig->model) ? emulated : full;
 }
 
 static const struct kvp_guest_ops *cuda_guest_ops(void)

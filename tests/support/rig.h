@@ -42,6 +42,9 @@ void rig_report_skips(void);
 #define RIG_PAGE_BYTES (4 * KIB)
 #define RIG_TOKEN_BYTES KIB
 
+/* Fewer query rows for a KV head than this never go to CUDA's prefill. */
+#define RIG_PREFILL_ROWS 32
+
 struct rig_model {
 	struct kvp_model *handle;
 	uint32_t dtype;
@@ -83,8 +86,11 @@ void rig_stop_background(struct rig *rig);
 struct rig_model rig_default_model(void);
 void rig_add_model(struct rig *rig, struct rig_model *model);
 
-/* How far, relative, the inputs of attention's products may be rounded. 0 but on CUDA. */
-double rig_rounding(const struct rig_model *model);
+/* How far, relative, queries and weights may be rounded when a KV head has @nr_rows of them. */
+double rig_rounding(const struct rig_model *model, uint32_t nr_rows);
+
+/* @full, but under the CUDA emulator, which is slow. */
+uint32_t rig_scaled(const struct rig *rig, uint32_t full, uint32_t emulated);
 
 /* As the pager gives them, and with the top tier's figures in place of RAM's. */
 struct kvp_stats rig_tier_stats(const struct rig *rig);
