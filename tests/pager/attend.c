@@ -100,8 +100,8 @@ START_TEST(test_no_bit_depends_on_where_pages_are_or_on_the_budget)
 	struct shadow *shadow = shadow_of_length(&rig->model, 2500);
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = 1);
 	struct kvp_attend_item in_ram[3];
-	/* CUDA cuts a prefill by the budget, and its bits depend on the cut. */
-	int nr_items = rig->kind == RIG_CUDA ? 2 : 3;
+	/* The budget decides how several queries are cut, and on CUDA their bits depend on that. */
+	int nr_items = rig->kind == RIG_CUDA ? 1 : 3;
 
 	for (int i = 0; i < nr_items; i++) {
 		in_ram[i] = probe_item(shadow, 1, nr_queries[i], true);

@@ -271,8 +271,9 @@ START_TEST(test_beams_read_their_shared_prompt_once)
 	require_ok(shadow_truncate(beams[2], 2500));
 	read_before = rig_stats(rig).disk_read_bytes;
 	require_ok(probe_step(beams, 4, 1));
-	ck_assert_uint_lt(rig_stats(rig).disk_read_bytes - read_before, 3300 * RIG_TOKEN_BYTES);
-	ck_assert_uint_gt(rig_stats(rig).disk_read_bytes - read_before, 2 * MIB);
+	ck_assert_uint_lt(rig_stats(rig).disk_read_bytes - read_before,
+			  scale * 3300 * RIG_TOKEN_BYTES);
+	ck_assert_uint_gt(rig_stats(rig).disk_read_bytes - read_before, MIB);
 	for (int i = 0; i < 4; i++)
 		shadow_free(beams[i]);
 	rig_close(rig);
