@@ -1,8 +1,8 @@
 /*
  * decode_plain.cuh - both products for any page, a decoded token at a time and in f32.
  *
- * This is for f32 pages, keys with shifts, values of the ranged schemes, and float values
- * that only some of the rows see. Sets of tokens are as in decode_values.cuh.
+ * This is for f32 pages, keys with shifts, values of the ranged schemes, and values that
+ * are not finite and that only some of the rows see. Sets of tokens are as in decode_values.cuh.
  */
 #ifndef KVP_KERNELS_CUDA_DECODE_PLAIN_CUH
 #define KVP_KERNELS_CUDA_DECODE_PLAIN_CUH

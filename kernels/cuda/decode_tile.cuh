@@ -137,11 +137,33 @@ TASK_FUNCTION void keep_logits(const decode_task<DIM, BANDS> &task, const decode
 	}
 }
 
+/*
+ * Returns the tokens that it leaves to the plain path. With finite values there are none,
+ * so a row's bits do not depend on the other rows.
+ */
+TASK_FUNCTION uint32_t add_float_tile(decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile,
+				      const tile_floats<BANDS> &weights,
+				      const tile_sight<BANDS> &sight)
+{
+	const bool bf16 = tile.entry.values == PATH_BF16;
+	uint32_t wild = 0;
+
+	if (sight.by_all_rows != ALL_TOKENS) {
+		wild = find_wild(tile.stage, task.attn.layout.value_pitch, bf16,
+				 sight.by_any_row & ~sight.by_all_rows);
+		clear_values(tile.stage, (ALL_TOKENS & ~sight.by_any_row) | wild);
+	}
+	if (bf16)
+		add_floats<true>(task, tile, weights, sight.seen);
+	else
+		add_floats<false>(task, tile, weights, sight.seen);
+	return wild;
+}
+
 TASK_FUNCTION void attend_tile(decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile)
 {
 	const tile_sight<BANDS> sight = look_at(task, tile);
 	const tile_floats<BANDS> logits = score(task, tile, sight);
-	const side_path path = tile.entry.values;
 	tile_floats<BANDS> weights;
 	uint32_t left = sight.by_any_row;
 	float sums[BANDS];
@@ -149,20 +171,15 @@ TASK_FUNCTION void attend_tile(decode_task<DIM, BANDS> &task, const decode_tile<
 	kvp_unrolled(band, BANDS)
 		sums[band] = weigh(task.rows[band], logits.at[band], weights.at[band]);
 	keep_logits(task, tile, logits, sums);
-
-	if (path == PATH_CODES && left) {
+	if (!left)
+		return;
+	if (tile.entry.values == PATH_CODES) {
 		add_codes(task, tile, weights, sight.seen, sums);
 		return;
 	}
-	if (path != PATH_PLAIN && sight.by_all_rows) {
-		if (path == PATH_F16)
-			add_floats<false>(task, tile, weights, sight.by_all_rows);
-		else
-			add_floats<true>(task, tile, weights, sight.by_all_rows);
-		left &= ~sight.by_all_rows;
-	}
-	if (left)
-		add_plainly(task, tile, weights, sight.seen, left);
+	if (tile.entry.values != PATH_PLAIN)
+		left = add_float_tile(task, tile, weights, sight);
+	add_plainly(task, tile, weights, sight.seen, left);
 }
 
 #endif

@@ -32,33 +32,57 @@ template <bool BF16> static __device__ __forceinline__ uint32_t split_weight(flo
 	return split<false>(scaled, scaled * (1 - 0x1p-9f) - 0x1p-24f);
 }
 
-/* No weight would keep a NaN in these @tokens out of the product. */
+/* Those of @tokens whose values hold a NaN or an infinity, which a weight of 0 does not hide. */
 template <uint32_t DIM>
-static __device__ __forceinline__ void clear_values(const decode_tile<DIM> &tile, uint32_t tokens)
+RARE_FUNCTION uint32_t find_wild(const decode_stage<DIM> &stage, uint32_t pitch, bool bf16,
+				 uint32_t tokens)
+{
+	const uint32_t exponents = (bf16 ? 0x7f80 : 0x7c00) * BOTH_HALVES;
+	const uint32_t ones = (bf16 ? 0x80 : 0x400) * BOTH_HALVES;
+	const auto carries = [=](uint32_t pair) {
+		return ((pair & exponents) + ones) & 0x8000 * BOTH_HALVES;
+	};
+	uint32_t wild = 0;
+
+	for (; tokens; tokens &= tokens - 1) {
+		const uint32_t token = first_token(tokens);
+		uint4 chunk = {};
+
+		if (kvp_warp_lane() < pitch / 8)
+			chunk = stage.values[token * (DIM / 8) +
+					     (kvp_warp_lane() ^ value_swizzle(token))];
+		if (__any_sync(KVP_WHOLE_WARP, carries(chunk.x) || carries(chunk.y) ||
+						       carries(chunk.z) || carries(chunk.w)))
+			wild |= tokens & -tokens;
+	}
+	/* A vote does not order memory, and these may be cleared next. */
+	__syncwarp();
+	return wild;
+}
+
+template <uint32_t DIM> RARE_FUNCTION void clear_values(decode_stage<DIM> &stage, uint32_t tokens)
 {
 	for (; tokens; tokens &= tokens - 1)
 		if (kvp_warp_lane() < DIM / 8)
-			tile.stage.values[first_token(tokens) * (DIM / 8) + kvp_warp_lane()] =
+			stage.values[first_token(tokens) * (DIM / 8) + kvp_warp_lane()] =
 				make_uint4(0, 0, 0, 0);
 	__syncwarp();
 }
 
-/* Adds @tokens, which all rows see. */
 template <bool BF16, uint32_t DIM, uint32_t BANDS>
 static __device__ __forceinline__ void
 add_floats(decode_task<DIM, BANDS> &task, const decode_tile<DIM> &tile,
-	   const tile_floats<BANDS> &weights, uint32_t tokens)
+	   const tile_floats<BANDS> &weights, const bool (&seen)[BANDS][2])
 {
 	const uint32_t token = kvp_warp_lane() % 8 + kvp_warp_lane() / 16 * 8;
 	const uint32_t first = (token * (DIM / 8) + kvp_warp_lane() / 8 % 2) ^ value_swizzle(token);
 	const float unit = BF16 ? 1 : 1 / F16_WEIGHT_FACTOR;
 	uint32_t b[BANDS][2];
 
-	if (tokens != ALL_TOKENS)
-		clear_values(tile, ALL_TOKENS & ~tokens);
 	kvp_unrolled(band, BANDS)
 		kvp_unrolled(half, 2)
-			b[band][half] = kvp_transpose(split_weight<BF16>(weights.at[band][half]));
+			b[band][half] = kvp_transpose(
+				seen[band][half] ? split_weight<BF16>(weights.at[band][half]) : 0);
 	kvp_unrolled(step, DIM / 16) {
 		uint32_t a[4];
 

@@ -75,7 +75,6 @@ START_TEST(test_any_number_of_lanes_gives_results_that_no_cut_changes)
 }
 END_TEST
 
-/* Short enough for the search for races. */
 START_TEST(test_each_width_takes_a_mixture_for_one_query_or_several)
 {
 	const uint32_t dims[] = { 64, 128, 256, 200 };
@@ -91,6 +90,34 @@ START_TEST(test_each_width_takes_a_mixture_for_one_query_or_several)
 	check(p);
 	problem_free(p);
 	attn_free(&attn);
+}
+END_TEST
+
+/* As when a small budget cuts a speculative step, whose lanes stay as they were. */
+START_TEST(test_no_bit_of_a_query_depends_on_those_that_follow_it)
+{
+	uint64_t state = test_seed(60 + _i);
+	struct kvp_attn attn = plain_attn(16, 40, 2);
+	struct spec spec = { 4, 300, .format = KVP_FORMAT_F32 + _i };
+	struct problem *p = open_problem(&attn, spec, &state);
+	float together[2][KVP_LAYOUT_MAX_DIM] = { 0 }, apart[2][KVP_LAYOUT_MAX_DIM] = { 0 };
+
+	while (p->output.host.format != KVP_FORMAT_F32) {
+		problem_free(p);
+		p = open_problem(&attn, spec, &state);
+	}
+	p->unit.token_mass = NULL;
+	solve(&p, 1, WHOLE, &state);
+	for (uint32_t head = 0; head < attn.group; head++)
+		tensor_read(&p->output, 1, head, together[head]);
+	p->unit.nr_queries = 2;
+	solve(&p, 1, WHOLE, &state);
+	for (uint32_t head = 0; head < attn.group; head++) {
+		tensor_read(&p->output, 1, head, apart[head]);
+		for (uint32_t c = 0; c < attn.layout.value_dim; c++)
+			expect(together[head][c] == apart[head][c]);
+	}
+	problem_free(p);
 }
 END_TEST
 
@@ -189,6 +216,7 @@ void add_lane_tests(struct group *group)
 {
 	add_loop_test(group, test_any_number_of_lanes_gives_results_that_no_cut_changes, 6);
 	add_loop_test(group, test_each_width_takes_a_mixture_for_one_query_or_several, 8);
+	add_loop_test(group, test_no_bit_of_a_query_depends_on_those_that_follow_it, NR_TYPES);
 	add_test(group, test_a_call_takes_more_decodes_than_one_launch);
 	add_loop_test(group,
 		      test_an_infinite_value_reaches_its_own_channel_of_the_queries_that_see_it,
