@@ -201,7 +201,7 @@ START_TEST(test_no_bit_depends_on_the_pieces_or_the_threads)
 	struct single s;
 
 	for (int shape = 0; shape < effort(SHAPES_PER_SEED); shape++) {
-		struct spec spec = { .nr_queries = target.guest ? 1 : 0, .edited = _i };
+		struct spec spec = { .nr_queries = target.is_cuda ? 1 : 0, .edited = _i };
 		void *whole;
 
 		make_random(&s, spec, &state);

@@ -66,7 +66,8 @@ START_TEST(test_any_number_of_lanes_gives_results_that_no_cut_changes)
 	struct spec spec = { 1, 16 * LONG_PAGES - 3, _i % 2,
 			     .format = _i % 2 ? 0 : KVP_FORMAT_F16 };
 	struct problem *p = open_problem(&attn, spec, &state);
-	uint32_t most = target.guest ? LONG_PAGES : target.ops->lanes(&attn, &p->unit, LONG_PAGES);
+	uint32_t most =
+		target.is_cuda ? LONG_PAGES : target.ops->lanes(&attn, &p->unit, LONG_PAGES);
 
 	p->unit.keeps_weights = spec.edited;
 	p->unit.nr_lanes = kvp_min(counts[_i / 2], most);

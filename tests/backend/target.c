@@ -63,9 +63,16 @@ void target_open_avx2(void)
 	open_cpu("avx2");
 }
 
+static void open_guest(const struct kvp_guest_ops *ops, uint32_t device)
+{
+	target.guest_ops = ops;
+	require_ok(ops->open(device, kvp_error_set, &target.guest));
+}
+
 void target_open_deferred(void)
 {
 	start(deferred_open(), NULL, SLOW_EFFORT);
+	open_guest(&deferred_guest_ops, 0);
 }
 
 void target_open_cuda(void)
@@ -79,17 +86,17 @@ void target_open_cuda(void)
 	/* The device rounds its transforms as this kernel does, so their steps agree. */
 	start(backend, "scalar", GPU_EFFORT);
 	target.tolerance = &cuda_tolerance;
-	target.guest_ops = plugin->guest;
-	require_ok(target.guest_ops->open(device, kvp_error_set, &target.guest));
+	target.is_cuda = true;
+	open_guest(plugin->guest, device);
 	if (strcasestr(target.guest_ops->device_name(target.guest), "emulat"))
 		target.effort = SLOW_EFFORT;
 }
 
 void target_close(void)
 {
-	target.ops->destroy(target.backend);
 	if (target.guest)
 		target.guest_ops->close(target.guest);
+	target.ops->destroy(target.backend);
 }
 
 int effort(int count)
@@ -129,7 +136,7 @@ struct buffer buffer_of(enum place place, void *host, size_t len_bytes)
 	else if (buffer.place == IN_GUEST)
 		require_ok(target.guest_ops->alloc(target.guest, len_bytes, false, &buffer.at));
 	/* An arena is ready for the backend's own work at once, but not for the guest's. */
-	if (buffer.place == IN_FRAMES && target.guest)
+	if (buffer.place == IN_FRAMES && target.is_cuda)
 		require_ok(target.ops->wait(target.backend, KVP_FENCE_ALL));
 	buffer_send(&buffer);
 	return buffer;
@@ -145,7 +152,9 @@ static void *bytes_of(const struct buffer *buffer)
 {
 	if (buffer->place == IN_DMA)
 		return buffer->at;
-	return target.guest ? NULL : deferred_resolve(target.backend, buffer->at);
+	return target.is_cuda || buffer->place == IN_GUEST ?
+		       NULL :
+		       deferred_resolve(target.backend, buffer->at);
 }
 
 void buffer_send(const struct buffer *buffer)

@@ -26,10 +26,11 @@ struct tolerance {
 struct target {
 	struct kvp_backend *backend;
 	const struct kvp_backend_ops *ops;
-	const struct kvp_guest_ops *guest_ops; /* NULL unless callers can have device memory */
+	const struct kvp_guest_ops *guest_ops; /* NULL in host memory */
 	struct kvp_guest *guest;
 	const struct kvp_kernel *kernel; /* on the CPU, for building pages and as a peer */
 	const struct tolerance *tolerance;
+	bool is_cuda;
 	double effort;
 	char case_text[512]; /* what is being tried, for failures */
 };

@@ -5,6 +5,8 @@
  */
 #include "tools/load/worker.h"
 
+#include <errno.h>
+
 #include "base/error.h"
 #include "base/random.h"
 #include "tools/load/interrupt.h"
@@ -120,14 +122,18 @@ static void verify_open_steps(struct kvp_worker *worker, struct kvp_load_seq **b
 static void verify_policy(struct kvp_worker *worker, struct kvp_load_seq *seq)
 {
 	struct kvp_subject subject = subject_of(worker, seq);
-	int err;
+	int err = 0;
 
+	/* On a device, a ratio lags a few steps unless it is waited for. */
+	if (worker->run->config->device && subject.promise.ratio != 0)
+		err = kvp_seq_compress(seq->seq);
 	/* A compression that found no room leaves its bound for later. */
 	if (kvp_load_stats(worker->run).compressions_failed) {
 		subject.promise.budget = 0;
 		subject.promise.ratio = 0;
 	}
-	err = kvp_verify_policy(&worker->verifier, &subject);
+	if (!err || err == -ENOMEM)
+		err = kvp_verify_policy(&worker->verifier, &subject);
 	if (err)
 		kvp_load_fail(worker->run, err, "cannot verify the policy");
 }
