@@ -19,6 +19,8 @@ void add_lifecycle_tests(TCase *tcase);
 void add_extreme_tests(TCase *tcase);
 void add_auto_tests(TCase *tcase);
 void add_pressure_tests(TCase *tcase);
+void add_lag_tests(TCase *tcase);
+void add_inflight_tests(TCase *tcase);
 void add_stress_tests(TCase *tcase);
 
 #endif

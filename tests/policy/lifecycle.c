@@ -208,4 +208,5 @@ void add_lifecycle_tests(TCase *tcase)
 			    NR_EVICTORS);
 	tcase_add_loop_test(tcase, test_truncation_cuts_into_quantized_pages, 0, 4 * NR_RIG_KINDS);
 	tcase_add_test(tcase, test_reading_by_position_fails_only_for_evicted_tokens);
+	rig_add_cuda(test_truncation_cuts_into_quantized_pages, 0, 1);
 }

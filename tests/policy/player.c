@@ -10,6 +10,8 @@
 
 /* On quantized pages the kernels round queries and weights to integers. */
 #define QUANTIZED_SLACK 2e-3
+/* About that of a script. */
+#define LARGEST_LOGIT 4
 /* A step attends at least this many of its last queries, and checks them and its first. */
 #define CHECKED_QUERIES 2
 
@@ -82,6 +84,17 @@ static bool has_quantized(const struct head *head)
 	return false;
 }
 
+static double slack_for(const struct player *player, const struct head *head, uint32_t nr_queries)
+{
+	struct rig_model model = *player->model;
+
+	/* With a ratio or codes, an f32 model's tokens are kept as bf16. */
+	if (model.dtype == KVP_F32 && head->nr_tokens && head->tokens[0].key_bits < 32)
+		model.dtype = KVP_BF16;
+	return (has_quantized(head) ? QUANTIZED_SLACK : 0) +
+	       LARGEST_LOGIT * rig_rounding(&model, nr_queries * GROUP);
+}
+
 static void check_mass(const struct head *head, const double *mass, const float *token_mass,
 		       uint32_t nr_seen, double slack)
 {
@@ -106,7 +119,7 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 				     .key_dim = DIM,
 				     .value_dim = DIM,
 				     .scale = 1 / sqrt(DIM),
-				     .slack = has_quantized(&head) ? QUANTIZED_SLACK : 0 };
+				     .slack = slack_for(player, &head, item->nr_queries) };
 
 	for (uint32_t query = 0; query < item->nr_queries; query++) {
 		uint32_t at = nr_seen - item->nr_queries + query;

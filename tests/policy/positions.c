@@ -144,4 +144,5 @@ void add_position_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_original_positions_leave_keys_alone, 0, 2);
 	rig_add_test(tcase, test_quantized_keys_are_shifted_too);
 	tcase_add_test(tcase, test_ranks_cannot_be_asked_of_a_model_without_rope);
+	rig_add_cuda(test_attention_is_that_of_keys_rotated_to_their_ranks, 1, 3);
 }

@@ -234,4 +234,6 @@ void add_stress_tests(TCase *tcase)
 			    2 * NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_pages, 0,
 			    2 * NR_RIG_KINDS);
+	rig_add_cuda(test_random_operations_keep_every_invariant, RIG_DEFERRED, RIG_DEFERRED + 1);
+	rig_add_cuda(test_random_operations_from_threads_that_share_pages, 2 * NR_RIG_KINDS - 1, 2 * NR_RIG_KINDS);
 }

@@ -27,6 +27,8 @@ static const struct {
 	{ "extremes", add_extreme_tests, true },
 	{ "auto", add_auto_tests, false },
 	{ "pressure", add_pressure_tests, true },
+	{ "lag", add_lag_tests, true },
+	{ "inflight", add_inflight_tests, true },
 	{ "stress", add_stress_tests, false },
 };
 
