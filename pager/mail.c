@@ -57,7 +57,9 @@ int kvp_mail_take(struct kvp_pager *pager, struct kvp_list *queue, bool waits, s
 
 	kvp_list_init(out);
 	if (waits && !kvp_list_empty(queue)) {
-		reached = container_of(queue->prev, struct kvp_letter, link)->fence;
+		kvp_list_for_each(at, queue)
+			reached =
+				kvp_max(reached, container_of(at, struct kvp_letter, link)->fence);
 		pthread_mutex_unlock(&pager->lock);
 		err = pager->backend->ops->wait(pager->backend, reached);
 		pthread_mutex_lock(&pager->lock);

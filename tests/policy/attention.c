@@ -143,6 +143,7 @@ void add_attention_tests(TCase *tcase)
 	/* Each evictor, with each quant= among them, and the last two spilling. */
 	rig_add_cuda(test_evictor_with_each_quant, 10, 20);
 	for (int i = 0; i < NR_OTHER_POLICIES; i++)
-		rig_add_cuda(test_policy_without_a_budget_on_each_backend, i * NR_RIG_KINDS, i * NR_RIG_KINDS + 1);
+		rig_add_cuda(test_policy_without_a_budget_on_each_backend, i * NR_RIG_KINDS,
+			     i * NR_RIG_KINDS + 1);
 	rig_add_cuda(test_windowed_and_shared_layers, NR_LOSSY_POLICIES - 1, NR_LOSSY_POLICIES);
 }

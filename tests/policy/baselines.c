@@ -117,5 +117,5 @@ void add_baseline_tests(TCase *tcase)
 	tcase_add_test(tcase, test_h2o_sums_total_the_length_before_any_eviction);
 	tcase_add_loop_test(tcase, test_h2o_keeps_the_newest_and_the_largest_sums, 0, 2 * KV_HEADS);
 	tcase_add_test(tcase, test_tova_drops_from_all_heads_what_the_latest_query_heeds_least);
-	rig_add_cuda(test_h2o_sums_total_the_length_before_any_eviction, 0, 1);
+	stage_add_cuda(test_h2o_sums_total_the_length_before_any_eviction, 0, 1);
 }

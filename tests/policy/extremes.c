@@ -131,7 +131,7 @@ void add_extreme_tests(TCase *tcase)
 	/* keep, kivi, zipcache and auto. */
 	for (int i = 1; i < NR_OTHER_POLICIES; i++) {
 		int index = (NR_EVICTORS + i) * (int)ARRAY_SIZE(extremes) + i - 1;
-	
+
 		rig_add_cuda(test_extreme_token_damages_no_other, index, index + 1);
 	}
 	rig_add_cuda(test_value_beyond_f16_survives_in_a_bf16_model, 0, 3);

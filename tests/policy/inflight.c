@@ -202,9 +202,12 @@ START_TEST(test_reading_into_device_tensors_decodes_what_is_kept)
 	float rows[2][PROMPT][KV_HEADS][DIM];
 	const struct kvp_tensor tensors[] = { { rows[0], .dtype = KVP_F32 },
 					      { rows[1], .dtype = KVP_F32 } };
+	uint64_t nr_syncs;
 
 	start_resident();
+	nr_syncs = runner_syncs(runner);
 	require_ok(engine_read(&stage.model, player.seq, 0, 3, PROMPT, tensors));
+	ck_assert_uint_eq(runner_syncs(runner), nr_syncs);
 	for_each_head(&player, layer, kv_head) {
 		struct head head = player_read(&player, layer, kv_head);
 
@@ -254,5 +257,5 @@ void add_inflight_tests(TCase *tcase)
 	tcase_add_test(tcase, test_pressure_finishes_the_builds_of_an_idle_sequence);
 	tcase_add_test(tcase, test_a_lower_ram_budget_takes_the_heap_back);
 	rig_add_device_test(tcase, test_reading_into_device_tensors_decodes_what_is_kept);
-	tcase_add_loop_test(tcase, test_a_backend_failure_anywhere_in_a_step_loses_nothing, 1, 11);
+	tcase_add_loop_test(tcase, test_a_backend_failure_anywhere_in_a_step_loses_nothing, 1, 10);
 }

@@ -77,10 +77,20 @@ static double output_error(const struct player *player)
 	for_each_head(player, layer, kv_head) {
 		const struct script_token *tokens = player->script->layers[layer];
 		struct head head = player_read(player, layer, kv_head);
-		struct reference_row whole = { NULL, *rows[0], *rows[1], DIM, DIM,
-					       .end = player->nr_tokens, .scale = 1 / sqrt(DIM) };
-		struct reference_row kept = { NULL, *head.keys, *head.values, DIM, DIM,
-					      .end = head.nr_tokens, .scale = whole.scale };
+		struct reference_row whole = { NULL,
+					       *rows[0],
+					       *rows[1],
+					       DIM,
+					       DIM,
+					       .end = player->nr_tokens,
+					       .scale = 1 / sqrt(DIM) };
+		struct reference_row kept = { NULL,
+					      *head.keys,
+					      *head.values,
+					      DIM,
+					      DIM,
+					      .end = head.nr_tokens,
+					      .scale = whole.scale };
 
 		for (uint32_t at = 0; at < player->nr_tokens; at++) {
 			memcpy(rows[0][at], tokens[at].keys[kv_head], sizeof(rows[0][at]));

@@ -254,8 +254,12 @@ START_TEST(test_quant_spares_the_sinks_and_the_newest)
 	stage_open_with(model, 200);
 	player = stage_player("%s", cases[_i].policy);
 	for (player_step(&player, 130); player.nr_tokens < 200; player_step(&player, 1)) {
-		struct head head = player_read(&player, 0, 0);
+		struct head head;
 
+		/* A device may be a step behind. */
+		if (stage.rig->guest_ops)
+			require_ok(kvp_seq_compress(player.seq));
+		head = player_read(&player, 0, 0);
 		for (uint32_t at = 0; at < head.nr_tokens; at++) {
 			uint32_t age = head.nr_tokens - at;
 
@@ -319,7 +323,7 @@ void add_quantizer_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_quant_spares_the_sinks_and_the_newest, 0, 2);
 	tcase_add_loop_test(tcase, test_page_whose_error_is_too_large_stays_more_precise, 0, 4);
 	tcase_add_test(tcase, test_only_the_page_with_the_outlier_is_promoted);
-	rig_add_cuda(test_kivi_is_within_half_a_step_by_key_channel_and_by_value_token, 0, 1);
-	rig_add_cuda(test_zipcache_errors_are_within_half_a_scaled_step, 0, 1);
-	rig_add_cuda(test_only_the_page_with_the_outlier_is_promoted, 0, 1);
+	stage_add_cuda(test_kivi_is_within_half_a_step_by_key_channel_and_by_value_token, 0, 1);
+	stage_add_cuda(test_zipcache_errors_are_within_half_a_scaled_step, 0, 1);
+	stage_add_cuda(test_only_the_page_with_the_outlier_is_promoted, 0, 1);
 }

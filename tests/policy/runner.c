@@ -63,7 +63,7 @@ static struct kvp_tensor tensor_at(float *row)
 
 /* Its tensors are destroyed as soon as the stream's order allows. */
 static int run_layer(struct runner *runner, const struct player *players, uint32_t nr_players,
-		      uint32_t layer)
+		     uint32_t layer)
 {
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
 	struct kvp_append_item appends[RUNNER_MAX_PLAYERS];
@@ -96,7 +96,7 @@ static int run_layer(struct runner *runner, const struct player *players, uint32
 }
 
 int runner_forward(struct runner *runner, struct player *players, uint32_t nr_players,
-		    uint32_t nr_tokens)
+		   uint32_t nr_tokens)
 {
 	void *stream = runner->rig->guest_ops->stream(runner->guest);
 	struct kvp_backend *backend = runner->rig->pager->backend;
@@ -104,11 +104,11 @@ int runner_forward(struct runner *runner, struct player *players, uint32_t nr_pl
 	int err = 0;
 
 	require(nr_players <= RUNNER_MAX_PLAYERS && runner->nr_steps < MAX_TOKENS);
-	for (struct player *player = players; player < players + nr_players; player++) {
+	for (struct player *player = players; !err && player < players + nr_players; player++) {
 		require(player->nr_tokens + nr_tokens <= player->script->nr_tokens);
 		require_ok(kvp_seq_set_stream(player->seq, stream));
-		require_ok(kvp_step_begin(player->seq, nr_tokens,
-					  player->script->ids + player->nr_tokens));
+		err = kvp_step_begin(player->seq, nr_tokens,
+				     player->script->ids + player->nr_tokens);
 		player->step_tokens = nr_tokens;
 	}
 	for (uint32_t layer = 0; !err && layer < players->model->nr_layers; layer++)

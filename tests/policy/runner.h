@@ -27,9 +27,9 @@ struct runner {
 struct runner *runner_open(const struct rig *rig, uint32_t lag);
 void runner_close(struct runner *runner);
 
-/* Runs every layer of one batched step, and leaves it open. Passes on the layers' errors. */
+/* Runs every layer of one batched step, and leaves it open. After an error, abort it. */
 int runner_forward(struct runner *runner, struct player *players, uint32_t nr_players,
-		    uint32_t nr_tokens);
+		   uint32_t nr_tokens);
 /* After the step's commit. */
 void runner_sample(struct runner *runner);
 

@@ -6,6 +6,9 @@
 
 struct stage stage;
 
+static enum rig_kind usual_kind = RIG_CPU;
+static bool is_adding_to_deferred;
+
 const char *const evictors[NR_EVICTORS] = {
 	"streaming:sinks=4",
 	"h2o:sinks=0",
@@ -82,7 +85,7 @@ void stage_open_on(struct rig *rig, struct rig_model model, uint32_t nr_tokens)
 
 void stage_open_with(struct rig_model model, uint32_t nr_tokens)
 {
-	stage_open_on(rig_open(RIG_CPU, 64 * MIB, RIG_NO_DISK), model, nr_tokens);
+	stage_open_on(rig_open(usual_kind, 64 * MIB, RIG_NO_DISK), model, nr_tokens);
 }
 
 void stage_open(uint32_t nr_layers, uint32_t nr_tokens)
@@ -101,5 +104,32 @@ static void close_stage(void)
 
 TCase *stage_case(Suite *suite, const char *name)
 {
+	is_adding_to_deferred = false;
 	return rig_case(suite, name, close_stage);
+}
+
+static void enter_deferred(void)
+{
+	usual_kind = RIG_DEFERRED;
+}
+
+static void leave_deferred(void)
+{
+	close_stage();
+	usual_kind = RIG_CPU;
+}
+
+TCase *stage_deferred_case(Suite *suite, const char *name)
+{
+	TCase *tcase = test_case(suite, name);
+
+	is_adding_to_deferred = true;
+	tcase_add_checked_fixture(tcase, enter_deferred, leave_deferred);
+	return tcase;
+}
+
+void stage_add_cuda(const TTest *test, int first, int end)
+{
+	if (!is_adding_to_deferred)
+		rig_add_cuda(test, first, end);
 }

@@ -27,6 +27,10 @@ void stage_open(uint32_t nr_layers, uint32_t nr_tokens);
 
 /* A case whose tests have their pager validated and closed for them. */
 TCase *stage_case(Suite *suite, const char *name);
+/* The same, but what would be on the CPU is on the deferred backend, with device tensors. */
+TCase *stage_deferred_case(Suite *suite, const char *name);
+/* rig_add_cuda(), for tests that are added to both kinds of case. */
+void stage_add_cuda(const TTest *test, int first, int end);
 
 /* Every policy that takes a budget, ready for ",budget=N" or ",ratio=R". */
 #define NR_EVICTORS 10

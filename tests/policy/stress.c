@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "tests/policy/cases.h"
+#include "tests/policy/runner.h"
 
 #define NR_ROLES 3
 #define NR_THREADS 4
@@ -16,6 +17,7 @@ struct role {
 
 struct actor {
 	struct role roles[NR_ROLES];
+	struct runner *runner; /* on a device */
 	uint64_t state;
 	int nr_operations;
 	bool alone;
@@ -53,7 +55,10 @@ static int create(struct actor *actor, struct kvp_seq **out)
 	char policy[128];
 	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = policy);
 
-	if (choice < NR_LOSSY_POLICIES)
+	/* It has the most in flight there. */
+	if (actor->runner && !below(actor, 3))
+		snprintf(policy, sizeof(policy), "auto:ratio=%u", 2 + below(actor, 2));
+	else if (choice < NR_LOSSY_POLICIES)
 		snprintf(policy, sizeof(policy), "%s%s", stage_policy(choice, budget).text,
 			 quants[choice < NR_EVICTORS ? below(actor, ARRAY_SIZE(quants)) : 0]);
 	else
@@ -120,12 +125,35 @@ static void take_step(struct actor *actor, struct role *role)
 	rewrite(actor, role);
 }
 
+/* Leaves mail and builds in flight for the next operation, or another thread's. */
+static void run_ahead(struct actor *actor, struct role *role)
+{
+	struct player *player = &role->player;
+	int err = 0;
+
+	actor->runner->lag = below(actor, 4);
+	for (uint32_t nr_left = 1 + below(actor, rig_scaled(stage.rig, 24, 8));
+	     !err && nr_left && player->nr_tokens + 4 <= LENGTH; nr_left--) {
+		err = runner_forward(actor->runner, player, 1, 1 + below(actor, 4));
+		require_room_or_refusal(err);
+		if (err)
+			player_abort(player);
+		else
+			player_commit(player);
+		actor->nr_steps += !err;
+		runner_sample(actor->runner);
+	}
+}
+
 static void operate(struct actor *actor)
 {
 	struct role *role = &actor->roles[below(actor, NR_ROLES)];
-	uint32_t choice = below(actor, 100), length = role->player.nr_tokens;
+	uint32_t choice = below(actor, 100), length;
 	struct kvp_seq *seq = role->player.seq;
 
+	if (actor->runner && below(actor, 3) == 0)
+		run_ahead(actor, role);
+	length = role->player.nr_tokens;
 	if (choice < 68) {
 		take_step(actor, role);
 	} else if (choice < 74) {
@@ -159,6 +187,8 @@ static void *act(void *arg)
 	}
 	for (int i = 0; i < NR_ROLES; i++)
 		retire(&actor->roles[i]);
+	if (actor->runner)
+		runner_close(actor->runner);
 	return NULL;
 }
 
@@ -167,6 +197,8 @@ static void actor_init(struct actor *actor, const struct player *prompt, uint64_
 		       int nr_operations)
 {
 	*actor = (struct actor){ .state = seed, .nr_operations = nr_operations };
+	if (stage.rig->guest_ops)
+		actor->runner = runner_open(stage.rig, 0);
 	for (int i = 0; i < NR_ROLES; i++)
 		restart(actor, &actor->roles[i]);
 	become_fork(actor, &actor->roles[0], prompt);
@@ -235,5 +267,6 @@ void add_stress_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_pages, 0,
 			    2 * NR_RIG_KINDS);
 	rig_add_cuda(test_random_operations_keep_every_invariant, RIG_DEFERRED, RIG_DEFERRED + 1);
-	rig_add_cuda(test_random_operations_from_threads_that_share_pages, 2 * NR_RIG_KINDS - 1, 2 * NR_RIG_KINDS);
+	rig_add_cuda(test_random_operations_from_threads_that_share_pages, 2 * NR_RIG_KINDS - 1,
+		     2 * NR_RIG_KINDS);
 }

@@ -11,25 +11,26 @@ static const struct {
 	const char *name;
 	void (*add_tests)(TCase *tcase);
 	bool adds_no_race; /* its threads meet in no way that those of the others do not */
+	const char *on_deferred; /* its second name, if it chooses no backends of its own */
 } parts[] = {
-	{ "specs", add_spec_tests, false },
-	{ "baselines", add_baseline_tests, true },
-	{ "scissorhands", add_scissorhands_tests, true },
-	{ "snapkv", add_snapkv_tests, true },
-	{ "cascade", add_cascade_tests, true },
-	{ "fastgen", add_fastgen_tests, true },
-	{ "quantizers", add_quantizer_tests, true },
-	{ "positions", add_position_tests, true },
-	{ "scorer", add_scorer_tests, false },
-	{ "bounds", add_bound_tests, true },
-	{ "attention", add_attention_tests, false },
-	{ "lifecycle", add_lifecycle_tests, true },
-	{ "extremes", add_extreme_tests, true },
-	{ "auto", add_auto_tests, false },
-	{ "pressure", add_pressure_tests, true },
-	{ "lag", add_lag_tests, true },
-	{ "inflight", add_inflight_tests, true },
-	{ "stress", add_stress_tests, false },
+	{ "specs", add_spec_tests, false, NULL },
+	{ "baselines", add_baseline_tests, true, "baselines-deferred" },
+	{ "scissorhands", add_scissorhands_tests, true, "scissorhands-deferred" },
+	{ "snapkv", add_snapkv_tests, true, "snapkv-deferred" },
+	{ "cascade", add_cascade_tests, true, "cascade-deferred" },
+	{ "fastgen", add_fastgen_tests, true, "fastgen-deferred" },
+	{ "quantizers", add_quantizer_tests, true, "quantizers-deferred" },
+	{ "positions", add_position_tests, true, NULL },
+	{ "scorer", add_scorer_tests, false, NULL },
+	{ "bounds", add_bound_tests, true, "bounds-deferred" },
+	{ "attention", add_attention_tests, false, NULL },
+	{ "lifecycle", add_lifecycle_tests, true, NULL },
+	{ "extremes", add_extreme_tests, true, NULL },
+	{ "auto", add_auto_tests, false, NULL },
+	{ "pressure", add_pressure_tests, true, NULL },
+	{ "lag", add_lag_tests, true, NULL },
+	{ "inflight", add_inflight_tests, true, NULL },
+	{ "stress", add_stress_tests, false, NULL },
 };
 
 Suite *kvp_policy_suite(void)
@@ -38,10 +39,13 @@ Suite *kvp_policy_suite(void)
 	int nr_skipped = 0;
 
 	for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {
-		if (HUNTING_RACES && parts[i].adds_no_race)
+		if (HUNTING_RACES && parts[i].adds_no_race) {
 			nr_skipped++;
-		else
-			parts[i].add_tests(stage_case(suite, parts[i].name));
+			continue;
+		}
+		parts[i].add_tests(stage_case(suite, parts[i].name));
+		if (parts[i].on_deferred)
+			parts[i].add_tests(stage_deferred_case(suite, parts[i].on_deferred));
 	}
 	if (nr_skipped)
 		kvp_skip_tests(nr_skipped, "whole files of the policy suite, which are slow under "
