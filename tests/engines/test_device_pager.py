@@ -21,19 +21,22 @@ from support import (
     tiny_model,
 )
 
-SMALL = 256 << 10
+SMALL = 384 << 10
+
+
+def wide_model(nr_layers):
+    """A layer takes 1 KiB a token. SDPA lets the layers of a dense cache differ in length."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+    return tiny_model("llama", "sdpa", num_hidden_layers=nr_layers, **heads)
 
 
 @pytest.fixture
 def wide(emulated_plugin):
-    """Its one KV head takes 2 KiB a token, and SDPA lets its dense layers differ in length."""
-    return tiny_model(
-        "llama", "sdpa", num_attention_heads=2, num_key_value_heads=1, head_dim=128, **TWO_LAYERS
-    )
+    return wide_model(2)
 
 
 def tiers(cache):
-    return {tier for layer in range(2) for tier in cache.kept(layer, 0).tiers}
+    return {tier for layer in range(len(cache.kv_heads)) for tier in cache.kept(layer, 0).tiers}
 
 
 def test_a_missing_plugin_is_named(llama, tmp_path, monkeypatch):
@@ -100,9 +103,9 @@ def test_a_padded_batch_generates_alike(emulated_plugin, family, device):
 
 @pytest.mark.parametrize("host_tier", [True, False])
 def test_a_cache_larger_than_the_device_and_ram(wide, tmp_path, host_tier):
-    with Pager(2 * SMALL, tmp_path, device_mem=2 * SMALL, host_tier=host_tier) as pager:
-        cache = PagedCache(wide, pager=pager, chunk_tokens=128)
-        assert_generates_alike(wide, cache, random_ids(1, 600), max_new_tokens=3)
+    with Pager(SMALL, tmp_path, device_mem=SMALL, host_tier=host_tier) as pager:
+        cache = PagedCache(wide, pager=pager, chunk_tokens=360)
+        assert_generates_alike(wide, cache, random_ids(1, 400), max_new_tokens=2)
         stats = pager.stats()
     for name in "pages_offloaded", "pages_onloaded", "pages_spilled", "pages_faulted":
         assert stats[name] > 0, name
@@ -111,12 +114,14 @@ def test_a_cache_larger_than_the_device_and_ram(wide, tmp_path, host_tier):
     assert stats["resident_peak_bytes"] <= stats["budget_bytes"]
 
 
-def test_auto_attends_to_what_it_kept_in_three_tiers(wide, tmp_path):
-    ids = random_ids(1, 601)
-    with PagedCache(wide, "16M", tmp_path, "auto:ratio=2", device_mem="16M") as cache:
-        generate(wide, ids[:, :600], cache, max_new_tokens=1)
+def test_auto_attends_to_what_it_kept_in_three_tiers(emulated_plugin, tmp_path):
+    model, ids = wide_model(8), random_ids(1, 301)
+    # Little more than the buffers that a lossy policy needs.
+    with PagedCache(model, "2400K", tmp_path, "auto:ratio=1.5", device_mem="1300K") as cache:
+        generate(model, ids[:, :300], cache, max_new_tokens=1)
         assert cache.stats()["pages_quantized"] > 0
-        assert_attends_to_kept(wide, cache, ids[:, 600:], 0.05)
+        assert tiers(cache) >= {"ram", "disk"}
+        assert_attends_to_kept(model, cache, ids[:, 300:], 0.05)
 
 
 def test_shrinking_the_device_budget_moves_the_cache_to_ram(wide):
@@ -124,8 +129,8 @@ def test_shrinking_the_device_budget_moves_the_cache_to_ram(wide):
     with PagedCache(wide, device_mem="16M") as cache:
         logits(wide, ids[:, :-1], cache)
         assert tiers(cache) == {"device"}
-        cache.pager.set_device_budget(2 * SMALL)
-        assert cache.stats()["device_bytes"] <= 2 * SMALL
+        cache.pager.set_device_budget(SMALL)
+        assert cache.stats()["device_bytes"] <= SMALL
         assert "ram" in tiers(cache)
         assert_continues(wide, cache, ids)
 

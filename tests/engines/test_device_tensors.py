@@ -56,12 +56,21 @@ def test_half_precision_is_as_close_as_dynamic_cache(gpu, dtype):
     assert errors[0] <= 2 * errors[1]
 
 
-def test_auto_attends_to_what_it_kept(gpu):
+def test_auto_meets_its_ratio_and_attends_to_what_it_kept(gpu):
     model, ids = on_gpu(attention="sdpa", num_key_value_heads=1, head_dim=64), gpu_ids(1, 301)
     with PagedCache(model, policy="auto:ratio=3", **BUDGET) as cache:
         generate(model, ids[:, :300], cache, max_new_tokens=1)
-        assert cache.stats()["pages_quantized"] > 0
+        stats = cache.stats()
+        assert 3 * stats["cache_footprint_bytes"] <= stats["cache_dense_16bit_bytes"]
         assert_attends_to_kept(model, cache, ids[:, 300:], 0.05)
+
+
+def test_generate_leaves_no_compression_unfinished(gpu):
+    model = on_gpu()
+    with PagedCache(model, policy="keep:quant=int4", **BUDGET) as cache:
+        # The last step fills a page, which makes the one before it due.
+        generate(model, gpu_ids(1, 158), cache, max_new_tokens=3)
+        assert cache.stats()["pages_quantized"] == 4 * cache.stats()["cache_streams"]
 
 
 def test_beams_and_later_turns(gpu):

@@ -95,6 +95,9 @@ class Store:
             self.batch.expect_prompt([0] * len(self.batch.seqs))
         if not speculative:
             self.compress()
+            # On a GPU a policy may lag so as not to wait. Asked once more, it catches up.
+            if self.batch.is_lossy and self.geometry.device != HOST:
+                self.batch.compress()
 
     def committed_length(self) -> int:
         return self.history.nr_columns
