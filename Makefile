@@ -41,6 +41,9 @@ TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
 SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
 HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+# $(call tidy,FILES,FLAGS[,CHANGES TO THE CHECKS])
+tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(3)' {} -- $(2) \
+	-Werror -fno-caret-diagnostics
 
 .PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
 	test-engines test-oracle bench lint lint-c lint-python format clean
@@ -137,15 +140,14 @@ lint: lint-c lint-python
 lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
 	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES)
-	@printf '%s\n' $(SOURCES) | xargs -P$(JOBS) -I{} clang-tidy --quiet {} -- $(LANGUAGE) \
-		$(WARNINGS) -Werror $(if $(AVX2_SOURCES),$(AVX2_FLAGS)) -fno-caret-diagnostics
+	@$(call tidy,$(SOURCES),$(LANGUAGE) $(WARNINGS) $(if $(AVX2_SOURCES),$(AVX2_FLAGS)))
 
 lint-python:
 	@scripts/need-packages $(BUILD_PACKAGES)
 	@scripts/python-env $(VENV)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
-	$(VENV)/bin/mypy engines
+	$(VENV)/bin/mypy engines scripts
 
 format:
 	clang-format -i $(SOURCES) $(HEADERS) $(CUDA_FILES)

@@ -122,6 +122,7 @@ test-cuda-asan:
 
 test-cuda-tsan:
 	@scripts/need-packages $(TEST_PACKAGES) g++
+	@command -v python3 >/dev/null || scripts/need-packages python3
 	@$(SUBMAKE) run-race-tests $(WITH_TSAN)
 
 run-nvcc-checks: $(PLUGIN) $(BUILD)/bin/find-device $(BUILD)/bin/probe \
@@ -143,17 +144,17 @@ run-emulated-suites: run-emulator-tests suites $(EMULATED_PLUGIN)
 	@$(EMULATED_ENV) CK_INCLUDE_TAGS=eager KVP_EMU_EAGER=1 $(BUILD)/bin/kvpager-tests
 
 run-race-tests: run-emulator-tests suites $(EMULATED_PLUGIN)
-	@$(EMULATED_ENV) CK_INCLUDE_TAGS=races $(BUILD)/bin/kvpager-tests
+	@$(EMULATED_ENV) python3 scripts/mutate_cuda.py $(BUILD)/bin/kvpager-tests
 
-tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet {} -- $(2) -Werror \
-	-fno-caret-diagnostics
+# In C++ the first two take several times as long as the rest. The third objects to loop macros.
+CXX_CHECKS := -clang-analyzer-*,-performance-unnecessary-value-param,-bugprone-macro-parentheses
 
 lint-cuda: SANITIZE := address
 lint-cuda: need-cuda
 	@scripts/need-packages $(LINT_PACKAGES) g++
 	@$(call tidy,$(PLUGIN_SOURCES),$(LANGUAGE) $(WARNINGS) $(CUDA_INCLUDE))
-	@$(call tidy,$(filter %.cpp,$(CUDA_FILES)),$(EMULATOR_LANGUAGE))
-	@$(call tidy,$(filter %.cu,$(CUDA_FILES)),$(EMULATOR_LANGUAGE) $(MODEL))
+	@$(call tidy,$(filter %.cpp,$(CUDA_FILES)),$(EMULATOR_LANGUAGE),$(CXX_CHECKS))
+	@$(call tidy,$(filter %.cu,$(CUDA_FILES)),$(EMULATOR_LANGUAGE) $(MODEL),$(CXX_CHECKS))
 
 gpu-deps:
 	@scripts/need-packages $(TEST_PACKAGES)

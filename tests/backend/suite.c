@@ -20,7 +20,7 @@ static const struct {
 	bool needs_device;
 } groups[] = {
 	{ "copy", add_copy_tests, "cuda eager", false },
-	{ "device", add_device_tests, "cuda eager", true },
+	{ "device", add_device_tests, "cuda eager races", true },
 	{ "store", add_page_tests, "cuda", false },
 	{ "move", add_move_tests, "cuda", false },
 	{ "quant", add_quant_tests, "cuda", false },

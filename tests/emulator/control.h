@@ -3,7 +3,7 @@
  *
  * The emulated plug-in exports KVP_EMU_SYMBOL, a const struct kvp_emu, and the real
  * one does not. The environment gives the first KVP_EMU_SEED, KVP_EMU_EAGER and
- * KVP_EMU_MULTIPROCESSORS, and sites.cpp reads two more for scripts/mutate-cuda.
+ * KVP_EMU_MULTIPROCESSORS, and sites.cpp reads two more for scripts/mutate_cuda.py.
  * What CUDA leaves undefined ends the process with a message.
  */
 #ifndef KVP_TESTS_EMULATOR_CONTROL_H
