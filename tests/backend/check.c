@@ -96,7 +96,7 @@ static void find_rounding(struct checker *c)
 	    unit->queries.format != unit->type)
 		return;
 	c->value_rounding = reference_half_step(unit->type);
-	if (c->p->spec.edited)
+	if (unit->format != unit->type)
 		c->key_rounding = c->value_rounding;
 }
 

@@ -40,8 +40,6 @@ static struct problem *head_make(const struct kvp_attn *attn, struct spec spec, 
 	free(queries);
 	for (uint32_t page = 0; page < p->table.nr_pages; page++)
 		table_renew(p, page, state);
-	if (spec.edited)
-		p->unit.end_page -= kvp_random_below(state, 2);
 	return p;
 }
 
@@ -56,9 +54,14 @@ START_TEST(test_the_heads_of_an_item_match_the_reference)
 			     .on_device = random_on_device(&state) };
 	struct problem *heads[MAX_HEADS];
 
-	for (uint32_t i = 0; i < nr_heads; i++)
+	if (edited)
+		attn.window = 0;
+	for (uint32_t i = 0; i < nr_heads; i++) {
 		heads[i] = head_make(&attn, spec, seed, &state);
-	solve(heads, nr_heads, _i < 2 ? WHOLE : 6, &state);
+		/* A policy leaves the heads at different lengths. */
+		heads[i]->unit.end_page -= edited ? i : 0;
+	}
+	solve(heads, nr_heads, _i < 4 ? WHOLE : 6, &state);
 	for (uint32_t i = 0; i < nr_heads; i++) {
 		check(heads[i]);
 		problem_free(heads[i]);
@@ -149,6 +152,30 @@ START_TEST(test_an_infinite_value_spoils_one_channel_of_the_rows_that_see_it)
 }
 END_TEST
 
+/* As a code may decode to. Rounded to the table's type, it would be infinite. */
+START_TEST(test_a_value_just_beyond_f16_stays_finite)
+{
+	uint64_t state = test_seed(40);
+	struct kvp_attn attn = small_attn(false, &state);
+	struct spec spec = { NR_QUERIES, 100, false, .format = KVP_FORMAT_F32 };
+	struct problem *p = problem_make(&attn, spec, &state);
+
+	while (p->unit.queries.format != KVP_FORMAT_F16 ||
+	       p->unit.output.format != KVP_FORMAT_F32) {
+		problem_free(p);
+		p = problem_make(&attn, spec, &state);
+	}
+	p->unit.type = KVP_FORMAT_F16;
+	p->unit.first_visible = NULL;
+	memset(p->first_visible, 0, NR_QUERIES * sizeof(*p->first_visible));
+	p->spec.value_gain = p->table.values[(size_t)60 * attn.layout.value_dim] = 65521;
+	table_store(p, 60 / attn.layout.page_tokens);
+	solve(&p, 1, WHOLE, &state);
+	check(p);
+	problem_free(p);
+}
+END_TEST
+
 void add_tile_tests(struct group *group)
 {
 	add_loop_test(group, test_the_heads_of_an_item_match_the_reference, 2 * NR_TYPES);
@@ -156,4 +183,5 @@ void add_tile_tests(struct group *group)
 	add_loop_test(group, test_no_row_misses_the_edge_of_a_tile, 2);
 	add_loop_test(group, test_an_infinite_value_spoils_one_channel_of_the_rows_that_see_it,
 		      NR_TYPES);
+	add_test(group, test_a_value_just_beyond_f16_stays_finite);
 }

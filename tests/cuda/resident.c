@@ -116,6 +116,31 @@ START_TEST(test_a_batch_is_appended_in_one_launch)
 }
 END_TEST
 
+static uint64_t prefill_launches(uint32_t nr_kv_heads)
+{
+	struct rig *rig = open_small_rig(1, 256 * MIB, 0);
+	struct shadow *shadow;
+	uint64_t nr_launches;
+
+	kvp_model_free(rig->model.handle);
+	rig->model.layers[0].nr_kv_heads = nr_kv_heads;
+	rig->model.layers[0].nr_q_heads = 2 * nr_kv_heads;
+	rig_add_model(rig, &rig->model);
+	shadow = shadow_of_length(&rig->model, 300);
+	nr_launches = cost_so_far(rig).launches;
+	require_ok(probe_layer(&shadow, 1, 0, 64));
+	nr_launches = cost_so_far(rig).launches - nr_launches;
+	shadow_free(shadow);
+	rig_close(rig);
+	return nr_launches;
+}
+
+START_TEST(test_a_prefill_takes_no_more_launches_for_more_heads)
+{
+	ck_assert_uint_eq(prefill_launches(4), prefill_launches(1));
+}
+END_TEST
+
 START_TEST(test_a_smaller_budget_gives_memory_back_to_the_device)
 {
 	struct rig *rig = open_small_rig(4, 4 * MIB, 16 * MIB);
@@ -140,5 +165,6 @@ void add_resident_tests(TCase *tcase)
 	rig_add_cuda(test_decode_neither_waits_nor_uploads_more_for_a_longer_table, 0, 1);
 	rig_add_cuda(test_old_entries_are_not_uploaded_again_even_when_the_copy_grows, 0, 1);
 	rig_add_cuda(test_a_batch_is_appended_in_one_launch, 0, 1);
+	add_emulated(test_a_prefill_takes_no_more_launches_for_more_heads, 1);
 	add_emulated(test_a_smaller_budget_gives_memory_back_to_the_device, 1);
 }
