@@ -149,10 +149,24 @@ static int start_admitted(struct kvp_recoder *recoder, const struct kvp_new_page
 	return err ? err : (int)n;
 }
 
+/* Whether the first page's sources are mapped, or now are. */
+static bool read_sources(struct kvp_table *table, const struct kvp_new_page *pages,
+			 uint32_t nr_pages)
+{
+	struct kvp_gathering sources[KVP_MAX_GATHERINGS];
+
+	if (kvp_picks_are_mapped(table, pages->picks, pages->nr_picks))
+		return true;
+	for (uint32_t i = 0; i < nr_pages; i++)
+		sources[i] = kvp_new_page_gathering(&pages[i], NULL, NULL);
+	kvp_gather_read_ahead(table, sources, nr_pages);
+	return kvp_picks_are_mapped(table, pages->picks, pages->nr_picks);
+}
+
 /* Needs the lock. Returns how many of the first pages it has queued, or an error. */
 static int start(struct kvp_recoder *recoder, const struct kvp_new_page *pages, uint32_t nr_pages)
 {
-	if (!kvp_picks_are_mapped(recoder->table, pages->picks, pages->nr_picks))
+	if (!read_sources(recoder->table, pages, nr_pages))
 		return 0;
 	for (; nr_pages; nr_pages /= 2) {
 		uint32_t nr_shadows = count_quantized(pages, nr_pages);

@@ -18,7 +18,7 @@
 
 /*
  * As kvp_recode(), for up to KVP_MAX_GATHERINGS pages. It waits for the device only to free
- * memory, for pages whose sources must be faulted in, or, unless the recoder lags, when the
+ * memory, for pages whose sources do not fit the window, or, unless the recoder lags, when the
  * sequence's shadow pages have grown as large as the reserve.
  */
 int kvp_build(struct kvp_recoder *recoder, const struct kvp_new_page *pages, uint32_t nr_pages);

@@ -232,6 +232,45 @@ static int gather_by_scans(struct kvp_table *table, const struct kvp_gathering *
 	return err;
 }
 
+/* The entries that the first pages take from: as many pages as keep those within @most. */
+static struct kvp_span sources_within(const struct kvp_table *table,
+				      const struct kvp_gathering *pages, uint32_t nr_pages,
+				      uint32_t most)
+{
+	struct kvp_span span = { UINT32_MAX, 0 }, wider = span;
+
+	for (const struct kvp_gathering *page = pages; page < pages + nr_pages; page++) {
+		for (uint32_t i = 0; i < page->nr_picks; i++) {
+			wider.first = kvp_min(wider.first, kvp_pick_entry(table, page->picks[i]));
+			wider.end = kvp_max(wider.end, kvp_pick_entry(table, page->picks[i]) + 1);
+		}
+		if (wider.end - wider.first > most)
+			break;
+		span = wider;
+	}
+	return span;
+}
+
+void kvp_gather_read_ahead(struct kvp_table *table, const struct kvp_gathering *pages,
+			   uint32_t nr_pages)
+{
+	struct kvp_scan scan = { table->seq->pager, .nr_ranges = 1, .keep = true };
+	struct kvp_span span;
+
+	if (scan.pager->backend->host_memory)
+		return;
+	span = sources_within(table, pages, nr_pages,
+			      scan.pager->plan.window_bytes / 2 / table->class->frame_bytes);
+	/* A scan cannot pass a vacant entry. */
+	for (uint32_t first = span.first, end; first < span.end; first = end + 1) {
+		for (end = first; end < span.end && table->pages[end];)
+			end++;
+		scan.ranges[0] = (struct kvp_range){ table, first, end };
+		if (end > first && kvp_scan_run(&scan))
+			break;
+	}
+}
+
 int kvp_gather(struct kvp_table *table, const struct kvp_gathering *pages, uint32_t nr_pages,
 	       struct kvp_order *order)
 {
@@ -240,6 +279,8 @@ int kvp_gather(struct kvp_table *table, const struct kvp_gathering *pages, uint3
 
 	pthread_mutex_lock(&pager->lock);
 	for (uint32_t first = 0, end; !err && first < nr_pages; first = kvp_max(end, first + 1)) {
+		if (!kvp_picks_are_mapped(table, pages[first].picks, pages[first].nr_picks))
+			kvp_gather_read_ahead(table, pages + first, nr_pages - first);
 		while (pager->nr_compacting)
 			kvp_pager_sleep(pager);
 		end = first;

@@ -76,6 +76,13 @@ struct kvp_gathering {
 
 #define KVP_MAX_GATHERINGS 64
 
+/*
+ * Needs the lock, and may sleep. A device reads the sources of the first few pages in together,
+ * and keeps them while reclaim lets it. Any that fails is left for its own fault to report.
+ */
+void kvp_gather_read_ahead(struct kvp_table *table, const struct kvp_gathering *pages,
+			   uint32_t nr_pages);
+
 /* Queues the work by @order. One free frame is enough, however the picks are scattered. */
 int kvp_gather(struct kvp_table *table, const struct kvp_gathering *pages, uint32_t nr_pages,
 	       struct kvp_order *order);

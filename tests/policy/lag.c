@@ -345,6 +345,7 @@ START_TEST(test_presets_that_need_fresh_answers_count_their_waits)
 }
 END_TEST
 
+/* The second time round, its pages have left the device. */
 START_TEST(test_a_prompt_waits_for_batches_and_not_for_pages)
 {
 	static const char *const policies[] = { "auto:ratio=4", "keep:quant=int4", "kivi",
@@ -352,16 +353,21 @@ START_TEST(test_a_prompt_waits_for_batches_and_not_for_pages)
 	struct player player;
 	uint64_t nr_syncs;
 
-	open_device(1, MAX_TOKENS);
-	player = stage_player("%s", policies[_i]);
+	stage_open_on(rig_open_tiers(RIG_DEFERRED, 16 * MIB, 64 * MIB, RIG_NO_DISK), stage_model(1),
+		      MAX_TOKENS);
+	player = stage_player("%s", policies[_i % ARRAY_SIZE(policies)]);
 	player.unchecked = true;
 	require_ok(player_forward(&player, MAX_TOKENS));
+	player_commit_deferred(&player);
+	if (_i / ARRAY_SIZE(policies))
+		require_ok(kvp_seq_advise(player.seq, KVP_ADVICE_PAGEOUT));
 	nr_syncs = rig_stats(stage.rig).host_syncs;
-	player_commit(&player);
+	require_ok(kvp_seq_compress(player.seq));
 	nr_syncs = rig_stats(stage.rig).host_syncs - nr_syncs;
 	ck_assert_uint_gt(nr_syncs, 0);
 	ck_assert_uint_lt(nr_syncs, rig_stats(stage.rig).pages_quantized / 8);
 	require(!kvp_builds_pending(player.seq));
+	require_faithful(&player);
 }
 END_TEST
 
@@ -379,5 +385,5 @@ void add_lag_tests(TCase *tcase)
 	rig_add_cuda(test_extreme_tokens_stay_unquantized, 0, 1);
 	tcase_add_loop_test(tcase, test_presets_that_need_fresh_answers_count_their_waits, 0, 3);
 	rig_add_cuda(test_presets_that_need_fresh_answers_count_their_waits, 0, 1);
-	tcase_add_loop_test(tcase, test_a_prompt_waits_for_batches_and_not_for_pages, 0, 4);
+	tcase_add_loop_test(tcase, test_a_prompt_waits_for_batches_and_not_for_pages, 0, 8);
 }
