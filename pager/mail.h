@@ -33,7 +33,7 @@ struct kvp_mail {
 	struct kvp_list news; /* for scores and scales; it can be read at any time */
 	struct kvp_list builds; /* see build.h */
 	uint64_t shadow_bytes; /* of their pages */
-	uint32_t next_round; /* of a compression that is waiting for mail */
+	uint8_t next_round; /* of a compression that is waiting for mail */
 };
 
 /* The eighths of the allowance up to which a letter is accepted: the least missed go first. */

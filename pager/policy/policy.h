@@ -37,7 +37,6 @@ struct kvp_pass {
 	struct kvp_list link; /* among those that run together */
 	uint64_t target_bytes; /* for the footprint; 0: none */
 	uint32_t round;
-	uint16_t first_round; /* above 0 if it goes on with one that lagged */
 	uint32_t budget; /* mean tokens for each head */
 	uint64_t nr_evicted;
 	bool may_evict;
@@ -47,6 +46,7 @@ struct kvp_pass {
 	uint32_t spare_share; /* as in struct kvp_repack */
 	bool changed; /* pages came or went */
 	bool postponed; /* the round cannot start before mail has come */
+	uint8_t first_round; /* above 0 if it goes on with one that lagged */
 	int err;
 
 	/* For "auto": the loss that a byte is worth, 0 without a plan; and what rounding has added.
