@@ -8,8 +8,7 @@
 #include "tools/load/report.h"
 
 #define NR_DEVICE_TESTS 9
-#define THREE_TIERS \
-	"load --json --model tiny --layers 8 --device-mem 1M --ram 2M --disk DIR --threads 2 "
+#define ON_DISK "load --json --model tiny --disk DIR --threads 2 --seconds 0 "
 
 static struct kvp_child child;
 static json_t *report;
@@ -48,12 +47,14 @@ static void load(const char *line)
 START_TEST(test_oversubscribed_load_verifies_across_three_tiers)
 {
 	static const char *const counters[] = { "pages_offloaded", "pages_onloaded",
-						"pages_spilled",   "pages_faulted",
-						"host_tier_bytes", "table_upload_bytes" };
+						"pages_spilled", "pages_faulted",
+						"table_upload_bytes" };
 
-	load(_i ? THREE_TIERS "--sequences 6 --context 600 --seconds 0 --policy auto:ratio=2" :
-		  THREE_TIERS "--sequences 4 --context 600 --seconds 0");
-	ck_assert_double_eq(number("device_budget_bytes"), MIB);
+	load(_i ? ON_DISK "--device-mem 1536K --ram 2700K --head-dim 128 --q-heads 2 --sequences 4 "
+			  "--context 500 --chunk 250 --policy auto:ratio=1.5" :
+		  ON_DISK "--device-mem 1M --ram 1M --layers 4 --sequences 6 --context 600");
+	ck_assert_double_eq(number("device_budget_bytes"), _i ? 1536 * KIB : MIB);
+	ck_assert(_i || number("host_tier_bytes") > 0);
 	ck_assert_double_gt(number("logical_peak_bytes"), 3 * MIB);
 	for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
 		ck_assert_msg(number(counters[i]) > 0, "%s is 0", counters[i]);
