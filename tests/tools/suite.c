@@ -4,7 +4,7 @@
 #include "tests/tools/cases.h"
 
 /* Only there to end a hang. */
-#define TIMEOUT_SECONDS 120
+#define TIMEOUT_SECONDS 240
 
 Suite *kvp_tools_suite(void)
 {

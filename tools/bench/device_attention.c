@@ -68,8 +68,9 @@ static uint64_t batch_bytes(const struct cache *cache)
 static int need(struct cache *cache)
 {
 	const struct kvp_bench_config *given = &cache->bench->config;
-	uint64_t total_bytes =
-		kvp_round_up(given->working_set_bytes * 16 / cache->bits, batch_bytes(cache));
+	/* Quantized pages must fill the working set too, except where no cache could matter. */
+	uint32_t growth = kvp_accel_is_emulated(cache->bench->gpu) ? 1 : 16 / cache->bits;
+	uint64_t total_bytes = kvp_round_up(given->working_set_bytes * growth, batch_bytes(cache));
 	struct kvp_config config = kvp_bench_ample_config(cache->bench, 0);
 	struct kvp_decoder_spec spec = { cache->dtype,	   cache->policy,
 					 cache->nr_layers, cache->shape.nr_tokens,
