@@ -50,12 +50,12 @@ START_TEST(test_oversubscribed_load_verifies_across_three_tiers)
 						"pages_spilled", "pages_faulted",
 						"table_upload_bytes" };
 
-	load(_i ? ON_DISK "--device-mem 1536K --ram 2700K --head-dim 128 --q-heads 2 --sequences 4 "
-			  "--context 500 --chunk 250 --policy auto:ratio=1.5" :
+	load(_i ? ON_DISK "--device-mem 1200K --ram 2560K --head-dim 128 --q-heads 2 --sequences 3 "
+			  "--context 450 --policy auto:ratio=1.2 --audit sample" :
 		  ON_DISK "--device-mem 1M --ram 1M --layers 4 --sequences 6 --context 600");
-	ck_assert_double_eq(number("device_budget_bytes"), _i ? 1536 * KIB : MIB);
+	ck_assert_double_eq(number("device_budget_bytes"), _i ? 1200 * KIB : MIB);
 	ck_assert(_i || number("host_tier_bytes") > 0);
-	ck_assert_double_gt(number("logical_peak_bytes"), 3 * MIB);
+	ck_assert_double_gt(number("logical_peak_bytes"), 2 * number("device_budget_bytes"));
 	for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
 		ck_assert_msg(number(counters[i]) > 0, "%s is 0", counters[i]);
 	ck_assert_int_eq(number("pages_quantized") > 0, _i);

@@ -120,9 +120,12 @@ static void print_disk(const struct kvp_load_run *run, FILE *out)
 	kvp_text_print(out, run->config->disk_dir);
 	fprintf(out, "\nspilled      %" PRIu64 " pages, %s in %" PRIu64 " writes\n",
 		final->pages_spilled, SIZE(final->disk_written_bytes), final->disk_writes);
-	fprintf(out, "faulted      %" PRIu64 " pages, %s in %" PRIu64 " reads, %.0f%% read ahead\n",
-		final->pages_faulted, SIZE(final->disk_read_bytes), final->disk_reads,
-		100 * ratio(final->pages_read_ahead, final->pages_faulted));
+	fprintf(out, "faulted      %" PRIu64 " pages, %s in %" PRIu64 " reads",
+		final->pages_faulted, SIZE(final->disk_read_bytes), final->disk_reads);
+	if (!run->config->device)
+		fprintf(out, ", %.0f%% read ahead",
+			100 * ratio(final->pages_read_ahead, final->pages_faulted));
+	fputc('\n', out);
 	fprintf(out, "             %" PRIu64 " of them while serving, %s per token\n",
 		run->serving_pages_faulted,
 		SIZE((uint64_t)ratio(run->serving_read_bytes, run->counts.tokens_decoded)));
@@ -136,8 +139,11 @@ static void print_device(const struct kvp_load_run *run, FILE *out)
 
 	fprintf(out, "device       %s, peak %s of %s, on %s\n", SIZE(run->loaded.device_bytes),
 		SIZE(final->device_peak_bytes), SIZE(final->device_budget_bytes), run->device_name);
-	fprintf(out, "host tier    %s; %" PRIu64 " pages offloaded, %" PRIu64 " onloaded\n",
-		SIZE(run->loaded.host_tier_bytes), final->pages_offloaded, final->pages_onloaded);
+	fprintf(out,
+		"host tier    %s; %" PRIu64 " pages offloaded, %" PRIu64
+		" onloaded, %.0f%% ahead\n",
+		SIZE(run->loaded.host_tier_bytes), final->pages_offloaded, final->pages_onloaded,
+		100 * ratio(final->pages_read_ahead, final->pages_onloaded));
 	fprintf(out,
 		"host syncs   %" PRIu64 ", those of verification included; %s of tables uploaded\n",
 		final->host_syncs, SIZE(final->table_upload_bytes));
