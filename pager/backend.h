@@ -75,6 +75,7 @@ struct kvp_backend;
 struct kvp_backend_ops {
 	/*
 	 * Memory for an arena, aligned to 4 KiB in the host and 256 bytes in a device.
+	 * It is ready for later work and transfers, and for others after a wait for all.
 	 * Called under the pager's lock, as are the next two.
 	 */
 	int (*alloc)(struct kvp_backend *backend, size_t len_bytes, void **out);
@@ -110,7 +111,10 @@ struct kvp_backend_ops {
 		      const struct kvp_attn *attn, const struct kvp_executor *executor,
 		      const struct kvp_attn_unit *units, uint32_t nr_units);
 
-	/* Blocks until @fence is reached. Never called under the pager's lock. */
+	/*
+	 * Blocks until @fence is reached. Never called under the pager's lock. Only
+	 * KVP_FENCE_ALL is sure to return freed memory to a device, which is slow.
+	 */
 	int (*wait)(struct kvp_backend *backend, uint64_t fence);
 	/* Runs what is left first. */
 	void (*destroy)(struct kvp_backend *backend);
@@ -145,7 +149,8 @@ struct kvp_backend_ops {
 	void (*count)(struct kvp_backend *backend, struct kvp_backend_counters *out);
 };
 
-#define KVP_MAX_TRANSFERS 2
+/* Enough to keep the link busy while the thread that waits for one wakes up. */
+#define KVP_MAX_TRANSFERS 4
 #define KVP_MAX_TRANSFER_COPIES 1024
 
 struct kvp_backend {

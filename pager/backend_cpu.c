@@ -3,44 +3,27 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/error.h"
+#include "base/pages.h"
 #include "base/util.h"
 #include "kernels/kernel.h"
 #include "pager/backend.h"
-
-#define HUGE_PAGE_BYTES (2 * MIB)
 
 struct cpu_backend {
 	struct kvp_backend backend;
 	const struct kvp_kernel *kernel;
 };
 
-/* Huge pages make direct I/O several times faster, and spare the kernels TLB misses. */
 static int cpu_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
 {
-	size_t spare_bytes = len_bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
-	size_t head_bytes = 0;
-	char *base;
+	void *base = kvp_pages_map(len_bytes);
 
 	(void)backend;
-	len_bytes = kvp_round_up(len_bytes, sysconf(_SC_PAGESIZE));
-	base = mmap(NULL, len_bytes + spare_bytes, PROT_READ | PROT_WRITE,
-		    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (base == MAP_FAILED)
+	if (!base)
 		return kvp_fail(-ENOMEM, "the system refused %s for frames: %s",
 				kvp_size_format(len_bytes).text, kvp_strerror(-errno));
-	if (spare_bytes) {
-		head_bytes = -(uintptr_t)base % HUGE_PAGE_BYTES;
-		if (head_bytes)
-			munmap(base, head_bytes);
-		munmap(base + head_bytes + len_bytes, spare_bytes - head_bytes);
-		madvise(base + head_bytes, len_bytes, MADV_HUGEPAGE);
-	}
-	/* A fork() during a direct read could leave the data with the child. */
-	madvise(base + head_bytes, len_bytes, MADV_DONTFORK);
-	*out = base + head_bytes;
+	*out = base;
 	return 0;
 }
 

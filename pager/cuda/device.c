@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/pages.h"
+
 #define OLDEST_MAJOR 8
 #define CONTEXT_CALLS_VERSION 4000
 
@@ -166,18 +168,14 @@ cudaError_t kvp_event_wait(cudaEvent_t event)
 /* cudaHostAlloc() promises neither the alignment nor a mapping that direct I/O accepts. */
 cudaError_t kvp_pinned_alloc(size_t len_bytes, void **out)
 {
-	void *base =
-		mmap(NULL, len_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	void *base = kvp_pages_map(len_bytes + KVP_GAP_BYTES);
 	cudaError_t error;
 
-	if (base == MAP_FAILED)
+	if (!base)
 		return cudaErrorMemoryAllocation;
-	madvise(base, len_bytes, MADV_HUGEPAGE);
-	/* After a fork(), a write would move the page away from the device. */
-	madvise(base, len_bytes, MADV_DONTFORK);
 	error = cudaHostRegister(base, len_bytes, cudaHostRegisterMapped);
 	if (error)
-		munmap(base, len_bytes);
+		munmap(base, len_bytes + KVP_GAP_BYTES);
 	else
 		*out = base;
 	return error;
@@ -188,5 +186,5 @@ void kvp_pinned_free(void *base, size_t len_bytes)
 	if (!base)
 		return;
 	cudaHostUnregister(base);
-	munmap(base, len_bytes);
+	munmap(base, len_bytes + KVP_GAP_BYTES);
 }

@@ -13,7 +13,11 @@
 #include "base/util.h"
 #include "pager/plugin.h"
 
-#define KVP_DEVICE_ALIGN 256
+/*
+ * Lies between any two arenas, on the device and in RAM. Transfers join copies that
+ * touch, and the runtime refuses a copy that runs from one allocation into the next.
+ */
+#define KVP_GAP_BYTES 256
 
 struct kvp_device {
 	uint32_t index;

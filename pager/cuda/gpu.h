@@ -9,7 +9,8 @@
  *  G4. A caller's stream is used only during the call that brought it.
  *
  * Lock order: the pager's lock or outbox.lock, then gpu->lock. Since the pager's
- * lock may be waiting for it, gpu->lock is not held across a wait for the device.
+ * lock may be waiting for it, gpu->lock is not held across a wait for the device,
+ * except after a failure. A launch may still block while the driver's queue is full.
  */
 #ifndef KVP_PAGER_CUDA_GPU_H
 #define KVP_PAGER_CUDA_GPU_H

@@ -135,15 +135,19 @@ static const char *allocating(char *phrase, size_t len_bytes, const char *what)
 	return phrase;
 }
 
-void kvp_gpu_free(struct kvp_backend *backend, void *base, size_t len_bytes, uint64_t fence)
+void kvp_gpu_enter_and_release(struct kvp_gpu *gpu, void *base)
 {
-	struct kvp_gpu *gpu = kvp_gpu_of(backend);
 	struct kvp_visit visit;
 
-	(void)len_bytes, (void)fence;
 	kvp_device_enter(&gpu->device, &visit);
 	kvp_gpu_release(gpu, base);
 	kvp_device_leave(&gpu->device, &visit, cudaSuccess, NULL);
+}
+
+void kvp_gpu_free(struct kvp_backend *backend, void *base, size_t len_bytes, uint64_t fence)
+{
+	(void)len_bytes, (void)fence;
+	kvp_gpu_enter_and_release(kvp_gpu_of(backend), (char *)base - KVP_GAP_BYTES);
 }
 
 int kvp_gpu_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
@@ -156,14 +160,14 @@ int kvp_gpu_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
 	int err;
 
 	if (!error)
-		error = kvp_op_alloc(&op, len_bytes, &base);
+		error = kvp_op_alloc(&op, KVP_GAP_BYTES + len_bytes, &base);
 	if (!error)
 		op.gpu->arena_fence = op.gpu->timeline.last + 1;
 	err = kvp_op_end(&op, error, allocating(phrase, len_bytes, "for frames"));
 	if (!err)
-		*out = base;
+		*out = (char *)base + KVP_GAP_BYTES;
 	else if (base)
-		kvp_gpu_free(backend, base, len_bytes, order.fence);
+		kvp_gpu_enter_and_release(op.gpu, base);
 	return err;
 }
 
@@ -198,8 +202,9 @@ void kvp_gpu_scratch_free(struct kvp_backend *backend, struct kvp_order *order, 
 {
 	struct kvp_gpu *gpu = kvp_gpu_of(backend);
 
+	(void)order;
 	if (!take_back(gpu, &gpu->scratch, base))
-		kvp_gpu_free(backend, base, 0, order->fence);
+		kvp_gpu_enter_and_release(gpu, base);
 }
 
 int kvp_gpu_dma_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)

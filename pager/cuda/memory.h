@@ -31,6 +31,8 @@ void kvp_gpu_release(struct kvp_gpu *gpu, void *base);
 void kvp_spare_return(struct kvp_gpu *gpu, struct kvp_spare *spare, void *base);
 void kvp_spare_drop(struct kvp_gpu *gpu, struct kvp_spare *spare);
 
+void kvp_gpu_enter_and_release(struct kvp_gpu *gpu, void *base);
+
 /* Waits for all work, and gives what the pool has free back to the device. */
 int kvp_gpu_trim(struct kvp_backend *backend);
 

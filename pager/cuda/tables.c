@@ -26,7 +26,7 @@ struct copy {
 
 void kvp_gpu_forget(struct kvp_backend *backend, void *copy)
 {
-	kvp_gpu_free(backend, ((struct copy *)copy)->base, 0, KVP_FENCE_ALL);
+	kvp_gpu_enter_and_release(kvp_gpu_of(backend), ((struct copy *)copy)->base);
 	free(copy);
 }
 

@@ -155,7 +155,7 @@ START_TEST(test_a_fence_stands_for_all_earlier_work_on_any_queue)
 }
 END_TEST
 
-/* Two are open at once, and their source is written by work that nobody else waits for. */
+/* All are open at once, and their source is written by work that nobody else waits for. */
 START_TEST(test_transfers_follow_their_fence_and_change_their_own_bytes_only)
 {
 	enum kvp_direction direction = _i / NR_PATTERNS;
@@ -169,10 +169,10 @@ START_TEST(test_transfers_follow_their_fence_and_change_their_own_bytes_only)
 	memset(plan->from.host, POISON, SPAN_BYTES);
 	buffer_send(&plan->from);
 	copy_after(&order, plan->from.at, source.at, SPAN_BYTES);
-	require_ok(target.ops->start_transfer(target.backend, direction, order.fence, plan->copies,
-					      1));
-	require_ok(target.ops->start_transfer(target.backend, direction, order.fence,
-					      plan->copies + 1, plan->nr_copies - 1));
+	for (uint32_t i = 0; i < KVP_MAX_TRANSFERS; i++)
+		require_ok(target.ops->start_transfer(
+			target.backend, direction, order.fence, plan->copies + i,
+			i + 1 < KVP_MAX_TRANSFERS ? 1 : plan->nr_copies - i));
 	memset(plan->copies, POISON, sizeof(plan->copies));
 	for (int i = 0; i < KVP_MAX_TRANSFERS; i++)
 		require_ok(target.ops->wait_transfer(target.backend, direction));

@@ -159,6 +159,30 @@ START_TEST(test_a_smaller_budget_gives_memory_back_to_the_device)
 }
 END_TEST
 
+/* Transfers join copies that touch, and the runtime refuses one that spans two allocations. */
+START_TEST(test_no_two_arenas_touch)
+{
+	struct rig *rig = open_small_rig(1, MIB, 0);
+	struct kvp_backend *backend = rig->pager->backend;
+	const size_t len_bytes = 64 * KIB;
+	void *arenas[16];
+
+	for (size_t i = 0; i < ARRAY_SIZE(arenas); i++) {
+		require_ok((i % 2 ? backend->ops->alloc :
+				    backend->ops->dma_alloc)(backend, len_bytes, &arenas[i]));
+		for (size_t other = 0; other < i; other++)
+			require((size_t)labs((intptr_t)arenas[i] - (intptr_t)arenas[other]) >
+				len_bytes);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(arenas); i += 2) {
+		backend->ops->dma_free(backend, arenas[i], len_bytes);
+		backend->ops->free(backend, arenas[i + 1], len_bytes, 0);
+	}
+	rig_close(rig);
+	require_no_leak();
+}
+END_TEST
+
 void add_resident_tests(TCase *tcase)
 {
 	(void)tcase;
@@ -166,5 +190,6 @@ void add_resident_tests(TCase *tcase)
 	rig_add_cuda(test_old_entries_are_not_uploaded_again_even_when_the_copy_grows, 0, 1);
 	rig_add_cuda(test_a_batch_is_appended_in_one_launch, 0, 1);
 	add_emulated(test_a_prefill_takes_no_more_launches_for_more_heads, 1);
+	rig_add_cuda(test_no_two_arenas_touch, 0, 1);
 	add_emulated(test_a_smaller_budget_gives_memory_back_to_the_device, 1);
 }

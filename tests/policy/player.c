@@ -10,6 +10,8 @@
 
 /* On quantized pages the kernels round queries and weights to integers. */
 #define QUANTIZED_SLACK 2e-3
+/* CUDA does not, but sums over codes cancel more than plain ones do. */
+#define CUDA_QUANTIZED_SLACK 1e-4
 /* About that of a script. */
 #define LARGEST_LOGIT 4
 /* A step attends at least this many of its last queries, and checks them and its first. */
@@ -87,11 +89,12 @@ static bool has_quantized(const struct head *head)
 static double slack_for(const struct player *player, const struct head *head, uint32_t nr_queries)
 {
 	struct rig_model model = *player->model;
+	double coded = model.kind == RIG_CUDA ? CUDA_QUANTIZED_SLACK : QUANTIZED_SLACK;
 
 	/* With a ratio or codes, an f32 model's tokens are kept as bf16. */
 	if (model.dtype == KVP_F32 && head->nr_tokens && head->tokens[0].key_bits < 32)
 		model.dtype = KVP_BF16;
-	return (has_quantized(head) ? QUANTIZED_SLACK : 0) +
+	return (has_quantized(head) ? coded : 0) +
 	       LARGEST_LOGIT * rig_rounding(&model, nr_queries * GROUP);
 }
 
