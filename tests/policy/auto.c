@@ -40,6 +40,9 @@ START_TEST(test_ratio_is_met_and_used)
 
 		player.unchecked = step % 20;
 		player_step(&player, !step ? 1700 : step == 20 ? 100 : 1);
+		/* A device may be a few steps behind. */
+		if (stage.rig->guest_ops)
+			require_ok(kvp_seq_compress(player.seq));
 		stats = player_stats(&player);
 		require_msg(ratios[_i] * stats.footprint_bytes <= stats.dense_16bit_bytes &&
 				    ratios[_i] * stats.footprint_bytes >
@@ -111,7 +114,7 @@ START_TEST(test_threads_under_pressure_are_not_refused)
 	struct player players[3][PER_THREAD];
 	pthread_t threads[3];
 
-	stage_open_on(rig_open(RIG_CPU, 2560 * KIB, RIG_NO_DISK), stage_model(NR_LAYERS), 640);
+	stage_open_on(rig_open(stage_kind, 2560 * KIB, RIG_NO_DISK), stage_model(NR_LAYERS), 640);
 	for (size_t i = 0; i < PER_THREAD * ARRAY_SIZE(threads); i++) {
 		players[i / PER_THREAD][i % PER_THREAD] = stage_player("auto");
 		players[i / PER_THREAD][i % PER_THREAD].unchecked = true;
@@ -130,7 +133,7 @@ START_TEST(test_pressure_never_costs_an_exact_sequence_anything)
 {
 	struct player exact, lossy;
 
-	stage_open_on(rig_open(RIG_CPU, 1536 * KIB, RIG_NO_DISK), stage_model(NR_LAYERS), 1536);
+	stage_open_on(rig_open(stage_kind, 1536 * KIB, RIG_NO_DISK), stage_model(NR_LAYERS), 1536);
 	lossy = stage_player("auto");
 	exact = stage_player("exact");
 	player_step(&lossy, 1536);

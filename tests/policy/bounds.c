@@ -88,7 +88,7 @@ START_TEST(test_evicted_frames_serve_a_context_far_beyond_ram)
 	const uint64_t ram_bytes = 512 * KIB;
 	struct player player;
 
-	stage_open_on(rig_open(RIG_CPU, ram_bytes, RIG_NO_DISK), stage_model(NR_LAYERS),
+	stage_open_on(rig_open(stage_kind, ram_bytes, RIG_NO_DISK), stage_model(NR_LAYERS),
 		      MAX_TOKENS);
 	player = stage_player("%s,budget=%u", evictors[_i], BUDGET);
 	player.unchecked = true;

@@ -13,7 +13,7 @@
 
 static void open_small_pager(uint64_t disk_bytes)
 {
-	stage_open_on(rig_open(RIG_CPU, RAM_BYTES, disk_bytes), stage_model(NR_LAYERS),
+	stage_open_on(rig_open(stage_kind, RAM_BYTES, disk_bytes), stage_model(NR_LAYERS),
 		      SCRIPT_TOKENS);
 }
 
@@ -85,7 +85,7 @@ START_TEST(test_a_lower_budget_is_met_by_compressing)
 
 	open_small_pager(RIG_NO_DISK);
 	player = grown("auto", LONG_PROMPT);
-	require_ok(kvp_pager_set_budget(stage.rig->pager, RAM_BYTES / 2));
+	require_ok(rig_set_budget(stage.rig, RAM_BYTES / 2));
 	ck_assert_uint_le(rig_stats(stage.rig).resident_bytes, RAM_BYTES / 2);
 	ck_assert_uint_eq(tokens_per_head(&player), LONG_PROMPT);
 }
@@ -142,7 +142,7 @@ START_TEST(test_a_disk_prevents_eviction_until_it_is_full)
 {
 	struct player player;
 
-	stage_open_on(rig_open(RIG_CPU, 768 * KIB, _i ? 128 * KIB : 0), stage_model(NR_LAYERS),
+	stage_open_on(rig_open(stage_kind, 768 * KIB, _i ? 128 * KIB : 0), stage_model(NR_LAYERS),
 		      SCRIPT_TOKENS);
 	player = grown("auto", 3072);
 	ck_assert_uint_gt(rig_stats(stage.rig).pages_spilled, 0);

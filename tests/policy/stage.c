@@ -6,7 +6,8 @@
 
 struct stage stage;
 
-static enum rig_kind usual_kind = RIG_CPU;
+enum rig_kind stage_kind = RIG_CPU;
+
 static bool is_adding_to_deferred;
 
 const char *const evictors[NR_EVICTORS] = {
@@ -85,7 +86,7 @@ void stage_open_on(struct rig *rig, struct rig_model model, uint32_t nr_tokens)
 
 void stage_open_with(struct rig_model model, uint32_t nr_tokens)
 {
-	stage_open_on(rig_open(usual_kind, 64 * MIB, RIG_NO_DISK), model, nr_tokens);
+	stage_open_on(rig_open(stage_kind, 64 * MIB, RIG_NO_DISK), model, nr_tokens);
 }
 
 void stage_open(uint32_t nr_layers, uint32_t nr_tokens)
@@ -110,13 +111,13 @@ TCase *stage_case(Suite *suite, const char *name)
 
 static void enter_deferred(void)
 {
-	usual_kind = RIG_DEFERRED;
+	stage_kind = RIG_DEFERRED;
 }
 
 static void leave_deferred(void)
 {
 	close_stage();
-	usual_kind = RIG_CPU;
+	stage_kind = RIG_CPU;
 }
 
 TCase *stage_deferred_case(Suite *suite, const char *name)

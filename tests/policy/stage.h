@@ -10,6 +10,9 @@ extern struct stage {
 	struct script *script;
 } stage;
 
+/* RIG_CPU, but in a stage_deferred_case(). */
+extern enum rig_kind stage_kind;
+
 /* The rig's default shape with token classes, to be changed at will and then added to a rig. */
 struct rig_model stage_model(uint32_t nr_layers);
 
@@ -19,7 +22,7 @@ void stage_add_rope(struct rig_model *model, uint32_t nr_pairs, bool interleaved
 /* Takes @rig over. */
 void stage_open_on(struct rig *rig, struct rig_model model, uint32_t nr_tokens);
 
-/* On the CPU, with RAM to spare and no disk. */
+/* On stage_kind, with RAM to spare and no disk. */
 void stage_open_with(struct rig_model model, uint32_t nr_tokens);
 void stage_open(uint32_t nr_layers, uint32_t nr_tokens);
 

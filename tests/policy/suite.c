@@ -11,7 +11,7 @@ static const struct {
 	const char *name;
 	void (*add_tests)(TCase *tcase);
 	bool adds_no_race; /* its threads meet in no way that those of the others do not */
-	const char *on_deferred; /* its second name, if it chooses no backends of its own */
+	const char *on_deferred; /* the name of a second run, if it has one */
 } parts[] = {
 	{ "specs", add_spec_tests, false, NULL },
 	{ "baselines", add_baseline_tests, true, "baselines-deferred" },
@@ -26,8 +26,8 @@ static const struct {
 	{ "attention", add_attention_tests, false, NULL },
 	{ "lifecycle", add_lifecycle_tests, true, NULL },
 	{ "extremes", add_extreme_tests, true, NULL },
-	{ "auto", add_auto_tests, false, NULL },
-	{ "pressure", add_pressure_tests, true, NULL },
+	{ "auto", add_auto_tests, false, "auto-deferred" },
+	{ "pressure", add_pressure_tests, true, "pressure-deferred" },
 	{ "lag", add_lag_tests, true, NULL },
 	{ "inflight", add_inflight_tests, true, NULL },
 	{ "stress", add_stress_tests, false, NULL },

@@ -1,4 +1,4 @@
-/* deferred_kernels.h - the deferred backend's hooks that run the CPU's kernels. */
+/* deferred_kernels.h - what the parts of the deferred backend share. */
 #ifndef KVP_TESTS_SUPPORT_DEFERRED_KERNELS_H
 #define KVP_TESTS_SUPPORT_DEFERRED_KERNELS_H
 
@@ -22,6 +22,10 @@ static inline struct deferred *deferred_of(struct kvp_backend *backend)
 
 /* Counts a piece of work, and refuses it if it is the one to fail. */
 int deferred_admit(struct kvp_backend *backend);
+
+/* Needs the lock. Fails the test if an entry has changed unannounced. */
+void deferred_refresh(struct deferred *deferred, const struct kvp_attn_piece *piece,
+		      const struct kvp_refresh *refresh, size_t page_tokens);
 
 void deferred_add_kernels(struct kvp_backend_ops *ops);
 
