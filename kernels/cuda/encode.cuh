@@ -152,7 +152,7 @@ static __device__ __forceinline__ void kvp_warp_encode_value(const kvp_warp_code
 	const struct kvp_side &values = codec.sides.values;
 	const uint32_t dim = codec.layout.value_dim;
 
-	if (!values.code) {
+	if (!values.steps) {
 		kvp_token_write(kvp_value_at(&codec.layout, values.data, values.type, slot),
 				values.type, dim, 1, value);
 		return;

@@ -99,10 +99,7 @@ static __device__ __forceinline__ float find_max(const row &row, bool *sees_clea
 
 template <typename Pair> static __device__ __forceinline__ uint32_t bits_of(Pair pair)
 {
-	uint32_t bits;
-
-	memcpy(&bits, &pair, sizeof(bits));
-	return bits;
+	return *(const uint32_t *)&pair;
 }
 
 static __device__ __forceinline__ void write_weights(const row &row, enum kvp_format type,

@@ -17,15 +17,15 @@
 
 /* Unrolled, so that what @i indexes stays in registers. */
 #ifdef __CUDACC__
-#define kvp_unrolled(i, count) _Pragma("unroll") for (uint32_t i = 0; i < (count); i++)
+#define kvp_unrolled(i, count) _Pragma("unroll") for (uint32_t i = 0; (i) < (count); (i)++)
 #else
-#define kvp_unrolled(i, count) for (uint32_t i = 0; i < (count); i++)
+#define kvp_unrolled(i, count) for (uint32_t i = 0; (i) < (count); (i)++)
 #endif
 
 /* The floats that any lane has of @dim channels, so the body may shuffle. */
 #define kvp_for_each_float(i, dim) \
 	kvp_unrolled(i, KVP_TOKEN_FLOATS) \
-		if (i * KVP_WARP_LANES < (dim))
+		if ((i)*KVP_WARP_LANES < (dim))
 /* Those that this lane has. */
 #define kvp_for_each_channel(i, dim) \
 	kvp_unrolled(i, KVP_TOKEN_FLOATS) \
