@@ -79,7 +79,7 @@ static void gather(struct checker *c, uint32_t query)
 		if (c->value_rounding == 0)
 			continue;
 		c->key_length =
-			fmax(c->key_length, sqrt(kvp_floats_dot(key, key, layout->key_dim)));
+			fmax(c->key_length, sqrtf(kvp_floats_dot(key, key, layout->key_dim)));
 		for (uint32_t d = 0; d < layout->value_dim; d++)
 			c->value_size = fmax(c->value_size, fabsf(value[d]));
 	}

@@ -153,6 +153,7 @@ static void check_rest_is_zero(const struct packing *p)
 		memcpy(moves[m].from_slots, p->moves[m].to_slots, sizeof(moves[m].from_slots));
 		memcpy(moves[m].to_slots, p->moves[m].to_slots, sizeof(moves[m].to_slots));
 	}
+	require(page.data);
 	move_on_cpu(&p->layout, moves, NR_SOURCES);
 	expect(!memcmp(page.data, again.data, kvp_coded_page_bytes(&p->layout, page.format)));
 	free(again.data);

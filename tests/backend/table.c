@@ -41,9 +41,9 @@ void table_store(struct problem *p, uint32_t page)
 		.format = p->spec.format,
 		.nr_slots = kvp_min(layout->page_tokens, p->spec.nr_slots - first),
 		.keys = { p->table.keys + first * layout->key_dim, layout->key_dim, 0,
-			  KVP_FORMAT_F32 },
+			  KVP_FORMAT_F32, false },
 		.values = { p->table.values + first * layout->value_dim, layout->value_dim, 0,
-			    KVP_FORMAT_F32 },
+			    KVP_FORMAT_F32, false },
 	};
 
 	kvp_page_store(layout, &io);

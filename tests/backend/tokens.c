@@ -190,8 +190,8 @@ static struct kvp_page_io io_of(const struct tokens *tokens, void *page)
 		.page = page,
 		.format = KVP_FORMAT_F32,
 		.nr_slots = tokens->layout.page_tokens,
-		.keys = { tokens->keys, tokens->layout.key_dim, 0, KVP_FORMAT_F32 },
-		.values = { tokens->values, tokens->layout.value_dim, 0, KVP_FORMAT_F32 },
+		.keys = { tokens->keys, tokens->layout.key_dim, 0, KVP_FORMAT_F32, false },
+		.values = { tokens->values, tokens->layout.value_dim, 0, KVP_FORMAT_F32, false },
 	};
 }
 

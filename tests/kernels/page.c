@@ -59,8 +59,8 @@ START_TEST(test_a_page_has_the_documented_layout_and_nothing_of_its_past)
 		.page = page,
 		.format = KVP_FORMAT_F32,
 		.nr_slots = 20,
-		.keys = { keys, 3, 0, KVP_FORMAT_F32 },
-		.values = { values, 5, 0, KVP_FORMAT_F32 },
+		.keys = { keys, 3, 0, KVP_FORMAT_F32, false },
+		.values = { values, 5, 0, KVP_FORMAT_F32, false },
 	};
 
 	require(kvp_page_bytes(&layout, KVP_FORMAT_F32) == sizeof(page));

@@ -185,7 +185,7 @@ static void resolve_defaults(struct kvp_load_config *config, const struct names 
 			config->geometry.dtype = KVP_F32 + i;
 	if (config->device_bytes && !config->device)
 		config->device = "cuda";
-	config->geometry.narrow_queries = config->device;
+	config->geometry.on_device = config->device;
 	if (!config->geometry.value_dim)
 		config->geometry.value_dim = config->geometry.key_dim;
 	if (!config->nr_threads)

@@ -24,7 +24,7 @@ struct kvp_geometry {
 	uint32_t full_every; /* every n-th layer has no window. 0: all have it */
 	uint32_t page_tokens; /* 0: the pager's default */
 	double softcap;
-	bool narrow_queries; /* they have @dtype, as on a GPU; otherwise they are floats */
+	bool on_device; /* where queries have @dtype too; on the CPU they are floats */
 };
 
 /* The first is the default. Ends with a nameless entry. */

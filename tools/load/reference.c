@@ -25,6 +25,8 @@
 
 /* On quantized pages the kernels work in integers, and so round queries and weights. */
 #define QUANTIZED_TOLERANCE 2e-3
+/* Tensor cores take a float as two 16-bit parts, which in bf16 hold 16 bits of it. */
+#define DEVICE_TOLERANCE 1e-4
 
 /* Rows are padded with zeros to this, which lets the compiler vectorize the loops. */
 #define LANES 8
@@ -165,7 +167,8 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 	const struct kvp_reference_head *head = &reference->heads[q_head];
 	double tolerance = BASE_TOLERANCE + SUM_TOLERANCE * sqrt(head->nr_tokens) +
 			   CAP_TOLERANCE * reference->geometry->softcap +
-			   QUANTIZED_TOLERANCE * head->quantized;
+			   QUANTIZED_TOLERANCE * head->quantized +
+			   DEVICE_TOLERANCE * reference->geometry->on_device;
 	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
 	double worst = distance(log_sum_exp, log(head->weight_sum));
 

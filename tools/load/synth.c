@@ -182,7 +182,7 @@ void kvp_synth_queries(const struct kvp_geometry *geometry, const struct kvp_his
 		queries[i + SINK_CHANNEL] = to_sinks;
 		queries[i + HEAVY_CHANNEL] = to_heavy;
 	}
-	for (size_t i = 0; geometry->narrow_queries && i < nr_elements; i++) {
+	for (size_t i = 0; geometry->on_device && i < nr_elements; i++) {
 		enum kvp_format type = (enum kvp_format)geometry->dtype;
 		float stored;
 

@@ -21,7 +21,7 @@ static int array_init(struct kvp_tensors *tensors, enum kvp_array array, struct 
 
 	tensors->arrays[array].token_bytes = token_bytes;
 	tensors->arrays[array].dtype = shape.dtype;
-	tensors->arrays[array].host = calloc(shape.nr_tokens, token_bytes);
+	tensors->arrays[array].host = calloc(kvp_max(shape.nr_tokens, 1), token_bytes);
 	if (!tensors->arrays[array].host)
 		return kvp_fail(-ENOMEM, "out of memory");
 	if (!tensors->gpu)
@@ -42,7 +42,7 @@ int kvp_tensors_init(struct kvp_tensors *tensors, const struct kvp_load_config *
 		[KVP_ARRAY_VALUES] = { piece_tokens, nr_kv_heads * geometry->value_dim,
 				       geometry->dtype },
 		[KVP_ARRAY_QUERIES] = { nr_queries, nr_q_heads * geometry->key_dim,
-					geometry->narrow_queries ? geometry->dtype : KVP_F32 },
+					geometry->on_device ? geometry->dtype : KVP_F32 },
 		[KVP_ARRAY_OUTPUTS] = { nr_queries, nr_q_heads * geometry->value_dim, KVP_F32 },
 		[KVP_ARRAY_KEPT_OUTPUTS] = { config->batch, nr_q_heads * geometry->value_dim,
 					     KVP_F32 },
