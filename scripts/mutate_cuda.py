@@ -1,9 +1,10 @@
 """Take each barrier and wait out of the CUDA code in turn, and require that a test notices.
 
-usage: mutate_cuda.py TESTS
+usage: mutate_cuda.py TESTS [PATTERN]
 
 TESTS is the suites' program and KVPAGER_CUDA_PLUGIN the emulated plug-in, both built with
 TSan. The cases tagged "races" first run unharmed, which also shows what each reaches.
+With PATTERN, only the sites whose names match it are taken out.
 """
 
 import os
@@ -22,7 +23,10 @@ KERNEL_SITE = re.compile(r"^\s*(__syncthreads|__syncwarp|kvp_copy_wait)\b")
 # Backend functions that wait on behalf of their callers, which tell the waits apart.
 RELAYS = {"kvp_timeline_follow", "kvp_timeline_catch_up_locked", "kvp_gpu_wait", "kvp_event_wait"}
 # Waits whose absence no test can see under the emulator, with the reason.
-UNSEEN: dict[str, str] = {}
+UNSEEN = {
+    "guest_free": "the emulator's cudaFree() always waits too, where CUDA's only may",
+    "kvp_event_wait in kvp_gpu_wait in gpu_destroy": "the stream's own wait follows it",
+}
 
 
 @dataclass
@@ -111,9 +115,10 @@ def kernel_sites() -> Iterator[str]:
                 yield f"{path}:{number}"
 
 
-def main(tests: str) -> int:
+def main(tests: str, pattern: str = "") -> int:
     sites = {name: Site() for name in kernel_sites()}
     survey(tests, sites)
+    sites = {name: site for name, site in sites.items() if re.search(pattern, name)}
     harmed = {name: site for name, site in sites.items() if name not in UNSEEN}
     nr_missed = 0
     for name, site in harmed.items():
@@ -123,11 +128,13 @@ def main(tests: str) -> int:
         nr_missed += not witness
     for name in sorted(sites.keys() - harmed.keys()):
         print(f"SKIPPED 1: {name}: {UNSEEN[name]}")
-    print(f"{len(harmed) - nr_missed} passed, {nr_missed} failed, {len(sites) - len(harmed)} skipped")
+    print(
+        f"{len(harmed) - nr_missed} passed, {nr_missed} failed, {len(sites) - len(harmed)} skipped"
+    )
     return 1 if nr_missed else 0
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

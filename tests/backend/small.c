@@ -29,7 +29,9 @@ START_TEST(test_a_small_unit_matches_the_reference)
 	const bool is_prefill = _i >= NR_TABLES, edited = _i % NR_TABLES >= NR_TYPES;
 	uint64_t state = test_seed(_i);
 	struct kvp_attn attn = attn_make(kvp_layout_make(PAGE_TOKENS, dim, dim), 4, edited, &state);
-	struct spec spec = { is_prefill ? 8 : 1, is_prefill ? 60 : 220, edited,
+	/* Several threads share a column's mass only beyond 64 rows. */
+	const uint32_t nr_prefill_queries = edited ? 8 : 17;
+	struct spec spec = { is_prefill ? nr_prefill_queries : 1, is_prefill ? 60 : 220, edited,
 			     tables[_i % NR_TABLES].format, .on_device = target.guest };
 	struct problem *p;
 

@@ -29,7 +29,7 @@ static const struct {
 	{ "batch", add_batch_tests, "cuda", false },
 	{ "tiles", add_tile_tests, "cuda", false },
 	{ "small", add_small_tests, "cuda eager races", true },
-	{ "lanes", add_lane_tests, "cuda", false },
+	{ "lanes", add_lane_tests, "cuda races", false },
 };
 
 void add_loop_test(struct group *group, const TTest *test, int nr_loops)

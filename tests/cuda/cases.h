@@ -10,6 +10,7 @@ void add_loading_tests(TCase *tcase);
 void add_failure_tests(TCase *tcase);
 void add_resident_tests(TCase *tcase);
 void add_stream_tests(TCase *tcase);
+void add_closing_tests(TCase *tcase);
 void add_tensor_tests(TCase *tcase);
 
 /* As rig_add_cuda(), for a test that steers the emulator. It is skipped on a GPU. */

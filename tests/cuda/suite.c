@@ -85,9 +85,11 @@ Suite *kvp_cuda_suite(void)
 	add_failure_tests(rig_case(suite, "failures", NULL));
 	add_resident_tests(rig_case(suite, "resident", NULL));
 	add_tensor_tests(rig_case(suite, "tensors", NULL));
-	rig_tag_cuda("cuda eager");
+	rig_tag_cuda("cuda eager races");
 	add_stream_tests(rig_case(suite, "streams", NULL));
 	rig_tag_cuda("cuda eager races");
+	add_closing_tests(rig_case(suite, "closing", NULL));
+	rig_tag_cuda("cuda races");
 	if (nr_skipped)
 		kvp_skip_tests(nr_skipped, "plugin: a real GPU cannot be made to fail on cue");
 	return suite;

@@ -16,15 +16,20 @@ constexpr size_t WHOLE_PAGES_BYTES = 1 << 20;
 constexpr size_t PAGE_BYTES = 4096;
 constexpr size_t SMALL_OFFSET = 512;
 
+struct memory_pool {
+	size_t kept_bytes; /* for its next allocations */
+	size_t unsettled_bytes; /* whose release is still queued, and which trimming must leave */
+	bool is_destroyed;
+};
+
 struct allocation {
 	size_t len_bytes;
-	cudaMemPool_t pool;
+	memory_pool *pool;
 };
 
 /* As the host sees it: a block is gone once its release is queued. */
 static auto &allocations = *new std::map<void *, allocation>;
-/* With the bytes that each keeps for its next allocations. */
-static auto &pools = *new std::map<cudaMemPool_t, size_t>;
+static auto &pools = *new std::map<cudaMemPool_t, memory_pool>;
 static char *last_handle = (char *)0x1000;
 
 static uint64_t free_bytes()
@@ -32,16 +37,16 @@ static uint64_t free_bytes()
 	return runtime.memory_bytes - std::min(runtime.memory_bytes, runtime.counts.device_bytes);
 }
 
-static size_t &kept_by(cudaMemPool_t pool)
+static memory_pool &find(cudaMemPool_t handle)
 {
-	if (!pools.count(pool))
-		fault("the pool %p does not exist", pool);
-	return pools[pool];
+	if (!pools.count(handle) || pools[handle].is_destroyed)
+		fault("the pool %p does not exist", handle);
+	return pools[handle];
 }
 
-static char *take(size_t len_bytes, cudaMemPool_t pool)
+static char *take(size_t len_bytes, memory_pool *pool)
 {
-	size_t reused_bytes = pool ? std::min(len_bytes, kept_by(pool)) : 0;
+	size_t reused_bytes = pool ? std::min(len_bytes, pool->kept_bytes) : 0;
 	char *base = len_bytes - reused_bytes <= free_bytes() ? heap_reserve(len_bytes) : nullptr;
 
 	if (!base)
@@ -49,28 +54,40 @@ static char *take(size_t len_bytes, cudaMemPool_t pool)
 	allocations[base] = { len_bytes, pool };
 	runtime.counts.device_bytes += len_bytes - reused_bytes;
 	if (pool)
-		kept_by(pool) -= reused_bytes;
+		pool->kept_bytes -= reused_bytes;
 	return base;
 }
 
-static void give_back(void *base)
+static void trim(memory_pool &pool, size_t keep_bytes)
+{
+	keep_bytes = std::min(pool.kept_bytes, std::max(keep_bytes, pool.unsettled_bytes));
+	runtime.counts.device_bytes -= pool.kept_bytes - keep_bytes;
+	pool.kept_bytes = keep_bytes;
+}
+
+/* Returns what is left to do once the work before it has run. */
+static std::function<void()> give_back(void *base)
 {
 	auto entry = allocations.extract(base);
 
 	if (!entry)
 		fault("%p is freed, but is no allocation of device memory", base);
-	if (pools.count(entry.mapped().pool))
-		kept_by(entry.mapped().pool) += entry.mapped().len_bytes;
-	else
-		runtime.counts.device_bytes -= entry.mapped().len_bytes;
-}
 
-static void trim(cudaMemPool_t pool, size_t keep_bytes)
-{
-	size_t excess_bytes = kept_by(pool) - std::min(kept_by(pool), keep_bytes);
+	allocation block = entry.mapped();
 
-	kept_by(pool) -= excess_bytes;
-	runtime.counts.device_bytes -= excess_bytes;
+	if (block.pool) {
+		block.pool->kept_bytes += block.len_bytes;
+		block.pool->unsettled_bytes += block.len_bytes;
+	} else {
+		runtime.counts.device_bytes -= block.len_bytes;
+	}
+	return [=] {
+		heap_release((char *)base);
+		if (block.pool)
+			block.pool->unsettled_bytes -= block.len_bytes;
+		if (block.pool && block.pool->is_destroyed)
+			trim(*block.pool, 0);
+	};
 }
 
 static void wait_for_device()
@@ -117,9 +134,8 @@ cudaError_t cudaFree(void *devPtr)
 {
 	return release_call([&] {
 		if (devPtr) {
-			give_back(devPtr);
 			wait_for_device();
-			heap_release((char *)devPtr);
+			give_back(devPtr)();
 		}
 		return cudaSuccess;
 	});
@@ -129,7 +145,7 @@ cudaError_t cudaMallocFromPoolAsync(void **ptr, size_t size, cudaMemPool_t memPo
 				    cudaStream_t stream)
 {
 	return call(KVP_EMU_ALLOC, [&] {
-		char *base = take(size, memPool);
+		char *base = take(size, &find(memPool));
 
 		if (!base)
 			return cudaErrorMemoryAllocation;
@@ -143,11 +159,8 @@ cudaError_t cudaMallocFromPoolAsync(void **ptr, size_t size, cudaMemPool_t memPo
 cudaError_t cudaFreeAsync(void *devPtr, cudaStream_t hStream)
 {
 	return release_call([&] {
-		if (devPtr) {
-			give_back(devPtr);
-			enqueue(
-				hStream, [=] { heap_release((char *)devPtr); }, true);
-		}
+		if (devPtr)
+			enqueue(hStream, give_back(devPtr), true);
 		return cudaSuccess;
 	});
 }
@@ -160,7 +173,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t *memPool, const cudaMemPoolProps *po
 		    (unsigned)poolProps->location.id >= MAX_DEVICES)
 			return cudaErrorInvalidValue;
 		*memPool = (cudaMemPool_t)++last_handle;
-		pools[*memPool] = 0;
+		pools[*memPool] = {};
 		return cudaSuccess;
 	});
 }
@@ -168,8 +181,8 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t *memPool, const cudaMemPoolProps *po
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t memPool)
 {
 	return release_call([&] {
-		trim(memPool, 0);
-		pools.erase(memPool);
+		trim(find(memPool), 0);
+		find(memPool).is_destroyed = true;
 		return cudaSuccess;
 	});
 }
@@ -178,7 +191,7 @@ cudaError_t cudaMemPoolDestroy(cudaMemPool_t memPool)
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr, void *)
 {
 	return call(KVP_EMU_ANY, [&] {
-		kept_by(memPool);
+		find(memPool);
 		return cudaSuccess;
 	});
 }
@@ -186,7 +199,7 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr, void
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t minBytesToKeep)
 {
 	return release_call([&] {
-		trim(memPool, minBytesToKeep);
+		trim(find(memPool), minBytesToKeep);
 		return cudaSuccess;
 	});
 }

@@ -145,7 +145,7 @@ START_TEST(test_pool_memory_exists_in_its_streams_order)
 }
 END_TEST
 
-START_TEST(test_pool_keeps_freed_memory_until_it_is_trimmed)
+START_TEST(test_pool_keeps_freed_memory_until_a_later_trim)
 {
 	cudaMemPool_t pool = allocate_on_first();
 	uint64_t held_bytes = counts().device_bytes;
@@ -153,6 +153,8 @@ START_TEST(test_pool_keeps_freed_memory_until_it_is_trimmed)
 	require_cuda(cudaFreeAsync(byte, first));
 	require_cuda(cudaMallocFromPoolAsync((void **)&byte, 1, pool, first));
 	require_cuda(cudaFreeAsync(byte, first));
+	require_cuda(cudaMemPoolTrimTo(pool, 0));
+	require_cuda(cudaStreamSynchronize(first));
 	ck_assert_int_eq(counts().device_bytes, held_bytes);
 	require_cuda(cudaMemPoolTrimTo(pool, 0));
 	ck_assert_int_eq(counts().device_bytes, held_bytes - 1);
@@ -173,5 +175,5 @@ void add_stream_tests(Suite *suite)
 	tcase_add_test(tcase, test_only_blocking_streams_follow_the_default_one);
 	tcase_add_test(tcase, test_event_outlives_its_stream);
 	tcase_add_test(tcase, test_pool_memory_exists_in_its_streams_order);
-	tcase_add_test(tcase, test_pool_keeps_freed_memory_until_it_is_trimmed);
+	tcase_add_test(tcase, test_pool_keeps_freed_memory_until_a_later_trim);
 }
