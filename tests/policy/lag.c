@@ -208,10 +208,16 @@ START_TEST(test_scores_by_mail_are_those_of_waiting)
 	on_host.guest_ops = NULL;
 	players[0] = prefilled(&stage.model, "auto", 70);
 	players[1] = prefilled(&on_host, "auto", 70);
-	while (players[0].nr_tokens < 150)
-		runner_decode(runner, players, 1);
 	players[1].unchecked = true;
-	player_decode(&players[1], 80);
+	/* What the mail says of the tokens that were taken back is not for their successors. */
+	for (uint32_t turn = 0; turn < 2; turn++) {
+		for (int i = 0; i < 2; i++)
+			require_ok(player_truncate(&players[i], 70));
+		script_rewrite(stage.script, 70, turn);
+		while (players[0].nr_tokens < 150)
+			runner_decode(runner, players, 1);
+		player_decode(&players[1], 80);
+	}
 	for (int i = 0; i < 2; i++)
 		heads[i] = player_read(&players[i], 0, 1);
 	ck_assert_float_gt(heads[0].tokens[100].score, 0);

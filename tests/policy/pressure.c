@@ -167,7 +167,7 @@ START_TEST(test_a_compression_that_fails_halfway_loses_no_further_token)
 	nr_pieces = deferred_nr_pieces(backend);
 	require_ok(kvp_seq_compress(players[0].seq));
 	nr_pieces = deferred_nr_pieces(backend) - nr_pieces;
-	deferred_fail_nth(backend, 1 + nr_pieces * (_i / 2) / 4);
+	deferred_fail_nth(backend, 1 + nr_pieces * (_i / 2) / 5);
 	require_error(kvp_seq_compress(players[1].seq), -EIO, "refused work");
 	ck_assert_uint_eq(rig_stats(stage.rig).compressions_failed, 1);
 	validate_pager(stage.rig->pager);
