@@ -172,6 +172,7 @@ static void report_units(void *arg)
 		if (watched->masses[BY_PAGE].given || watched->masses[BY_TOKEN].given)
 			add_masses(watched);
 		kvp_observe(&watched->lesson);
+		kvp_lesson_count(&watched->lesson);
 	}
 }
 

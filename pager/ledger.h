@@ -53,7 +53,7 @@ struct kvp_ledger {
 	uint32_t fitted_at; /* the length at which scales were fitted */
 	uint32_t nr_power_samples;
 	uint32_t nr_observed; /* queries that the scorer has seen */
-	uint32_t observed_end; /* the position after the latest of them, */
+	uint32_t observed_end; /* the position after the latest, which may be in the mail, */
 	uint16_t observed_layer; /* and its layer */
 	uint8_t rule; /* fastgen's verdict on this head */
 	bool settled; /* see kvp_influence_settle() */

@@ -192,8 +192,7 @@ static void note_ages(const struct kvp_sight *sight, float keep, float gain)
 
 static void observe(const struct kvp_sight *sight)
 {
-	uint32_t nr_steps =
-		kvp_max(kvp_excess(sight->position + 1, sight->table->ledger->observed_end), 1);
+	uint32_t nr_steps = kvp_max(kvp_excess(sight->position + 1, sight->previous_end), 1);
 	float keep = expf(-(float)kvp_min(nr_steps, 8 * HORIZON) / HORIZON);
 	float gain = (float)kvp_min(nr_steps, INTERVAL) / HORIZON;
 

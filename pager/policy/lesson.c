@@ -152,20 +152,18 @@ static void observe_realigned(struct kvp_lesson_letter *sent)
 static void read_lesson(struct kvp_letter *letter)
 {
 	struct kvp_lesson_letter *sent = container_of(letter, struct kvp_lesson_letter, letter);
-	struct kvp_ledger *ledger = sent->lesson.table->ledger;
 
 	if (sent->positions && slots_have_moved(sent))
 		observe_realigned(sent);
 	else
 		kvp_observe(&sent->lesson);
-	ledger->observed_end = kvp_min(ledger->observed_end, letter->length);
 }
 
 struct kvp_lesson_letter *kvp_lesson_address(struct kvp_lesson *lesson)
 {
 	const struct kvp_table *table = lesson->table;
 	bool scored = lesson->first_scored < lesson->end;
-	bool overdue = lesson->position >= table->ledger->observed_end + OVERDUE_TOKENS;
+	bool overdue = lesson->position >= lesson->previous_end + OVERDUE_TOKENS;
 	uint64_t rows_bytes = kvp_lesson_rows_bytes(lesson);
 	uint64_t nr_words = scored ? kvp_lesson_weights(lesson) + lesson->nr_slots : 0;
 	struct kvp_lesson_letter *sent = kvp_letter_create_or_collect(
@@ -187,6 +185,7 @@ void kvp_lesson_send(struct kvp_lesson_letter *sent, struct kvp_courier *courier
 		memcpy(sent->positions, sent->lesson.table->ledger->positions,
 		       sent->lesson.nr_slots * sizeof(*sent->positions));
 	kvp_lesson_fetch(&sent->lesson, sent->rows, courier);
+	kvp_lesson_count(&sent->lesson);
 	kvp_list_add_tail(&courier->letters, &sent->letter.link);
 }
 

@@ -34,15 +34,13 @@ static uint32_t first_scored(const struct kvp_seq *seq, uint32_t layer)
 	return kvp_max(scorer->first_observed ? scorer->first_observed(seq) : 0, start);
 }
 
-/* An engine that asks twice does not vote twice. */
-static uint32_t first_unseen(const struct kvp_ledger *ledger, uint32_t layer)
-{
-	return ledger->observed_layer == layer ? ledger->observed_end : 0;
-}
-
 uint32_t kvp_observe_first(const struct kvp_table *table, uint32_t layer)
 {
-	return kvp_max(first_scored(table->seq, layer), first_unseen(table->ledger, layer));
+	const struct kvp_ledger *ledger = table->ledger;
+
+	/* An engine that asks twice does not vote twice. */
+	return kvp_max(first_scored(table->seq, layer),
+		       ledger->observed_layer == layer ? ledger->observed_end : 0);
 }
 
 int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries)
@@ -117,6 +115,7 @@ struct kvp_lesson kvp_lesson_of(struct kvp_table *table, uint32_t layer,
 		.end = unit->position + unit->nr_queries,
 		.first_scored =
 			unit->keeps_weights ? kvp_observe_first(table, layer) : KVP_NO_TOKEN,
+		.previous_end = table->ledger->observed_end,
 		.nr_slots = unit->end_page * kvp_page_tokens(table),
 	};
 
@@ -129,16 +128,24 @@ struct kvp_lesson kvp_lesson_of(struct kvp_table *table, uint32_t layer,
 	return lesson;
 }
 
+void kvp_lesson_count(const struct kvp_lesson *lesson)
+{
+	if (lesson->first_scored >= lesson->end)
+		return;
+	lesson->table->ledger->observed_layer = lesson->layer;
+	lesson->table->ledger->observed_end = lesson->end;
+}
+
 void kvp_observe(const struct kvp_lesson *lesson)
 {
 	struct kvp_table *table = lesson->table;
 	struct kvp_ledger *ledger = table->ledger;
-	uint32_t first = kvp_max(lesson->first_scored, first_unseen(ledger, lesson->layer));
 	struct kvp_sight sight = {
 		.table = table,
 		.spec = &table->seq->policy->spec,
 		.history = &table->seq->policy->history,
 		.layer = lesson->layer,
+		.previous_end = lesson->previous_end,
 		.nr_rows = lesson->group,
 		.nr_slots = lesson->nr_slots,
 	};
@@ -147,7 +154,8 @@ void kvp_observe(const struct kvp_lesson *lesson)
 		if (wants_power(ledger, at))
 			note_power(lesson,
 				   kvp_rows_at(lesson->queries, at - lesson->first_sampled, 0));
-	for (uint32_t at = kvp_max(first, lesson->position); at < lesson->end; at++) {
+	for (uint32_t at = kvp_max(lesson->first_scored, lesson->position); at < lesson->end;
+	     at++) {
 		uint32_t query = at - lesson->position;
 
 		sight.position = at;
@@ -155,7 +163,6 @@ void kvp_observe(const struct kvp_lesson *lesson)
 		sight.output = kvp_optional_rows_at(lesson->output, query, 0);
 		sight.spec->scorer->observe(&sight);
 		ledger->nr_observed++;
-		ledger->observed_layer = lesson->layer;
-		ledger->observed_end = at + 1;
+		sight.previous_end = at + 1;
 	}
 }

@@ -17,6 +17,7 @@ struct kvp_lesson {
 	uint32_t end; /* the position after the last */
 	uint32_t first_scored; /* or KVP_NO_TOKEN */
 	uint32_t first_sampled; /* for the queries' power; @end if none is */
+	uint32_t previous_end; /* of the last lesson that was scored */
 	uint32_t nr_slots;
 	float *weights; /* [queries][group][nr_slots], once they are known; if the unit keeps any */
 	struct kvp_rows queries; /* from first_sampled on */
@@ -35,6 +36,9 @@ static inline uint64_t kvp_lesson_weights(const struct kvp_lesson *lesson)
 {
 	return (uint64_t)(lesson->end - lesson->position) * lesson->group * lesson->nr_slots;
 }
+
+/* Marks its queries as observed, once that is done or on its way. */
+void kvp_lesson_count(const struct kvp_lesson *lesson);
 
 /* The host can read all of it. Called without the lock, and may overwrite the weights. */
 void kvp_observe(const struct kvp_lesson *lesson);

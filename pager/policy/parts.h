@@ -26,6 +26,7 @@ struct kvp_sight {
 	const struct kvp_history *history;
 	uint32_t layer;
 	uint32_t position;
+	uint32_t previous_end; /* the position after the query that was observed before it */
 	uint32_t nr_rows;
 	uint32_t nr_slots;
 	float *weights; /* [nr_rows][nr_slots]; the scorer may overwrite them */

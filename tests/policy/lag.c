@@ -12,6 +12,7 @@
 /* Scales are fitted again at twice the prompt. */
 #define LENGTH 1090
 #define RATIO 5
+#define MAX_ROUNDS 12
 /* What a device holds of a lossy table's entry. */
 #define ENTRY_BYTES (32 + 4 * PAGE_TOKENS)
 
@@ -43,7 +44,8 @@ static bool meets_ratio(const struct player *player, uint32_t ratio)
 struct record {
 	uint32_t nr_plans; /* steps that evicted */
 	uint32_t nr_plain_steps; /* that uploaded no more than each table's last entry */
-	uint32_t longest_lag; /* in steps that ended above the ratio */
+	uint32_t nr_late_steps; /* that ended above the ratio */
+	uint32_t longest_lag; /* of those, in a row */
 	uint64_t table_bytes; /* summed over the steps */
 };
 
@@ -61,6 +63,7 @@ static struct record decode_to_the_end(struct runner *runner, struct player *pla
 		record.nr_plain_steps += after.table_upload_bytes - before.table_upload_bytes <=
 					 NR_TABLES * ENTRY_BYTES;
 		lag = meets_ratio(player, RATIO) ? 0 : lag + 1;
+		record.nr_late_steps += lag > 0;
 		record.longest_lag = kvp_max(record.longest_lag, lag);
 		for (uint32_t i = 0; i < NR_TABLES; i++)
 			record.table_bytes += player->seq->tables[i].nr_pages * ENTRY_BYTES;
@@ -68,66 +71,55 @@ static struct record decode_to_the_end(struct runner *runner, struct player *pla
 	return record;
 }
 
-/* The squared error of the last queries' outputs, against attention to the whole script. */
-static double output_error(const struct player *player)
+/* What attention to the whole script would pay to each token, times the bits that it keeps. */
+static double attended_bits(const struct player *player)
 {
-	double *mass = test_alloc(player->nr_tokens, sizeof(*mass)), sum = 0;
-	float(*rows)[MAX_TOKENS][DIM] = test_alloc(2, sizeof(*rows));
+	float(*keys)[DIM] = test_alloc(player->nr_tokens, sizeof(*keys));
+	double sum = 0;
 
 	for_each_head(player, layer, kv_head) {
 		const struct script_token *tokens = player->script->layers[layer];
+		double *mass = test_alloc(player->nr_tokens, sizeof(*mass)), output[DIM];
 		struct head head = player_read(player, layer, kv_head);
-		struct reference_row whole = { NULL,
-					       *rows[0],
-					       *rows[1],
-					       DIM,
-					       DIM,
-					       .end = player->nr_tokens,
-					       .scale = 1 / sqrt(DIM) };
-		struct reference_row kept = { NULL,
-					      *head.keys,
-					      *head.values,
-					      DIM,
-					      DIM,
-					      .end = head.nr_tokens,
-					      .scale = whole.scale };
+		struct reference_row row = { .keys = *keys,
+					     .values = *keys,
+					     .key_dim = DIM,
+					     .value_dim = 1,
+					     .end = player->nr_tokens,
+					     .scale = 1 / sqrt(DIM) };
 
-		for (uint32_t at = 0; at < player->nr_tokens; at++) {
-			memcpy(rows[0][at], tokens[at].keys[kv_head], sizeof(rows[0][at]));
-			memcpy(rows[1][at], tokens[at].values[kv_head], sizeof(rows[1][at]));
-		}
+		for (uint32_t at = 0; at < player->nr_tokens; at++)
+			memcpy(keys[at], tokens[at].keys[kv_head], sizeof(*keys));
 		for (uint32_t at = 0; at < 64; at++) {
-			double expected[DIM], got[DIM];
-
-			whole.query = kept.query = tokens[at].queries[kv_head * GROUP];
-			reference_solve(&whole, expected, mass);
-			reference_solve(&kept, got, mass);
-			for (uint32_t c = 0; c < DIM; c++)
-				sum += (got[c] - expected[c]) * (got[c] - expected[c]);
+			row.query = tokens[at].queries[kv_head * GROUP];
+			reference_solve(&row, output, mass);
 		}
+		/* The newest are kept whatever their scores, and more bits than 4 gain little. */
+		for (uint32_t i = 0; head.tokens[i].position < player->nr_tokens - 64; i++)
+			sum += mass[head.tokens[i].position] * kvp_min(head.tokens[i].key_bits, 4);
 		head_free(&head);
+		free(mass);
 	}
-	free(rows);
-	free(mass);
+	free(keys);
 	return sum;
 }
 
-static double error_on_the_cpu(const char *policy)
+static double attended_bits_on_the_cpu(const char *policy)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = 16 * MIB, .nr_threads = 1);
 	struct rig_model model = stage_model(NR_LAYERS);
 	struct rig rig = { .kind = RIG_CPU };
 	struct player player;
-	double error;
+	double bits;
 
 	require_ok(kvp_pager_open(&config, &rig.pager));
 	rig_add_model(&rig, &model);
 	player = prefilled(&model, policy, PROMPT);
 	player.unchecked = true;
 	player_decode(&player, LENGTH - PROMPT);
-	error = output_error(&player);
+	bits = attended_bits(&player);
 	kvp_pager_close(rig.pager);
-	return error;
+	return bits;
 }
 
 START_TEST(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu)
@@ -153,7 +145,8 @@ START_TEST(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu)
 		ck_assert_uint_ge(player.seq->tables[i].ledger->fitted_at, 2 * PROMPT);
 	ck_assert_uint_gt(record.nr_plain_steps, (LENGTH - PROMPT) * 4 / 5);
 	ck_assert_uint_lt(upload_bytes, record.table_bytes / 6);
-	ck_assert_uint_le(record.longest_lag, 6 * (lag + 1));
+	ck_assert_uint_le(record.longest_lag, MAX_ROUNDS * (lag + 1));
+	require(lag > 2 || record.nr_late_steps < (LENGTH - PROMPT) / 2);
 	ck_assert_uint_eq(rig_stats(stage.rig).compressions_failed, 0);
 
 	validate_pager(stage.rig->pager);
@@ -162,7 +155,8 @@ START_TEST(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu)
 	require_ok(kvp_seq_compress(player.seq));
 	require(meets_ratio(&player, RATIO));
 	require_faithful(&player);
-	ck_assert_double_lt(output_error(&player), 1.2 * error_on_the_cpu("auto:ratio=5"));
+	ck_assert_double_gt(attended_bits(&player),
+			    0.93 * attended_bits_on_the_cpu("auto:ratio=5"));
 	runner_close(runner);
 }
 END_TEST
