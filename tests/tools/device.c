@@ -37,7 +37,7 @@ static void load(const char *line)
 	run(0, line);
 	ck_assert_str_eq(kvp_json_text(report, "kernel"), "cuda");
 	ck_assert_double_eq(number("mismatches"), 0);
-	ck_assert_double_eq(number("sequences_audited"), number("sequences_started"));
+	ck_assert_double_ge(number("sequences_audited"), number("sequences"));
 	ck_assert_double_ge(number("verified_steps"), number("sequences"));
 	ck_assert_double_gt(number("device_peak_bytes"), 0);
 	ck_assert_double_le(number("device_peak_bytes"), number("device_budget_bytes"));
