@@ -14,7 +14,7 @@
 #include "kernels/rope.h"
 #include "kernels/workers.h"
 
-/* A unit that has lanes keeps no more rows of state than this. */
+/* On the CPU, a unit that has lanes keeps no more rows of state than this. */
 #define KVP_ATTN_LANE_ROWS 64
 
 #define KVP_LOG2_E 1.44269504088896340736f

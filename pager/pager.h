@@ -45,21 +45,21 @@ struct kvp_pager {
 	struct kvp_workers *workers;
 	struct kvp_swap *swap; /* NULL without a disk tier */
 	struct kvp_host_tier *host; /* NULL without a device */
-	bool spills; /* pages that leave their frames have a tier to go to */
 	uint32_t nr_threads;
 	pid_t pid;
 	void (*log)(void *context, enum kvp_log_level level, const char *message);
 	void *log_context;
 	pthread_t reclaimer;
+	bool spills; /* pages that leave their frames have a tier to go to */
 
 	pthread_mutex_t lock; /* all that follows */
 	pthread_cond_t progress; /* I/O ended, or a claim, a turn or scratch was released */
 	pthread_cond_t reclaimer_wanted;
-	bool closing;
 	struct kvp_list models;
 	struct kvp_list sequences;
 	struct kvp_list scorers;
 	uint32_t nr_lossy; /* sequences */
+	bool closing;
 	struct kvp_stats stats; /* the counters and peaks; gauges are filled in on request */
 
 	/* The budget of the top tier, which is RAM or the device: see budget.h. */
@@ -87,7 +87,7 @@ struct kvp_pager {
 	struct kvp_list lru; /* unpinned sequences that map something, least recently run first */
 	struct kvp_list prefetching; /* sequences that were advised WILLNEED */
 	struct kvp_list claimed; /* tables */
-	bool reclaiming; /* the background thread is between its watermarks */
+
 	uint64_t clock; /* ticks when a sequence runs */
 	uint64_t idle_horizon; /* a sequence that has not run since then is idle */
 	uint64_t generation; /* changes when frames move */
@@ -96,6 +96,7 @@ struct kvp_pager {
 	uint32_t nr_starved; /* threads that wait for memory; readahead yields to them */
 	uint32_t nr_compacting; /* threads that wait for claims to end; new ones yield to them */
 	uint32_t nr_scans;
+	bool reclaiming; /* the background thread is between its watermarks */
 	bool relieving; /* a thread is compressing sequences for want of RAM */
 	uint64_t unmet_bytes; /* of a refused step, for which they are to make room */
 	struct kvp_seq *refused; /* whose step that was */
