@@ -1,6 +1,7 @@
 /* failures.c - whichever call into CUDA fails, the error has its cause and nothing is lost. */
 #include "tests/cuda/cases.h"
 
+#define NR_HEADS 2
 #define DIM 32
 #define LOSSY_TOKENS 80
 #define LOSSY_POLICY "keep:quant=int8"
@@ -101,35 +102,33 @@ static void read_kept(const struct shadow *shadow, uint32_t head, struct kept *o
 	require(nr_tokens == LOSSY_TOKENS && out->tokens[LOSSY_TOKENS / 4].key_bits == 8);
 }
 
-static struct shadow *uncompressed(const struct rig_model *model, const struct shadow *like)
+/* The same tokens each time. Without a @tally, nothing fails. */
+static void compress_and_read(struct scenario *s, struct tally *tally, struct kept out[NR_HEADS])
 {
-	struct shadow *shadow = shadow_create_lossy(model, LOSSY_POLICY);
-
-	require_ok(shadow_begin(shadow, LOSSY_TOKENS));
-	if (like)
-		memcpy(shadow->ids, like->ids, LOSSY_TOKENS * sizeof(*like->ids));
-	require_ok(shadow_append(shadow, 0, LOSSY_TOKENS));
-	require_ok(kvp_step_commit_deferred(shadow->seq));
-	return shadow;
+	s->lossy = shadow_create_lossy(&s->rig->model, LOSSY_POLICY);
+	require_ok(shadow_begin(s->lossy, LOSSY_TOKENS));
+	for (int i = 0; i < LOSSY_TOKENS; i++)
+		s->lossy->ids[i] = i;
+	require_ok(shadow_append(s->lossy, 0, LOSSY_TOKENS));
+	require_ok(kvp_step_commit_deferred(s->lossy->seq));
+	if (tally)
+		survive(s, compress, tally);
+	else
+		require_ok(compress(s));
+	for (uint32_t head = 0; head < NR_HEADS; head++)
+		read_kept(s->lossy, head, &out[head]);
+	shadow_free(s->lossy);
 }
 
 /* A compression that failed and was repeated ends as one that never failed. */
 static void play_lossy(struct scenario *s, struct tally *tally)
 {
-	struct shadow *control;
-	struct kept got, expected;
+	static struct kept got[NR_HEADS], expected[NR_HEADS];
 
-	s->lossy = uncompressed(&s->rig->model, NULL);
-	survive(s, compress, tally);
-	control = uncompressed(&s->rig->model, s->lossy);
-	require_ok(kvp_seq_compress(control->seq));
-	for (uint32_t head = 0; head < 2; head++) {
-		read_kept(s->lossy, head, &got);
-		read_kept(control, head, &expected);
-		ck_assert_mem_eq(&got, &expected, sizeof(got));
-	}
-	shadow_free(control);
-	shadow_free(s->lossy);
+	compress_and_read(s, tally, got);
+	if (tally->nth == 1)
+		compress_and_read(s, NULL, expected);
+	ck_assert_mem_eq(got, expected, sizeof(got));
 }
 
 /* Returns whether any stage made so many calls. */
