@@ -203,6 +203,8 @@ START_TEST(test_after_a_sticky_error_every_call_says_so_and_the_pager_closes)
 	require_error(shadow_check_read(shadow, 0, 0, 1500), -EIO, "cudaErrorIllegalAddress");
 	shadow_free(shadow);
 	rig_close(rig);
+	/* Lets the frees run that were queued on the lost device. */
+	emulator()->recover();
 	require_no_leak();
 }
 END_TEST
