@@ -244,8 +244,10 @@ Suite *kvp_tiers_suite(void)
 	rig_add_device_test(tcase, test_what_fits_the_device_never_leaves_it);
 	rig_add_device_test(tcase, test_ram_takes_what_the_device_cannot_before_the_disk_does);
 	rig_add_device_test(tcase, test_a_scan_of_three_tiers_reads_only_the_overflow_from_disk);
-	rig_add_device_test(tcase, test_an_idle_sequence_sinks_to_disk_and_rises_when_it_runs_again);
-	rig_add_device_test(tcase, test_without_a_disk_both_budgets_fill_and_then_a_step_is_refused);
+	rig_add_device_test(tcase,
+			    test_an_idle_sequence_sinks_to_disk_and_rises_when_it_runs_again);
+	rig_add_device_test(tcase,
+			    test_without_a_disk_both_budgets_fill_and_then_a_step_is_refused);
 	rig_add_device_test(tcase, test_the_ram_budget_shrinks_and_grows_under_a_device);
 	rig_add_device_test(tcase, test_ram_that_holds_the_only_copies_is_not_given_up);
 	rig_add_device_test(tcase, test_a_disk_that_takes_no_writes_leaves_ram_working);
