@@ -90,6 +90,8 @@ static struct block *carve(struct kvp_dma_heap *heap, uint64_t len_bytes)
 
 			*rest = (struct block){ .len_bytes = block->len_bytes - len_bytes,
 						.is_free = true };
+			kvp_list_init(&rest->neighbours);
+			kvp_list_init(&rest->link);
 			kvp_list_add(&block->neighbours, &rest->neighbours);
 			kvp_list_add(&block->link, &rest->link);
 		}
@@ -120,6 +122,8 @@ static int alloc_chunk(struct kvp_pager *pager, uint64_t len_bytes, uint64_t *ch
 	kvp_budget_note_peak(pager);
 	*out = base;
 	**out = (struct block){ .len_bytes = len_bytes, .chunk_bytes = len_bytes };
+	kvp_list_init(&(*out)->neighbours);
+	kvp_list_init(&(*out)->link);
 	return 0;
 }
 
@@ -175,7 +179,7 @@ static int take(struct kvp_pager *pager, uint64_t len_bytes, struct block **out)
 	*out = kvp_dma_is_oversized(pager) ? NULL : carve(&pager->dma, len_bytes);
 	if (!*out && unclaimed_bytes(pager) >= len_bytes) {
 		err = grow(pager, len_bytes);
-		*out = carve(&pager->dma, len_bytes);
+		*out = err ? NULL : carve(&pager->dma, len_bytes);
 	}
 	return err;
 }

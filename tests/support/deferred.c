@@ -168,10 +168,7 @@ static int deferred_start_transfer(struct kvp_backend *backend, enum kvp_directi
 
 static int deferred_wait_transfer(struct kvp_backend *backend, enum kvp_direction direction)
 {
-	struct kvp_list *transfers = &deferred_of(backend)->transfers[direction];
-
-	require(!kvp_list_empty(transfers));
-	work_run(kvp_list_first(transfers, struct work, link));
+	work_run(work_take(&deferred_of(backend)->transfers[direction]));
 	return 0;
 }
 

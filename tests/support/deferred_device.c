@@ -164,7 +164,6 @@ void work_run(struct work *work)
 {
 	device_lock();
 	device_run_up_to(work->after);
-	kvp_list_remove(&work->link);
 	work->run(work);
 	device_unlock();
 	for (struct snapshot *snapshot = work->snapshots, *next; snapshot; snapshot = next) {
@@ -232,12 +231,24 @@ static struct queue *queue_before(uint64_t fence)
 	return newest;
 }
 
+struct work *work_take(struct kvp_list *works)
+{
+	struct work *work = kvp_list_first(works, struct work, link);
+
+	require(!kvp_list_empty(works));
+	works->next = work->link.next;
+	works->next->prev = works;
+	return work;
+}
+
 static void run_first(struct queue *queue)
 {
-	work_run(kvp_list_first(&queue->works, struct work, link));
+	/* It must count as pending while what it waits for runs. */
+	device_run_up_to(kvp_list_first(&queue->works, struct work, link)->after);
+	work_run(work_take(&queue->works));
 	while (!kvp_list_empty(&device.afterwards) &&
 	       !queue_before(kvp_list_first(&device.afterwards, struct work, link)->after))
-		work_run(kvp_list_first(&device.afterwards, struct work, link));
+		work_run(work_take(&device.afterwards));
 }
 
 bool device_is_reached(uint64_t fence)

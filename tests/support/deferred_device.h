@@ -38,6 +38,8 @@ struct work {
 void *work_create(size_t len_bytes, void (*run)(struct work *work));
 /* A copy that lives as long as @work; NULL of NULL. */
 void *work_snapshot(struct work *work, const void *data, size_t len_bytes);
+/* The first of a list. */
+struct work *work_take(struct kvp_list *works);
 void work_run(struct work *work);
 
 struct work *copy_work(const struct kvp_copy *copies, uint32_t nr_copies);

@@ -59,6 +59,7 @@ static void consume_rows(struct work *work, const struct kvp_order *order, struc
 	size_t nr_rows = (size_t)shape[0] * shape[1];
 	char *dense;
 
+	require(rows->data);
 	check_rows(order, *rows);
 	if (rows->on_device)
 		return;

@@ -37,7 +37,7 @@ void deferred_refresh(struct deferred *deferred, const struct kvp_attn_piece *pi
 	struct table_copy *copy = *refresh->copy;
 	uint32_t nr_entries = copy ? copy->nr_entries : 0;
 
-	if (refresh->nr_entries > nr_entries) {
+	if (!copy || refresh->nr_entries > nr_entries) {
 		copy = *refresh->copy =
 			realloc(copy, sizeof(*copy) + refresh->nr_entries * sizeof(uint64_t));
 		require(copy);
