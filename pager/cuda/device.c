@@ -14,16 +14,20 @@ cudaError_t kvp_device_enter(const struct kvp_device *device, struct kvp_visit *
 {
 	cudaError_t error;
 
-	/* Otherwise our waits would break a graph that any other thread is capturing. */
 	*visit = (struct kvp_visit){ .capture_mode = cudaStreamCaptureModeRelaxed };
-	error = cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
-	if (error)
-		return error;
-	visit->has_relaxed = true;
 	if (device->get_context(&visit->context))
 		return cudaErrorDeviceUninitialized;
 	visit->has_switched = !visit->context || visit->context != device->context;
-	return visit->has_switched ? cudaSetDevice((int)device->index) : cudaSuccess;
+	error = visit->has_switched ? cudaSetDevice((int)device->index) : cudaSuccess;
+	if (error)
+		return error;
+	/*
+	 * Otherwise our waits would break a graph that any other thread is capturing. On a
+	 * thread without a context, this call would create one on device 0.
+	 */
+	error = cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
+	visit->has_relaxed = !error;
+	return error;
 }
 
 static int report(const struct kvp_device *device, cudaError_t error, const char *failed_to)
@@ -42,11 +46,11 @@ static int report(const struct kvp_device *device, cudaError_t error, const char
 int kvp_device_leave(const struct kvp_device *device, struct kvp_visit *visit, cudaError_t error,
 		     const char *failed_to)
 {
+	if (visit->has_relaxed)
+		cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
 	/* By context: cudaSetDevice(0) would create one for a thread that had none. */
 	if (visit->has_switched)
 		device->set_context(visit->context);
-	if (visit->has_relaxed)
-		cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
 	if (!error)
 		return 0;
 	/* Or the next launch would report it again. */

@@ -149,8 +149,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr,
 	});
 }
 
+/* As with the real runtime, a thread without a context gets the first device's. */
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode)
 {
+	current_context = &contexts[current_device()];
 	std::swap(*mode, capture_mode);
 	return cudaSuccess;
 }
