@@ -469,6 +469,9 @@ KVP_API KVP_MUST_CHECK int kvp_step_commit(struct kvp_seq *seq);
  * The same in two parts. In between, the step can still be truncated away, as
  * speculative decoding needs. A failed compression loses no more than the
  * policy had chosen to, and can be repeated.
+ *
+ * With device tensors, "auto" and "keep" may leave a short step's compression
+ * unfinished rather than wait. Any further kvp_seq_compress() waits, and finishes it.
  */
 KVP_API KVP_MUST_CHECK int kvp_step_commit_deferred(struct kvp_seq *seq);
 KVP_API KVP_MUST_CHECK int kvp_seq_compress(struct kvp_seq *seq);
