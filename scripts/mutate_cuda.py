@@ -35,8 +35,8 @@ class Site:
 
     # The emulator's names for it: an inlined function has one for each copy.
     aliases: set[str] = field(default_factory=set)
-    # How long each case takes to finish its first test that gets there.
-    seconds: dict[str, float] = field(default_factory=dict)
+    # Those that reach it.
+    cases: set[str] = field(default_factory=set)
 
 
 @contextmanager
@@ -72,9 +72,10 @@ def name_of(alias: str) -> str:
     return " in ".join(functions[: last + 1])
 
 
-def survey(tests: str, sites: dict[str, Site]) -> None:
-    """Run the tests unharmed, and add the sites that they reach."""
-    case, start, last_end = "", 0.0, time.monotonic()
+def survey(tests: str, sites: dict[str, Site]) -> list[str]:
+    """Run the tests unharmed, add the sites they reach, and list the cases, quickest first."""
+    seconds: dict[str, float] = {}
+    start = time.monotonic()
     reached: list[Site] = []
     report = [""]
     with run_tests(tests, KVP_EMU_LIST_SITES="1") as lines:
@@ -84,21 +85,22 @@ def survey(tests: str, sites: dict[str, Site]) -> None:
                 reached.append(sites.setdefault(name_of(alias), Site()))
                 reached[-1].aliases.add(alias)
             elif line.startswith("ok "):
-                if case != line.split(":")[1]:
-                    case, start = line.split(":")[1], last_end
-                last_end = time.monotonic()
+                case, end = line.split(":")[1], time.monotonic()
+                seconds[case] = seconds.get(case, 0) + end - start
+                start = end
                 while reached:
-                    reached.pop().seconds.setdefault(case, last_end - start)
+                    reached.pop().cases.add(case)
             else:
                 report.append(line)
     if not re.match(r"[1-9]\d* passed, 0 failed", report[-1]):
         sys.exit(f"{''.join(report)}kvpager: the tests do not pass unharmed")
     print(f"unharmed: {report[-1]}", end="", flush=True)
+    return sorted(seconds, key=seconds.__getitem__)
 
 
-def find_witness(tests: str, site: Site) -> str | None:
-    """Say what notices the site's absence, trying the quickest case first."""
-    for case in sorted(site.seconds, key=site.seconds.__getitem__):
+def find_witness(tests: str, site: Site, cases: list[str]) -> str | None:
+    """Say what notices the site's absence."""
+    for case in filter(site.cases.__contains__, cases):
         with run_tests(tests, CK_RUN_CASE=case, KVP_EMU_SKIP=" ".join(site.aliases)) as lines:
             for line in lines:
                 if "ThreadSanitizer: data race" in line:
@@ -117,13 +119,13 @@ def kernel_sites() -> Iterator[str]:
 
 def main(tests: str, pattern: str = "") -> int:
     sites = {name: Site() for name in kernel_sites()}
-    survey(tests, sites)
+    cases = survey(tests, sites)
     sites = {name: site for name, site in sites.items() if re.search(pattern, name)}
     harmed = {name: site for name, site in sites.items() if name not in UNSEEN}
     nr_missed = 0
     for name, site in harmed.items():
-        witness = find_witness(tests, site)
-        miss = "NOT NOTICED" if site.seconds else "NOT REACHED"
+        witness = find_witness(tests, site, cases)
+        miss = "NOT NOTICED" if site.cases else "NOT REACHED"
         print(f"without {name}: {witness or miss}", flush=True)
         nr_missed += not witness
     for name in sorted(sites.keys() - harmed.keys()):
