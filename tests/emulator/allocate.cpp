@@ -58,9 +58,12 @@ static char *take(size_t len_bytes, memory_pool *pool)
 	return base;
 }
 
+/* After a sticky error, no queued work will use the memory. */
 static void trim(memory_pool &pool, size_t keep_bytes)
 {
-	keep_bytes = std::min(pool.kept_bytes, std::max(keep_bytes, pool.unsettled_bytes));
+	if (!runtime.sticky_error)
+		keep_bytes = std::max(keep_bytes, pool.unsettled_bytes);
+	keep_bytes = std::min(keep_bytes, pool.kept_bytes);
 	runtime.counts.device_bytes -= pool.kept_bytes - keep_bytes;
 	pool.kept_bytes = keep_bytes;
 }
