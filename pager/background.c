@@ -27,6 +27,9 @@ static bool should_prefetch(const struct kvp_pager *pager)
 
 void kvp_background_poke(struct kvp_pager *pager)
 {
+	/* Others may have freed what it was after. */
+	if (pager->reclaiming && pager->kept_bytes <= kvp_watermark_stop(pager))
+		pager->reclaiming = false;
 	if (pager->spills && (should_reclaim(pager) || should_prefetch(pager)))
 		pthread_cond_signal(&pager->reclaimer_wanted);
 }

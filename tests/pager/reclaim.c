@@ -1,4 +1,5 @@
 /* reclaim.c - which pages go to disk and when, and how the budget moves. */
+#include "pager/pager.h"
 #include "tests/support/probe.h"
 
 static uint64_t resident_bytes(const struct shadow *shadow)
@@ -293,6 +294,22 @@ START_TEST(test_a_full_pager_accepts_any_larger_budget)
 }
 END_TEST
 
+START_TEST(test_background_reclaim_ends_when_others_free_the_room)
+{
+	struct rig *rig = rig_open(RIG_CPU, MIB, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, 100);
+
+	/* As between two batches, while it waits for their writes. */
+	pthread_mutex_lock(&rig->pager->lock);
+	rig->pager->reclaiming = true;
+	pthread_mutex_unlock(&rig->pager->lock);
+	require_ok(shadow_truncate(shadow, 50));
+	require(!rig->pager->reclaiming);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_reclaim_suite(void)
 {
 	Suite *suite = suite_create("reclaim");
@@ -312,5 +329,6 @@ Suite *kvp_reclaim_suite(void)
 	rig_add_test(tcase, test_a_sequence_that_is_forked_at_every_step_still_counts_as_running);
 	rig_add_test(tcase, test_a_full_pager_accepts_any_larger_budget);
 	rig_add_test(tcase, test_beams_read_their_shared_prompt_once);
+	tcase_add_test(tcase, test_background_reclaim_ends_when_others_free_the_room);
 	return suite;
 }
