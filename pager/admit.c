@@ -1,5 +1,6 @@
 /* admit.c - let demands and budgets in only where B1 to B4 of budget.h go on holding. */
 #include "pager/budget.h"
+#include "pager/host_tier.h"
 #include "pager/mail.h"
 #include "pager/policy/pressure.h"
 #include "pager/ram.h"
@@ -23,8 +24,13 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 		kvp_excess(stored, capacity + kvp_excess(host_bytes, spare_bytes));
 
 	if (!pager->swap && homeless_bytes)
-		return exhausted(pager, "what RAM has no room for", homeless_bytes,
-				 "raise either budget, add a disk tier or free a sequence");
+		return kvp_fail(-ENOMEM,
+				"the device budget of %s and the RAM budget of %s are %s short of "
+				"holding the sequences; raise either budget, add a disk tier or "
+				"free a sequence",
+				kvp_size_format(pager->budget_bytes).text,
+				kvp_size_format(pager->host->budget_bytes).text,
+				kvp_size_format(homeless_bytes).text);
 	/* The file costs nothing until the tiers above it are about to fill. */
 	if (!pager->swap ||
 	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager), host_bytes / 2))
@@ -61,6 +67,15 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 			       0;
 }
 
+int kvp_budget_check_stored(struct kvp_pager *pager)
+{
+	int err;
+
+	while ((err = check_capacity(pager, &(struct kvp_demand){ 0 })) > 0)
+		;
+	return err;
+}
+
 int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
 	const struct kvp_need need = { .metadata_bytes = demand->metadata_bytes,
@@ -71,7 +86,6 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 
 		if (!err && pager->host)
 			err = kvp_ram_admit(pager, demand->metadata_bytes);
-
 		if (!err && kvp_room_ready(pager, &need))
 			return 0;
 		if (!err)

@@ -62,6 +62,9 @@ uint64_t kvp_watermark_stop(const struct kvp_pager *pager);
  */
 int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand);
 
+/* Whether B2 and B3 can hold as the budgets are now. Sleeps only to grow the swap file. */
+int kvp_budget_check_stored(struct kvp_pager *pager);
+
 /* What a block of metadata costs, with the allocator's overhead. Needs no lock. */
 static inline uint64_t kvp_metadata_cost(uint64_t len_bytes)
 {

@@ -16,6 +16,8 @@
 #define MARGIN_SHARE 32
 #define MAX_MARGIN_BYTES (256 * MIB)
 
+#define FIXED_CONTENTS "the tables and the buffers for the device"
+
 void kvp_ram_plan(struct kvp_pager *pager)
 {
 	struct kvp_host_tier *host = pager->host;
@@ -151,7 +153,7 @@ int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes)
 	int64_t room = room_for_pages(pager, metadata_bytes);
 
 	if (room < 0)
-		return ram_exhausted(pager, -room, "the tables and the buffers for the device");
+		return ram_exhausted(pager, -room, FIXED_CONTENTS);
 	if (pager->host->stored_bytes > (uint64_t)room)
 		return make_way(pager, room, metadata_bytes);
 	if (kvp_ram_free_up(pager, metadata_bytes))
@@ -163,6 +165,15 @@ int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes)
 				     "the tables beside its arenas");
 	kvp_pager_sleep(pager);
 	return 1;
+}
+
+/* Refuses before any wait for pages, during which open steps would lack their room. */
+static int check_budget(struct kvp_pager *pager)
+{
+	int64_t room = room_for_pages(pager, 0);
+
+	return room < 0 ? ram_exhausted(pager, -room, FIXED_CONTENTS) :
+			  kvp_budget_check_stored(pager);
 }
 
 /* Pages leave first, so that only those that stay are copied into smaller arenas. */
@@ -187,6 +198,24 @@ static int settle(struct kvp_pager *pager)
 	}
 }
 
+static void install_budget(struct kvp_pager *pager, uint64_t ram_bytes)
+{
+	pager->host->budget_bytes = ram_bytes;
+	kvp_budget_plan(pager);
+}
+
+/* This takes a while, so the old budget stays in force: the new one may yet be refused. */
+static void shrink_mail_for(struct kvp_pager *pager, uint64_t ram_bytes)
+{
+	uint64_t former_bytes = pager->host->budget_bytes, dma_bytes;
+
+	install_budget(pager, ram_bytes);
+	dma_bytes = pager->plan.dma_bytes;
+	install_budget(pager, former_bytes);
+	pager->plan.dma_bytes = kvp_min(pager->plan.dma_bytes, dma_bytes);
+	kvp_mail_shrink(pager);
+}
+
 int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 {
 	struct kvp_host_tier *host = pager->host;
@@ -197,14 +226,13 @@ int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 		kvp_pager_sleep(pager);
 	host->resizing = true;
 	former_bytes = host->budget_bytes;
-	host->budget_bytes = ram_bytes;
-	kvp_budget_plan(pager);
-	kvp_mail_shrink(pager);
-	err = settle(pager);
-	if (err) {
-		host->budget_bytes = former_bytes;
-		kvp_budget_plan(pager);
-	}
+	shrink_mail_for(pager, ram_bytes);
+	install_budget(pager, ram_bytes);
+	err = check_budget(pager);
+	if (!err)
+		err = settle(pager);
+	if (err)
+		install_budget(pager, former_bytes);
 	host->resizing = false;
 	return err;
 }

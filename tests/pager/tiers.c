@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "pager/host_tier.h"
 #include "tests/support/probe.h"
 
 #define DEVICE_BYTES (512 * KIB)
@@ -221,6 +222,69 @@ START_TEST(test_a_page_that_the_disk_damaged_is_not_kept_in_ram)
 }
 END_TEST
 
+/* Keeps transfers in flight until it is opened, or a change of the RAM budget waits for them. */
+static struct {
+	struct kvp_pager *pager;
+	int (*wait_transfer)(struct kvp_backend *backend, enum kvp_direction direction);
+	bool is_open; /* under the pager's lock */
+} gate;
+
+static int wait_at_gate(struct kvp_backend *backend, enum kvp_direction direction)
+{
+	for (bool is_open = false; !is_open; usleep(100)) {
+		pthread_mutex_lock(&gate.pager->lock);
+		is_open = gate.is_open |= gate.pager->host->resizing;
+		pthread_mutex_unlock(&gate.pager->lock);
+	}
+	return gate.wait_transfer(backend, direction);
+}
+
+/* Returns whether it was open already. */
+static bool set_gate(bool is_open)
+{
+	bool was_open;
+
+	pthread_mutex_lock(&gate.pager->lock);
+	was_open = gate.is_open;
+	gate.is_open = is_open;
+	pthread_mutex_unlock(&gate.pager->lock);
+	return was_open;
+}
+
+/* A sequence whose pages are stuck on their way from RAM to the device. */
+static struct shadow *shadow_at_gate(struct rig *rig, uint32_t nr_tokens)
+{
+	struct kvp_backend_ops *ops = (struct kvp_backend_ops *)rig->pager->backend->ops;
+	struct shadow *shadow;
+
+	gate.pager = rig->pager;
+	gate.wait_transfer = ops->wait_transfer;
+	ops->wait_transfer = wait_at_gate;
+	set_gate(true);
+	shadow = shadow_of_length(&rig->model, nr_tokens);
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_PAGEOUT));
+	set_gate(false);
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_WILLNEED));
+	while (!rig_tier_stats(rig).pages_read_ahead)
+		usleep(100);
+	return shadow;
+}
+
+/* While it waited, another thread's appends would find RAM full. */
+START_TEST(test_a_ram_budget_too_small_for_an_open_step_is_never_in_force)
+{
+	struct rig *rig = open_rig(RIG_DEFERRED, RIG_NO_DISK);
+	struct shadow *arriving = shadow_at_gate(rig, 32), *running = shadow_create(&rig->model, 0);
+
+	require_ok(shadow_begin(running, TOKENS_OF(1500 * KIB)));
+	require_error(kvp_pager_set_budget(rig->pager, MIB), -ENOMEM, "RAM");
+	require(!set_gate(true));
+	shadow_free(running);
+	shadow_free(arriving);
+	close_rig(rig);
+}
+END_TEST
+
 START_TEST(test_budgets_and_flags_are_checked)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
@@ -253,5 +317,6 @@ Suite *kvp_tiers_suite(void)
 	rig_add_device_test(tcase, test_a_disk_that_takes_no_writes_leaves_ram_working);
 	rig_add_device_test(tcase, test_a_page_that_the_disk_damaged_is_not_kept_in_ram);
 	tcase_add_test(tcase, test_budgets_and_flags_are_checked);
+	tcase_add_test(tcase, test_a_ram_budget_too_small_for_an_open_step_is_never_in_force);
 	return suite;
 }
