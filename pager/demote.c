@@ -127,7 +127,7 @@ static uint64_t excess_over(const struct kvp_host_tier *host, uint64_t stored_by
 	return kvp_excess(host->stored_bytes, host->leaving_bytes + stored_bytes);
 }
 
-/* Frames that cannot go now end the search, unless @thorough. */
+/* Frames that cannot go now end the search, unless it is @thorough and no write is to end. */
 static void demote(struct kvp_pager *pager, uint64_t stored_bytes, bool only_idle, bool thorough)
 {
 	struct kvp_host_tier *host = pager->host;
@@ -145,7 +145,7 @@ static void demote(struct kvp_pager *pager, uint64_t stored_bytes, bool only_idl
 					 (kvp_disk_takes_writes(pager) &&
 					  submit(pager, passed->next, len_bytes, only_idle))))
 			continue;
-		if (!thorough || host->leaving_bytes)
+		if (!thorough || (pager->swap && pager->nr_writes))
 			return;
 		passed = passed->next;
 	}

@@ -139,7 +139,8 @@ static int make_way(struct kvp_pager *pager, uint64_t room, uint64_t metadata_by
 	kvp_demote_down_to(pager, room);
 	if (host->stored_bytes <= room)
 		return 1;
-	if (!pager->swap || !pager->nr_writes)
+	/* With room on disk, the pages that are being read can follow. */
+	if (!pager->swap || !(pager->nr_writes || (pager->nr_reads && kvp_disk_has_holes(pager))))
 		return ram_exhausted(pager, host->stored_bytes - room,
 				     "the tables beside the pages that have left the device");
 	host->awaited_bytes += metadata_bytes;

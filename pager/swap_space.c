@@ -169,14 +169,17 @@ bool kvp_swap_space_take_back(struct kvp_pager *pager)
 	return bytes;
 }
 
+bool kvp_disk_has_holes(const struct kvp_pager *pager)
+{
+	return !pager->write_error && kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >=
+					      pager->plan.smallest_frame_bytes;
+}
+
 bool kvp_swap_space_has_holes(const struct kvp_pager *pager)
 {
-	uint32_t frame_bytes = pager->plan.smallest_frame_bytes;
-
-	if (pager->write_error != KVP_HOST_FAILED && frame_bytes <= kvp_host_room(pager))
-		return true;
-	return !pager->write_error &&
-	       kvp_swap_file_bytes(pager) - kvp_swap_used_bytes(pager) >= frame_bytes;
+	return kvp_disk_has_holes(pager) ||
+	       (pager->write_error != KVP_HOST_FAILED &&
+		pager->plan.smallest_frame_bytes <= kvp_host_room(pager));
 }
 
 bool kvp_slot_is_scarce(const struct kvp_pager *pager, const struct kvp_page *page)

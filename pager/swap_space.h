@@ -33,7 +33,8 @@ int kvp_swap_space_unstick(struct kvp_pager *pager);
  */
 bool kvp_swap_space_take_back(struct kvp_pager *pager);
 
-/* Whether the smallest page might still be written. */
+/* Whether the smallest page might still be written: to the file, and to any tier. */
+bool kvp_disk_has_holes(const struct kvp_pager *pager);
 bool kvp_swap_space_has_holes(const struct kvp_pager *pager);
 
 /* The tier that has the page's slot cannot give every page one, and has few left. */

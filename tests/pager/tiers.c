@@ -285,6 +285,18 @@ START_TEST(test_a_ram_budget_too_small_for_an_open_step_is_never_in_force)
 }
 END_TEST
 
+START_TEST(test_a_lower_ram_budget_waits_for_pages_that_are_being_read)
+{
+	struct rig *rig = rig_open_tiers(RIG_DEFERRED, 64 * MIB, RAM_BYTES, 0);
+	struct shadow *shadow = shadow_at_gate(rig, TOKENS_OF(MIB));
+
+	require_ok(kvp_pager_set_budget(rig->pager, 512 * KIB));
+	probe_all(shadow);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_budgets_and_flags_are_checked)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
@@ -318,5 +330,6 @@ Suite *kvp_tiers_suite(void)
 	rig_add_device_test(tcase, test_a_page_that_the_disk_damaged_is_not_kept_in_ram);
 	tcase_add_test(tcase, test_budgets_and_flags_are_checked);
 	tcase_add_test(tcase, test_a_ram_budget_too_small_for_an_open_step_is_never_in_force);
+	tcase_add_test(tcase, test_a_lower_ram_budget_waits_for_pages_that_are_being_read);
 	return suite;
 }
