@@ -86,6 +86,9 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 
 		if (!err && pager->host)
 			err = kvp_ram_admit(pager, demand->metadata_bytes);
+		/* The heap outlasts its last user, since it is slow to get again. */
+		if (err < 0 && kvp_dma_trim(pager))
+			continue;
 		if (!err && kvp_room_ready(pager, &need))
 			return 0;
 		if (!err)

@@ -269,13 +269,15 @@ static struct block *empty_chunk(struct kvp_dma_heap *heap)
 	return NULL;
 }
 
-void kvp_dma_trim(struct kvp_pager *pager)
+bool kvp_dma_trim(struct kvp_pager *pager)
 {
 	struct block *chunk;
+	bool any = false;
 
 	reap_orphans(pager);
-	while (kvp_dma_is_oversized(pager) && (chunk = empty_chunk(&pager->dma)))
+	for (; kvp_dma_is_oversized(pager) && (chunk = empty_chunk(&pager->dma)); any = true)
 		free_chunk(pager, chunk, &pager->dma_bytes);
+	return any;
 }
 
 void kvp_dma_destroy(struct kvp_pager *pager)

@@ -40,7 +40,7 @@ void kvp_dma_return(struct kvp_pager *pager, void *data);
 
 /* Whether the heap is larger than the plan allows. While it is, it only drains. */
 bool kvp_dma_is_oversized(const struct kvp_pager *pager);
-/* Gives back empty chunks until it is not. */
-void kvp_dma_trim(struct kvp_pager *pager);
+/* Gives back empty chunks until it is not. Returns whether there were any. */
+bool kvp_dma_trim(struct kvp_pager *pager);
 
 #endif

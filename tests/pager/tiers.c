@@ -297,6 +297,27 @@ START_TEST(test_a_lower_ram_budget_waits_for_pages_that_are_being_read)
 }
 END_TEST
 
+START_TEST(test_ram_that_policies_have_left_goes_to_other_sequences)
+{
+	struct rig *rig = open_rig(RIG_DEFERRED, RIG_NO_DISK);
+	uint32_t nr_tokens[2];
+
+	for (int i = 0; i < 2; i++) {
+		struct shadow *shadow = shadow_create(&rig->model, 0);
+
+		while (!shadow_grow(shadow, 64))
+			;
+		nr_tokens[i] = shadow->nr_tokens;
+		shadow_free(shadow);
+		shadow = shadow_create_lossy(&rig->model, "h2o");
+		require_ok(probe_step(&shadow, 1, 8));
+		shadow_free(shadow);
+	}
+	ck_assert_uint_eq(nr_tokens[1], nr_tokens[0]);
+	close_rig(rig);
+}
+END_TEST
+
 START_TEST(test_budgets_and_flags_are_checked)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
@@ -331,5 +352,6 @@ Suite *kvp_tiers_suite(void)
 	tcase_add_test(tcase, test_budgets_and_flags_are_checked);
 	tcase_add_test(tcase, test_a_ram_budget_too_small_for_an_open_step_is_never_in_force);
 	tcase_add_test(tcase, test_a_lower_ram_budget_waits_for_pages_that_are_being_read);
+	tcase_add_test(tcase, test_ram_that_policies_have_left_goes_to_other_sequences);
 	return suite;
 }
