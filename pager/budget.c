@@ -37,18 +37,22 @@ int kvp_budget_check(const char *name, uint64_t budget_bytes)
 	return 0;
 }
 
+static uint64_t power_of_two_within(uint64_t bytes)
+{
+	return UINT64_C(1) << (63 - __builtin_clzll(bytes));
+}
+
 /* Powers of two, so that most changes of the budget leave the arenas as they are. */
 uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes)
 {
-	uint64_t bytes =
-		kvp_min(budget_bytes / 16, kvp_max(ARENA_BYTES, budget_bytes / MAX_ARENAS));
-
-	return UINT64_C(1) << (63 - __builtin_clzll(bytes));
+	return power_of_two_within(
+		kvp_min(budget_bytes / 16, kvp_max(ARENA_BYTES, budget_bytes / MAX_ARENAS)));
 }
 
 uint64_t kvp_budget_fine_arena_bytes(uint64_t budget_bytes)
 {
-	return kvp_budget_arena_bytes(budget_bytes / 16);
+	return kvp_min(kvp_budget_arena_bytes(budget_bytes),
+		       power_of_two_within(budget_bytes / 256));
 }
 
 static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)

@@ -318,6 +318,16 @@ START_TEST(test_ram_that_policies_have_left_goes_to_other_sequences)
 }
 END_TEST
 
+START_TEST(test_lossy_pages_can_fill_a_large_ram_within_the_limit_on_mappings)
+{
+	const uint64_t ram_bytes = 1024 * (1024 * MIB);
+	struct rig *rig = rig_open_tiers(RIG_DEFERRED, DEVICE_BYTES, ram_bytes, RIG_NO_DISK);
+
+	ck_assert_uint_lt(ram_bytes / rig->pager->host->pool.fine_arena_bytes, 65530 / 2);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_budgets_and_flags_are_checked)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
@@ -353,5 +363,6 @@ Suite *kvp_tiers_suite(void)
 	tcase_add_test(tcase, test_a_ram_budget_too_small_for_an_open_step_is_never_in_force);
 	tcase_add_test(tcase, test_a_lower_ram_budget_waits_for_pages_that_are_being_read);
 	tcase_add_test(tcase, test_ram_that_policies_have_left_goes_to_other_sequences);
+	tcase_add_test(tcase, test_lossy_pages_can_fill_a_large_ram_within_the_limit_on_mappings);
 	return suite;
 }
