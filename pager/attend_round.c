@@ -168,7 +168,7 @@ static void close_windows(const struct kvp_batch *batch)
 
 static void start(struct kvp_round *round, const struct kvp_batch *batch)
 {
-	bool on_device = false;
+	bool on_device = false, resident = true;
 
 	round->batch = batch;
 	round->item = round->head = round->query = 0;
@@ -178,13 +178,14 @@ static void start(struct kvp_round *round, const struct kvp_batch *batch)
 
 		on_device |= item->queries.memory || item->output.memory;
 		round->writes_host |= !item->output.memory;
+		resident &= item->seq->stays_resident;
 	}
 	round->scan = (struct kvp_scan){
 		.pager = batch->pager,
 		.order = kvp_seq_order(kvp_batch_item(batch, 0)->seq, on_device),
 		.prepare = batch->pager->backend->host_memory ? NULL : plan_refresh,
 		.visit = accumulate,
-		.predict = kvp_round_predict,
+		.predict = resident ? NULL : kvp_round_predict,
 	};
 }
 

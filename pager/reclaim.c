@@ -67,6 +67,7 @@ static void unmap(struct kvp_table *table, uint32_t index, struct sweep *sweep)
 		table->seq->pager->stats.pages_dropped += frame->state == KVP_FRAME_CLEAN;
 	}
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	table->seq->stays_resident = false;
 	sweep->unmapped_any = true;
 }
 

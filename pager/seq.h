@@ -32,6 +32,7 @@ struct kvp_seq {
 	bool busy; /* a call is having its turn */
 	bool has_run;
 	bool may_have_bulk; /* false once reclaim found nothing but last pages */
+	bool stays_resident; /* its last step began with nothing to read in, and nothing has left */
 	uint32_t hand; /* the table that reclaim takes from next */
 	uint64_t nr_mapped;
 	uint64_t last_used; /* by pager->clock */

@@ -97,6 +97,20 @@ static struct kvp_demand demand_after_relief(struct kvp_seq *seq, uint32_t lengt
 	return demand;
 }
 
+static bool is_resident(const struct kvp_seq *seq)
+{
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		if (table->mapped_from > table->first_page &&
+		    table->mapped_from > kvp_table_first_visible(table,
+								 seq->model->streams[i].window,
+								 seq->nr_tokens))
+			return false;
+	}
+	return true;
+}
+
 static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
 {
 	uint32_t length = seq->nr_tokens + nr_tokens;
@@ -116,6 +130,7 @@ static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_i
 	seq->step_tokens = nr_tokens;
 	seq->stepper = pthread_self();
 	seq->step_bytes = demand.page_bytes + demand.metadata_bytes;
+	seq->stays_resident = is_resident(seq);
 	kvp_pressure_forget(seq);
 	if (seq->policy)
 		kvp_policy_begin(seq);

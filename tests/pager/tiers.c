@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "pager/host_tier.h"
+#include "pager/seq.h"
 #include "tests/support/probe.h"
 
 #define DEVICE_BYTES (512 * KIB)
@@ -328,6 +329,26 @@ START_TEST(test_lossy_pages_can_fill_a_large_ram_within_the_limit_on_mappings)
 }
 END_TEST
 
+/* Looking through the next layers would triple the host's work for a resident batch. */
+START_TEST(test_a_step_looks_ahead_only_once_some_page_has_left)
+{
+	struct rig *rig = open_rig(RIG_DEFERRED, RIG_NO_DISK);
+	struct shadow *shadow = shadow_of_length(&rig->model, 100);
+
+	require_ok(shadow_begin(shadow, 1));
+	require(shadow->seq->stays_resident);
+	require_ok(shadow_append(shadow, 0, 1));
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_PAGEOUT));
+	require_ok(probe_layer(&shadow, 1, 0, 1));
+	ck_assert_uint_gt(shadow->seq->tables[2].nr_window, 0);
+	shadow_abort(shadow);
+	require_ok(shadow_begin(shadow, 1));
+	require(!shadow->seq->stays_resident);
+	shadow_free(shadow);
+	close_rig(rig);
+}
+END_TEST
+
 START_TEST(test_budgets_and_flags_are_checked)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
@@ -364,5 +385,6 @@ Suite *kvp_tiers_suite(void)
 	tcase_add_test(tcase, test_a_lower_ram_budget_waits_for_pages_that_are_being_read);
 	tcase_add_test(tcase, test_ram_that_policies_have_left_goes_to_other_sequences);
 	tcase_add_test(tcase, test_lossy_pages_can_fill_a_large_ram_within_the_limit_on_mappings);
+	tcase_add_test(tcase, test_a_step_looks_ahead_only_once_some_page_has_left);
 	return suite;
 }
