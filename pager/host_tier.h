@@ -17,7 +17,7 @@
 #include "pager/page.h"
 
 /* Stands for the device's or the system's refusal to move a page, which failure describes. */
-#define KVP_HOST_FAILED (-ENXIO)
+#define KVP_HOST_FAILED (-4096) /* no errno, so that no disk can give it */
 
 struct kvp_host_tier {
 	/* Constant. */
