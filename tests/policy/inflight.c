@@ -13,6 +13,32 @@
 static struct runner *runner;
 static struct player player;
 
+static const struct kvp_backend_ops *fast_ops;
+static _Atomic uint64_t awaited_fence;
+
+static int wait_and_note(struct kvp_backend *backend, uint64_t fence)
+{
+	awaited_fence = kvp_max((uint64_t)awaited_fence, fence);
+	return fast_ops->wait(backend, fence);
+}
+
+static bool was_awaited(struct kvp_backend *backend, uint64_t fence)
+{
+	return fence <= awaited_fence && fast_ops->is_reached(backend, fence);
+}
+
+/* A real GPU would deliver the mail before the test could find it in flight. */
+static void admit_only_awaited_work(struct kvp_pager *pager)
+{
+	static struct kvp_backend_ops slow_ops;
+
+	fast_ops = pager->backend->ops;
+	slow_ops = *fast_ops;
+	slow_ops.wait = wait_and_note;
+	slow_ops.is_reached = was_awaited;
+	pager->backend->ops = &slow_ops;
+}
+
 static void decode_until_in_flight(void)
 {
 	do
@@ -30,6 +56,8 @@ static void start(struct rig *rig)
 	player.unchecked = true;
 	player_step(&player, PROMPT);
 	player.unchecked = false;
+	if (rig->kind == RIG_CUDA)
+		admit_only_awaited_work(rig->pager);
 	decode_until_in_flight();
 }
 
@@ -249,6 +277,7 @@ void add_inflight_tests(TCase *tcase)
 	rig_add_device_test(tcase, test_abort_takes_its_step_out_of_the_mail);
 	tcase_add_loop_test(tcase, test_truncation_cuts_shadow_pages_too, 0, 3);
 	rig_add_cuda(test_truncation_cuts_shadow_pages_too, 0, 1);
+	rig_tag_cuda("cuda eager");
 	tcase_add_test(tcase, test_speculation_learns_and_compresses_without_a_wait);
 	rig_add_device_test(tcase, test_a_fork_inherits_what_was_in_the_mail);
 	rig_add_device_test(tcase, test_free_does_not_wait);
