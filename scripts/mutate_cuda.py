@@ -21,7 +21,13 @@ from pathlib import Path
 
 KERNEL_SITE = re.compile(r"^\s*(__syncthreads|__syncwarp|kvp_copy_wait)\b")
 # Backend functions that wait on behalf of their callers, which tell the waits apart.
-RELAYS = {"kvp_timeline_follow", "kvp_timeline_catch_up_locked", "kvp_gpu_wait", "kvp_event_wait"}
+RELAYS = {
+    "kvp_timeline_follow",
+    "kvp_timeline_catch_up_locked",
+    "kvp_gpu_wait",
+    "kvp_gpu_wait_if_behind",
+    "kvp_event_wait",
+}
 # Waits whose absence no test can see under the emulator, with the reason.
 UNSEEN = {
     "guest_free": "the emulator's cudaFree() always waits too, where CUDA's only may",

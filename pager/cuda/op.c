@@ -18,7 +18,7 @@ static cudaError_t lock_with_room(struct kvp_op *op)
 		if (fence <= gpu->timeline.reached)
 			return cudaSuccess;
 		pthread_mutex_unlock(&gpu->lock);
-		error = kvp_gpu_wait(gpu, fence);
+		error = kvp_gpu_wait_if_behind(gpu, fence);
 		if (error)
 			return error;
 	}

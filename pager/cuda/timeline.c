@@ -122,11 +122,16 @@ cudaError_t kvp_gpu_wait(struct kvp_gpu *gpu, uint64_t fence)
 	cudaError_t error;
 
 	fence = pending(timeline, fence);
+	gpu->host_syncs += fence != 0;
 	if (!kvp_timeline_query(timeline, fence))
 		return cudaSuccess;
-	gpu->host_syncs++;
 	error = kvp_event_wait(event_of(timeline, fence));
 	if (!error)
 		note_reached(timeline, fence);
 	return error;
+}
+
+cudaError_t kvp_gpu_wait_if_behind(struct kvp_gpu *gpu, uint64_t fence)
+{
+	return kvp_timeline_query(&gpu->timeline, fence) ? kvp_gpu_wait(gpu, fence) : cudaSuccess;
 }

@@ -32,7 +32,9 @@ cudaError_t kvp_timeline_follow(struct kvp_timeline *timeline, cudaStream_t stre
 /* cudaErrorNotReady if @fence is not reached. */
 cudaError_t kvp_timeline_query(struct kvp_timeline *timeline, uint64_t fence);
 
-/* Blocks, and counts it if it has to. */
+/* Counts a wait unless @fence is known to be reached, so that a fast device does not hide one. */
 cudaError_t kvp_gpu_wait(struct kvp_gpu *gpu, uint64_t fence);
+/* For work that should be long done. It counts only if it blocks. */
+cudaError_t kvp_gpu_wait_if_behind(struct kvp_gpu *gpu, uint64_t fence);
 
 #endif

@@ -12,7 +12,7 @@ static cudaError_t enter_next_part(struct kvp_gpu *gpu)
 	if (ring->fences[next] > gpu->timeline.last)
 		return cudaErrorMemoryAllocation;
 	/* This waits only for a launcher that has uploaded more than its op had room for. */
-	error = kvp_gpu_wait(gpu, ring->fences[next]);
+	error = kvp_gpu_wait_if_behind(gpu, ring->fences[next]);
 	if (error)
 		return error;
 	ring->part = next;

@@ -55,7 +55,7 @@ START_TEST(test_host_tensors_give_the_bits_of_device_tensors_and_only_outputs_wa
 		nr_syncs[i] = rig_stats(rig).host_syncs;
 		shadow->uses_host_tensors = false;
 	}
-	require(nr_syncs[0] || !runs_work_late());
+	ck_assert_uint_gt(nr_syncs[0], 0);
 	ck_assert_uint_eq(nr_syncs[1], nr_syncs[0]);
 	ck_assert_mem_eq(items[0].output.data, items[1].output.data, rows_bytes * 32);
 	ck_assert_mem_eq(items[0].log_sum_exp, items[1].log_sum_exp, rows_bytes);
