@@ -5,6 +5,7 @@
 #include "tests/support/rig.h"
 
 static int nr_skipped;
+static bool only_lists;
 
 void kvp_skip_tests(int nr_tests, const char *reason)
 {
@@ -13,11 +14,20 @@ void kvp_skip_tests(int nr_tests, const char *reason)
 	nr_skipped += nr_tests;
 }
 
-int main(void)
+void kvp_tag_cuda_case(TCase *tcase, const char *name, const char *tags)
+{
+	tcase_set_tags(tcase, tags);
+	if (only_lists)
+		printf("case %s\n", name);
+}
+
+/* With --cuda-cases it names those, so that they can be run side by side. */
+int main(int argc, char **argv)
 {
 	SRunner *runner;
 	int nr_run, nr_failed;
 
+	only_lists = argc == 2 && !strcmp(argv[1], "--cuda-cases");
 	/* Only a hang should time out, however slow the machine or the sanitizer. */
 	setenv("CK_DEFAULT_TIMEOUT", "240", 0);
 	runner = srunner_create(kvp_page_suite());
@@ -37,6 +47,10 @@ int main(void)
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	rig_report_skips();
+	if (only_lists) {
+		srunner_free(runner);
+		return 0;
+	}
 	srunner_run_all(runner, CK_ENV);
 	nr_run = srunner_ntests_run(runner);
 	nr_failed = srunner_ntests_failed(runner);

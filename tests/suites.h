@@ -6,6 +6,8 @@
 
 /* Check has no skipping. A suite that leaves tests out says how many, and why. */
 void kvp_skip_tests(int nr_tests, const char *reason);
+/* Marks a case that needs the CUDA plug-in. @tags include "cuda". */
+void kvp_tag_cuda_case(TCase *tcase, const char *name, const char *tags);
 
 Suite *kvp_page_suite(void);
 Suite *kvp_rope_suite(void);

@@ -64,7 +64,8 @@ static void add_suite(SRunner *runner, const struct variant *variant)
 		if (!missing) {
 			group.tcase = test_case(suite, groups[i].name);
 			tcase_add_checked_fixture(group.tcase, variant->open, target_close);
-			tcase_set_tags(group.tcase, variant->is_cuda ? groups[i].cuda_tags : NULL);
+			if (variant->is_cuda)
+				kvp_tag_cuda_case(group.tcase, groups[i].name, groups[i].cuda_tags);
 		}
 		groups[i].add_tests(&group);
 	}

@@ -53,8 +53,8 @@ static TCase *twin(void)
 	if (nr_names == ARRAY_SIZE(names))
 		abort();
 	snprintf(names[nr_names], sizeof(*names), "%s-cuda", latest_case.name);
-	latest_case.twin = test_case(latest_case.suite, names[nr_names++]);
-	tcase_set_tags(latest_case.twin, "cuda");
+	latest_case.twin = test_case(latest_case.suite, names[nr_names]);
+	kvp_tag_cuda_case(latest_case.twin, names[nr_names++], "cuda");
 	tcase_add_checked_fixture(latest_case.twin, enter_twin, leave_twin);
 	tcase_add_checked_fixture(latest_case.twin, NULL, latest_case.teardown);
 	return latest_case.twin;

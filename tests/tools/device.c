@@ -156,7 +156,7 @@ TCase *kvp_device_case(void)
 		kvp_skip_tests(NR_DEVICE_TESTS, "tools: KVPAGER_CUDA_PLUGIN is not set");
 		return tcase;
 	}
-	tcase_set_tags(tcase, "cuda");
+	kvp_tag_cuda_case(tcase, "device", "cuda");
 	tcase_add_checked_fixture(tcase, NULL, release);
 	tcase_add_loop_test(tcase, test_oversubscribed_load_verifies_across_three_tiers, 0, 2);
 	tcase_add_loop_test(tcase, test_forks_and_truncations_stay_correct_on_several_streams, 0,
