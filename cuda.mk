@@ -173,7 +173,7 @@ CHECKED_PROBE := $(if $(EMULATE),$(EMULATED)/probe,$(BUILD)/bin/probe)
 run-gpu-check: lib suites $(CHECKED_PLUGIN) $(CHECKED_PROBE) $(EMULATED)/probe \
 		$(BUILD)/bin/find-device
 	@$(SUITES_ENV) KVPAGER_CUDA_PLUGIN=$(abspath $(CHECKED_PLUGIN)) \
-		scripts/gpu-check $(BUILD) $(CHECKED_PROBE) $(RESULTS)
+		scripts/gpu-check $(BUILD) $(CHECKED_PROBE) $(RESULTS) $(GPU_DEPS)
 
 -include $(shell find $(BUILD)/nvcc $(EMULATED) -name '*.d' 2>/dev/null)
 -include $(patsubst %.o,%.d,$(call objects,$(PLUGIN_SOURCES)))
