@@ -10,7 +10,9 @@
 CUDA_HOME := $(shell scripts/cuda-home)
 NVCC := $(CUDA_HOME)/bin/nvcc
 HAS_CUDA := $(wildcard $(NVCC))
-CUDA_INCLUDE := -isystem $(CUDA_HOME)/include
+CUBLAS_HOME := $(if $(HAS_CUDA),$(shell scripts/cublas-home $(CUDA_HOME)))
+CUBLAS_INCLUDE := $(patsubst %,-isystem %/include,$(filter-out $(CUDA_HOME),$(CUBLAS_HOME)))
+CUDA_INCLUDE := -isystem $(CUDA_HOME)/include $(CUBLAS_INCLUDE)
 CUDA_LIBS := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -ldl -lrt
 NVCC_FLAGS := -std=c++17 -O3 -I. -Xptxas -v -Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra \
 	-gencode arch=compute_80,code=sm_80 -gencode 'arch=compute_90,code=[sm_90,compute_90]'
@@ -66,13 +68,15 @@ $(call objects,$(PLUGIN_SOURCES)): | need-cuda
 $(BUILD)/nvcc/%.o: % cuda.mk | need-cuda
 	@mkdir -p $(@D)
 	@echo "  NVCC $<"
-	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ 2>$(@:.o=.log); status=$$?; \
+	@$(NVCC) $(NVCC_FLAGS) $(CUBLAS_INCLUDE) -MMD -MP -c $< -o $@ 2>$(@:.o=.log); status=$$?; \
 		grep -Ev '^ptxas info|bytes stack frame' $(@:.o=.log) >&2; exit $$status
 
+# The run path is for its dlopen() of cuBLAS, which the loader may not know of.
 $(PLUGIN): $(call device_objects,$(KERNEL_SOURCES)) $(call objects,$(PLUGIN_SOURCES)) \
 		$(BUILD)/lib/libkvpager.a
 	@echo '{ global: kvp_plugin; local: *; };' >$(BUILD)/nvcc/exports.map
 	@$(CXX) -pthread $(SANITIZE) $(LDFLAGS) -shared $^ $(CUDA_LIBS) \
+		-Wl,--enable-new-dtags,-rpath,$(CUBLAS_HOME)/lib64:$(CUBLAS_HOME)/lib \
 		-Wl,-z,defs,--version-script=$(BUILD)/nvcc/exports.map -o $@
 
 $(BUILD)/bin/probe: $(call device_objects,tests/gpu/probe.cu)
