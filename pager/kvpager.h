@@ -590,8 +590,8 @@ struct kvp_attend_item {
 /*
  * Causal attention for one layer of distinct sequences of one model, inside or
  * outside a step, wherever their pages are. The result's bits depend neither
- * on where pages are nor on the rest of the batch, except that on a GPU those of
- * several queries of one item may depend on the budget.
+ * on where pages are nor on the rest of the batch. On a GPU that holds only for
+ * an item of one query: cuBLAS orders its sums by the shape of the whole product.
  *
  * Returns the first error. A damaged page fails only the items that read it:
  * each item whose status is 0 has its outputs, and no other's may be used.

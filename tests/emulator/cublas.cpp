@@ -89,9 +89,9 @@ static std::vector<float> widen(const matrices &from, int batch)
 	return columns;
 }
 
-/* With a @beta of 0, C is not read. */
+/* With a @beta of 0, C is not read. As with cuBLAS, the order of a sum depends on the @shape. */
 static void multiply(const matrices &a, const matrices &b, const matrices &c, float alpha,
-		     float beta, int batch)
+		     float beta, int batch, size_t shape)
 {
 	std::vector<float> left = widen(a, batch), right = widen(b, batch), sums;
 	size_t m = c.nr_rows, k = a.nr_columns;
@@ -99,9 +99,12 @@ static void multiply(const matrices &a, const matrices &b, const matrices &c, fl
 	c.check(batch);
 	for (int column = 0; column < c.nr_columns; column++) {
 		sums.assign(m, 0);
-		for (size_t i = 0; i < k; i++)
+		for (size_t step = 0; step < k; step++) {
+			const size_t i = (shape + step) % k;
+
 			for (size_t row = 0; row < m; row++)
 				sums[row] += left[i * m + row] * right[column * k + i];
+		}
 		for (size_t row = 0; row < m; row++) {
 			char *to = c.at(batch, row, column);
 
@@ -239,7 +242,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
 	enqueue(handle->stream, [=, context = *handle] {
 		spoil_workspace(context);
 		for (int batch = batchCount; batch--;)
-			multiply(a, b, c, scale, kept, batch);
+			multiply(a, b, c, scale, kept, batch, (size_t)m / 8 + n + batchCount);
 	});
 	return CUBLAS_STATUS_SUCCESS;
 }
