@@ -21,6 +21,7 @@ struct actor {
 	uint64_t state;
 	int nr_operations;
 	bool alone;
+	bool changes_budgets;
 	unsigned int nr_steps;
 };
 
@@ -176,11 +177,22 @@ static void operate(struct actor *actor)
 	}
 }
 
+static void change_a_budget(struct actor *actor)
+{
+	uint64_t kib = 300 + below(actor, 700);
+
+	require_room_or_refusal(below(actor, 2) ?
+					kvp_pager_set_budget(stage.rig->pager, 2 * kib * KIB) :
+					rig_set_budget(stage.rig, kib * KIB));
+}
+
 static void *act(void *arg)
 {
 	struct actor *actor = arg;
 
 	for (int i = 0; i < actor->nr_operations; i++) {
+		if (actor->changes_budgets && i % 4 == 0)
+			change_a_budget(actor);
 		operate(actor);
 		if (actor->alone)
 			validate_pager(stage.rig->pager);
@@ -204,18 +216,26 @@ static void actor_init(struct actor *actor, const struct player *prompt, uint64_
 	become_fork(actor, &actor->roles[0], prompt);
 }
 
-/* Each backend with a disk, and then without. Returns the prompt. */
-static struct player open_stage(int index, uint64_t ram_bytes)
+/* Returns the prompt. */
+static struct player open_stage_on(struct rig *rig, uint32_t window)
 {
 	struct rig_model model = stage_model(2);
-	uint64_t disk_bytes = index < NR_RIG_KINDS ? 0 : RIG_NO_DISK;
 	struct player prompt;
 
-	model.layers[1].window = index % 2 ? 100 : 0;
-	stage_open_on(rig_open(index % NR_RIG_KINDS, ram_bytes, disk_bytes), model, LENGTH);
+	model.layers[1].window = window;
+	stage_open_on(rig, model, LENGTH);
 	prompt = stage_player("h2o:budget=100,quant=int8");
 	player_step(&prompt, PROMPT);
 	return prompt;
+}
+
+/* Each backend with a disk, and then without. */
+static struct player open_stage(int index, uint64_t ram_bytes)
+{
+	uint64_t disk_bytes = index < NR_RIG_KINDS ? 0 : RIG_NO_DISK;
+
+	return open_stage_on(rig_open(index % NR_RIG_KINDS, ram_bytes, disk_bytes),
+			     index % 2 ? 100 : 0);
 }
 
 static void require_nothing_left(void)
@@ -224,7 +244,9 @@ static void require_nothing_left(void)
 
 	settle_pager(stage.rig->pager);
 	stats = rig_stats(stage.rig);
-	ck_assert_uint_eq(stats.swap_bytes + stats.pinned_bytes + stats.logical_bytes, 0);
+	ck_assert_uint_eq(stats.swap_bytes + stats.host_tier_bytes + stats.pinned_bytes +
+				  stats.logical_bytes,
+			  0);
 	ck_assert_uint_le(stats.resident_peak_bytes, stats.budget_bytes);
 }
 
@@ -242,21 +264,39 @@ START_TEST(test_random_operations_keep_every_invariant)
 }
 END_TEST
 
-START_TEST(test_random_operations_from_threads_that_share_pages)
+static void act_together(struct player prompt, int first_seed, bool changes_budgets)
 {
 	struct actor actors[NR_THREADS];
 	pthread_t threads[NR_THREADS];
-	struct player prompt = open_stage(_i, 900 * KIB);
 
-	for (int i = 0; i < NR_THREADS; i++)
-		actor_init(&actors[i], &prompt, test_seed(300 + _i * NR_THREADS + i), 30);
+	for (int i = 0; i < NR_THREADS; i++) {
+		actor_init(&actors[i], &prompt, test_seed(first_seed + i), 30);
+		actors[i].changes_budgets = changes_budgets;
+	}
 	for (int i = 0; i < NR_THREADS; i++)
 		require(!pthread_create(&threads[i], NULL, act, &actors[i]));
 	for (int i = 0; i < NR_THREADS; i++)
 		require(!pthread_join(threads[i], NULL));
 	require_faithful(&prompt);
 	kvp_seq_free(prompt.seq);
+}
+
+START_TEST(test_random_operations_from_threads_that_share_pages)
+{
+	act_together(open_stage(_i, 900 * KIB), 300 + _i * NR_THREADS, false);
 	require_nothing_left();
+}
+END_TEST
+
+START_TEST(test_random_operations_on_a_host_tier_while_both_budgets_change)
+{
+	struct rig *rig = rig_open_tiers(RIG_DEFERRED, MIB, 2 * MIB, _i ? 0 : RIG_NO_DISK);
+
+	act_together(open_stage_on(rig, 100), 400 + _i * NR_THREADS, true);
+	require_ok(rig_set_budget(rig, MIB));
+	require_nothing_left();
+	ck_assert_uint_gt(rig_tier_stats(rig).pages_onloaded, 0);
+	ck_assert_uint_le(rig_tier_stats(rig).resident_peak_bytes, 2 * MIB);
 }
 END_TEST
 
@@ -266,6 +306,8 @@ void add_stress_tests(TCase *tcase)
 			    2 * NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_pages, 0,
 			    2 * NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_random_operations_on_a_host_tier_while_both_budgets_change,
+			    0, 2);
 	rig_add_cuda(test_random_operations_keep_every_invariant, RIG_DEFERRED, RIG_DEFERRED + 1);
 	rig_add_cuda(test_random_operations_from_threads_that_share_pages, 2 * NR_RIG_KINDS - 1,
 		     2 * NR_RIG_KINDS);
