@@ -44,7 +44,7 @@ static uint32_t tokens_in(const struct shadow *shadow, enum kvp_tier tier)
 			nr_found += tokens[i].tier == tier;
 	}
 	free(tokens);
-	return nr_found / nr_streams;
+	return nr_found / kvp_max(nr_streams, 1);
 }
 
 START_TEST(test_what_fits_the_device_never_leaves_it)
