@@ -191,6 +191,7 @@ static struct transfer *transfer_alloc(struct kvp_pager *pager, struct kvp_list 
 	transfer->pager = pager;
 	transfer->with_disk = with_disk;
 	transfer->cluster.write = queue == &pager->laundry;
+	transfer->cluster.first_unit = first->page->slot; /* of a read from disk */
 	transfer->cluster.nr_pages = nr_frames;
 	transfer->cluster.page_bytes = kvp_frame_bytes(first);
 	transfer->cluster.done = disk_done;
@@ -263,7 +264,7 @@ static void submit(struct transfer *transfer)
 		cluster->checksums[i] = frame->page->checksum;
 		cluster->buffers[i] = kvp_frame_data(frame);
 	}
-	cluster->first_unit = transfer->frames[0]->page->slot;
+
 	kvp_request_begin(pager, cluster->write);
 	if (pager->host)
 		plan_hop(transfer);

@@ -23,8 +23,8 @@ struct kvp_geometry {
 	uint32_t window; /* 0: none */
 	uint32_t full_every; /* every n-th layer has no window. 0: all have it */
 	uint32_t page_tokens; /* 0: the pager's default */
-	double softcap;
 	bool on_device; /* where queries have @dtype too; on the CPU they are floats */
+	double softcap;
 };
 
 /* The first is the default. Ends with a nameless entry. */
