@@ -18,14 +18,14 @@ export KVPAGER_BUILD_CUDA ?= 0
 JOBS := $(shell nproc 2>/dev/null || echo 1)
 SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
 
-BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libjansson-dev
+BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libsodium-dev libjansson-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config
 LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
-LIBS := -luring -lm -ldl
+LIBS := -luring -lsodium -lm -ldl
 CHECK_LIBS ?= $$(pkg-config --libs check)
 WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
 WITH_TSAN = BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread TSAN_OPTIONS=halt_on_error=1
@@ -34,8 +34,8 @@ SUITES_ENV = KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager
 
 AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard kernels/avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
-LIB_SOURCES := $(wildcard base/*.c kernels/*.c kernels/scalar/*.c blockstore/*.c pager/*.c \
-	pager/policy/*.c) $(AVX2_SOURCES)
+LIB_SOURCES := $(wildcard base/*.c kernels/*.c kernels/scalar/*.c blockstore/*.c blockstore/*/*.c \
+	pager/*.c pager/cache/*.c pager/policy/*.c) $(AVX2_SOURCES)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
 TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
 SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)

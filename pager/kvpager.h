@@ -1,7 +1,7 @@
 /*
  * kvpager.h - virtual memory for the KV cache of language models.
  *
- * A pager owns a RAM budget and, optionally, swap space on disk. A model
+ * A pager owns a RAM budget and, optionally, swap and a store on disk. A model
  * describes a geometry to it. A sequence holds the keys and values of one
  * context. Each forward pass is a step:
  *
@@ -19,7 +19,7 @@
  *	-ENOSPC	the disk tier is full or takes no more writes
  *	-EIO	a swapped page could not be read back intact, or the device failed
  *	-ENODEV	the device, its driver or its plug-in is missing
- *	-EBUSY	a mapping or another live object is in the way
+ *	-EBUSY	a mapping, another live object or another process is in the way
  *	-ECHILD	the pager was opened by a parent process, before fork()
  *
  * Threads. Any thread may call anything. Calls on one sequence take turns.
@@ -57,10 +57,15 @@ extern "C" {
 #define KVP_MAX_TOKENS (1u << 30)
 #define KVP_MAX_SEQUENCES (1u << 22)
 #define KVP_MAX_THREADS 1024
+#define KVP_MAX_KEY_BYTES 4096
+#define KVP_MAX_VALUE_BYTES (1u << 28)
+#define KVP_MAX_BATCH_BLOCKS (1u << 20)
 
 struct kvp_pager;
 struct kvp_model;
 struct kvp_seq;
+struct kvp_namespace;
+struct kvp_block_queue;
 
 /* The version of the loaded library. */
 KVP_API const char *kvp_version(void);
@@ -105,6 +110,8 @@ enum kvp_log_level {
 
 /* Pages that leave the device go straight to disk, so that little RAM is page-locked. */
 #define KVP_NO_HOST_TIER (1u << 0)
+/* Only kvp_pager_open_store() opens the store. Until then the cache is in memory alone. */
+#define KVP_MANUAL_STORE (1u << 1)
 
 struct kvp_config {
 	uint32_t size;
@@ -112,9 +119,9 @@ struct kvp_config {
 	uint32_t nr_threads;
 	/* Frames, metadata and staging together. 0: half of the usable memory. */
 	uint64_t ram_bytes;
-	/* Folder for swap, created if it is missing. NULL: no disk tier. */
+	/* Folder for swap and the store, created if it is missing. NULL: no disk tier. */
 	const char *disk_dir;
-	/* Most that swap may grow to. 0: nine tenths of the free space. */
+	/* Most that the two may grow to together. 0: nine tenths of the free space. */
 	uint64_t disk_bytes;
 	/* "io_uring" or "threads". NULL or "auto": io_uring where it is allowed. */
 	const char *io_engine;
@@ -136,12 +143,22 @@ struct kvp_config {
 	uint64_t device_bytes;
 	uint32_t flags;
 	uint32_t reserved;
+	/*
+	 * The store's part of @disk_bytes, which swap may use while no store is open.
+	 * 0: half. Without @disk_bytes too, the store keeps its size, and a new one gets
+	 * half, up to 64 GiB.
+	 */
+	uint64_t store_bytes;
+	/* What the cache evicts first: "learned" or "lru". NULL: "learned". */
+	const char *replacement;
+	/* A read from the store that takes longer is a miss. 0: five seconds. */
+	uint64_t store_deadline_ns;
 };
 
 /* @config may be NULL for all defaults. */
 KVP_API KVP_MUST_CHECK int kvp_pager_open(const struct kvp_config *config, struct kvp_pager **out);
 
-/* Also frees the pager's remaining models and sequences. NULL is ignored. */
+/* Flushes the store, and frees whatever is left of the pager's objects. NULL is ignored. */
 KVP_API void kvp_pager_close(struct kvp_pager *pager);
 
 /*
@@ -206,6 +223,32 @@ struct kvp_stats {
 	uint64_t pages_onloaded; /* copied to the device, from RAM or by way of it */
 	uint64_t host_syncs; /* times that a call waited for the device, other than for a fault */
 	uint64_t table_upload_bytes; /* entries and scales that were sent to the device */
+
+	/* The cache, in memory. */
+	uint64_t cache_blocks; /* prefix blocks and values */
+	uint64_t cache_bytes; /* of those that nothing uses now, which are the first to go */
+	uint64_t tokens_requested; /* by kvp_seq_match() */
+	uint64_t tokens_reused;
+	uint64_t blocks_hit_memory; /* by a match or a get, as are the next two */
+	uint64_t blocks_hit_store;
+	uint64_t blocks_missed;
+	uint64_t blocks_published; /* or put */
+	uint64_t blocks_declined; /* by a tier, for want of room or by a failed write */
+	uint64_t blocks_evicted; /* from memory */
+
+	/* The store. All 0 while none is open. */
+	uint64_t store_size_bytes;
+	uint64_t store_file_bytes;
+	uint64_t store_capacity_bytes; /* the part of its size that blocks may take */
+	uint64_t store_block_bytes;
+	uint64_t store_blocks;
+	uint64_t store_put_bytes; /* of new blocks */
+	uint64_t store_written_bytes; /* with directories and the blocks that cleaning moved */
+	uint64_t store_read_bytes;
+	uint64_t store_evictions;
+	uint64_t store_checksum_errors;
+	uint64_t store_io_errors;
+	uint64_t store_timeouts;
 };
 
 /* Set @stats->size first. */
@@ -641,6 +684,210 @@ struct kvp_mapping {
 KVP_API KVP_MUST_CHECK int kvp_seq_map(struct kvp_seq *seq, uint32_t layer,
 				       const struct kvp_mapping **out);
 KVP_API void kvp_seq_unmap(struct kvp_seq *seq, const struct kvp_mapping *mapping);
+
+/* ---- The cache ---- */
+
+/*
+ * Sequences publish their prefixes, and engines that keep their own attention put
+ * values. Both are blocks: they stay in whatever memory the sequences leave free,
+ * and are written behind to the store in the disk folder, where they outlive the
+ * process. Any block may be evicted at any time; one that is damaged is a miss.
+ */
+
+/* This struct never grows. */
+struct kvp_bytes {
+	const void *data;
+	uint64_t len_bytes;
+};
+
+/* All that shaped the blocks, or says who may see them. Any difference is another namespace. */
+struct kvp_namespace_desc {
+	uint32_t size;
+	uint32_t flags; /* none yet */
+	/* Required: a digest of the weights' content and the model's settings, not a name. */
+	struct kvp_bytes weights;
+	struct kvp_bytes adapter; /* the same for adapters */
+	/* The dtype, shape and order of values. A sequence's model speaks for itself. */
+	struct kvp_bytes layout;
+	struct kvp_bytes tenant;
+	struct kvp_bytes salt; /* anything else */
+	uint32_t rank; /* in tensor or pipeline parallelism */
+	uint32_t nr_ranks; /* 0: 1 */
+};
+
+/* Also opens the store, if the pager has a disk folder, and fails as kvp_pager_open_store(). */
+KVP_API KVP_MUST_CHECK int kvp_namespace_open(struct kvp_pager *pager,
+					      const struct kvp_namespace_desc *desc,
+					      struct kvp_namespace **out);
+
+/* Its blocks stay, and its sequences go on using it. NULL is ignored. */
+KVP_API void kvp_namespace_close(struct kvp_namespace *space);
+
+/* The hexadecimal name that `kvpager stat` and `kvpager purge` use. Valid until it is closed. */
+KVP_API const char *kvp_namespace_id(const struct kvp_namespace *space);
+
+/*
+ * Ends all its blocks, in constant time, and returns when that is durable in the open
+ * store. Sequences that hold tokens now keep them, but can no longer publish.
+ */
+KVP_API KVP_MUST_CHECK int kvp_namespace_invalidate(struct kvp_namespace *space);
+
+/*
+ * Does nothing if it is open. -EBUSY if another pager has it, -EEXIST if its file
+ * is something else, -ENOTSUP if a later release wrote it.
+ */
+KVP_API KVP_MUST_CHECK int kvp_pager_open_store(struct kvp_pager *pager);
+
+/* Flushes it and lets another pager have it. Empties the cache in memory, too. */
+KVP_API KVP_MUST_CHECK int kvp_pager_close_store(struct kvp_pager *pager);
+
+/* Returns when all that was published, put or deleted before will survive a power cut. */
+KVP_API KVP_MUST_CHECK int kvp_pager_flush(struct kvp_pager *pager);
+
+/* What the engine knows of a prefix's future. It never changes a result. */
+enum kvp_reuse_hint {
+	KVP_REUSE_UNKNOWN = 0,
+	KVP_REUSE_LIKELY = 1, /* a system prompt, or a conversation that awaits a tool */
+	KVP_REUSE_NEVER = 2, /* the conversation is over; what it shares with others stays */
+};
+
+/* ---- Prefixes ---- */
+
+/* For an empty sequence, and its forks. Its policy may be lossy. */
+KVP_API KVP_MUST_CHECK int kvp_seq_set_namespace(struct kvp_seq *seq, struct kvp_namespace *space);
+
+/*
+ * Says that the tokens from @position on depend on more than their ids, such as an
+ * image, whose content or digest is @identity. Call it before they are matched or
+ * appended. It outlasts truncation: another call replaces it, and NULL withdraws it.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_set_media(struct kvp_seq *seq, uint32_t position,
+					     const struct kvp_bytes *identity);
+
+struct kvp_prompt {
+	uint32_t size;
+	uint32_t nr_tokens;
+	const int32_t *token_ids;
+	/* The last so many are left to the engine, which needs their logits. 0: 1 */
+	uint32_t nr_computed;
+	uint32_t hint; /* enum kvp_reuse_hint */
+};
+
+/*
+ * Fills an empty, unpinned sequence with the longest cached prefix of @prompt. It waits
+ * for the store, but a damaged block or a lack of room only shortens the match.
+ *
+ * Under "exact", pages are shared copy-on-write. A lossy sequence gets a copy, is told
+ * to expect the prompt, and leaves the engine the queries that its policy learns from.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_match(struct kvp_seq *seq, const struct kvp_prompt *prompt,
+					 uint32_t *nr_matched);
+
+/*
+ * Caches the whole pages among the first @max_tokens committed ones, without waiting for
+ * the store. It stops before a token without an id, a trimmed page, or a lack of room,
+ * and publishes nothing new once a lossy policy has compressed the sequence: see
+ * kvp_step_commit_deferred(). Not during a step. *@nr_published, which is optional, is
+ * the length of the prefix that has been published so far.
+ */
+KVP_API KVP_MUST_CHECK int kvp_seq_publish(struct kvp_seq *seq, uint32_t max_tokens,
+					   enum kvp_reuse_hint hint, uint32_t *nr_published);
+
+/* ---- Blocks, for engines that keep their own attention ---- */
+
+#define KVP_CHAIN_KEY_BYTES 32
+
+/*
+ * Writes a key for each whole block of @block_tokens that names all tokens up to its
+ * end, after those that the key @parent names, if it is not NULL. @extra, if not NULL,
+ * goes into the first. @keys is [nr_tokens / block_tokens][KVP_CHAIN_KEY_BYTES].
+ */
+KVP_API KVP_MUST_CHECK int kvp_chain_keys(const uint8_t *parent, const struct kvp_bytes *extra,
+					  const int32_t *token_ids, uint32_t nr_tokens,
+					  uint32_t block_tokens, uint8_t *keys);
+
+enum kvp_block_op {
+	KVP_BLOCK_PROBE = 1,
+	KVP_BLOCK_GET = 2,
+	KVP_BLOCK_PUT = 3,
+	KVP_BLOCK_DELETE = 4,
+};
+
+/* A stretch of a value, in the host's memory. This struct never grows. */
+struct kvp_segment {
+	void *data;
+	uint64_t len_bytes;
+};
+
+struct kvp_block_item {
+	uint32_t size;
+	/*
+	 * Output. 0; -ENOENT for a miss, whatever its cause; -ERANGE if a get's segments
+	 * are too short; -ENOMEM or -ENOSPC if a put was declined, which still ends the
+	 * earlier value. After a get that failed, the segments may hold anything.
+	 */
+	int32_t status;
+	struct kvp_bytes key; /* 1 to KVP_MAX_KEY_BYTES */
+	const struct kvp_segment *segments; /* a put's value, or the room for a get's */
+	uint32_t nr_segments;
+	uint32_t reserved;
+	uint64_t value_bytes; /* output of a probe or get, with 0 and -ERANGE */
+};
+
+/*
+ * The items are consecutive blocks of one prefix, and their keys name their content,
+ * so a put leaves a cached value as it is. A probe is of a whole prompt, and is what
+ * replacement learns from. Without this, each get and put counts as a request of its own.
+ */
+#define KVP_BLOCKS_CHAIN (1u << 0)
+/* It is not a use: replacement learns nothing. For a probe that is repeated. */
+#define KVP_BLOCKS_PEEK (1u << 1)
+/*
+ * Values move straight between the segments and the store, and are not added to RAM.
+ * Segments aligned to 4 KiB are not copied at all. Such a get has no deadline.
+ */
+#define KVP_BLOCKS_DIRECT (1u << 2)
+
+struct kvp_block_batch {
+	uint32_t size;
+	uint32_t op; /* enum kvp_block_op */
+	uint32_t flags;
+	uint32_t hint; /* enum kvp_reuse_hint */
+	struct kvp_namespace *space;
+	struct kvp_block_item *items;
+	uint32_t nr_items;
+	uint32_t nr_leading; /* output: the items before the first whose status is not 0 */
+	struct kvp_bytes parent; /* optional, for a chain: the key before the first item's */
+	void *context; /* the caller's */
+};
+
+/* Runs a batch and waits for it. An error means that it is malformed, and nothing was done. */
+KVP_API KVP_MUST_CHECK int kvp_blocks_run(struct kvp_block_batch *batch);
+
+KVP_API KVP_MUST_CHECK int kvp_block_queue_create(struct kvp_pager *pager,
+						  struct kvp_block_queue **out);
+
+/* Waits for its batches first. NULL is ignored. */
+KVP_API void kvp_block_queue_free(struct kvp_block_queue *queue);
+
+/* A descriptor that polls as readable while a finished batch waits. The queue owns it. */
+KVP_API int kvp_block_queue_fd(const struct kvp_block_queue *queue);
+
+/*
+ * kvp_blocks_run() without the wait. The pager keeps the batch, its items and their
+ * segments until it is reaped. A queue's batches take effect in the order of their
+ * submission, but may finish in any.
+ */
+KVP_API KVP_MUST_CHECK int kvp_block_queue_submit(struct kvp_block_queue *queue,
+						  struct kvp_block_batch *batch);
+
+/*
+ * Hands back up to @max_batches that have finished, and returns how many. Waits up to
+ * @timeout_ms for the first, if any is under way; a negative one has no limit.
+ */
+KVP_API KVP_MUST_CHECK int kvp_block_queue_reap(struct kvp_block_queue *queue,
+						struct kvp_block_batch **batches,
+						uint32_t max_batches, int32_t timeout_ms);
 
 #ifdef __cplusplus
 }

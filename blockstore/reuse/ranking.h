@@ -1,0 +1,34 @@
+/* ranking.h - order one tier's blocks for eviction. Its owner embeds the nodes, and locks. */
+#ifndef KVP_BLOCKSTORE_REUSE_RANKING_H
+#define KVP_BLOCKSTORE_REUSE_RANKING_H
+
+#include "base/list.h"
+#include "blockstore/reuse/learner.h"
+
+/* Only the stamp is for the owner to read, and to set while the node is not ranked. */
+struct kvp_rank {
+	struct kvp_list link;
+	struct kvp_stamp stamp;
+};
+
+struct kvp_ranking;
+
+/* Without a @forecast, the oldest go first. It never allocates again. */
+int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking **out);
+void kvp_ranking_destroy(struct kvp_ranking *ranking);
+uint64_t kvp_ranking_bytes(const struct kvp_ranking *ranking);
+
+/* By its stamp, which need not be the latest. */
+void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank);
+
+/*
+ * Adds a block from before a restart, of whose stamp only the class and depth still
+ * mean anything. They come oldest first, and before any other.
+ */
+void kvp_ranking_recover(struct kvp_ranking *ranking, struct kvp_rank *rank);
+void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank);
+
+/* The block that is worth least, still ranked; NULL if there is none. */
+struct kvp_rank *kvp_ranking_victim(struct kvp_ranking *ranking);
+
+#endif

@@ -1,0 +1,124 @@
+/*
+ * cache.h - the blocks in memory: prefix blocks and values, under one index.
+ *
+ * An entry is in use or idle. Idle ones live in the memory that sequences leave
+ * free, and are evicted, the least likely to be reused first, before any page of
+ * a sequence has to move. Invariants:
+ *
+ *  C1. An entry is ranked exactly while it is idle and indexed.
+ *  C2. An entry that is not indexed is freed by its last user.
+ *  C3. One that has yet to be written to the store is in use by its writer.
+ *  C4. The index and the store are changed under the same hold of the pager's lock,
+ *      so both see the puts, deletes and invalidations in the same order.
+ */
+#ifndef KVP_PAGER_CACHE_CACHE_H
+#define KVP_PAGER_CACHE_CACHE_H
+
+#include "blockstore/index.h"
+#include "blockstore/reuse/ranking.h"
+#include "blockstore/store/store.h"
+#include "pager/budget.h"
+
+struct kvp_namespace {
+	/* Constant. */
+	struct kvp_index_node node; /* its key is the digest of its description */
+	struct kvp_pager *pager;
+	struct kvp_space_id id;
+	char id_text[2 * sizeof(struct kvp_space_id) + 1];
+
+	struct kvp_list link;
+	uint64_t refs; /* handles, sequences, batches and entries */
+	uint64_t generation; /* its invalidations so far */
+	struct kvp_list entries; /* of this generation */
+};
+
+struct kvp_entry;
+
+struct kvp_entry_ops {
+	/* Optional. Its last user is leaving. Returns false if it cannot be kept. */
+	bool (*rest)(struct kvp_pager *pager, struct kvp_entry *entry);
+	/* Optional. It was idle, and has a user again. */
+	void (*wake)(struct kvp_pager *pager, struct kvp_entry *entry);
+	/* Frees it, and gives back what it was charged. */
+	void (*destroy)(struct kvp_pager *pager, struct kvp_entry *entry);
+};
+
+struct kvp_entry {
+	struct kvp_index_node node;
+	struct kvp_rank rank;
+	struct kvp_list link; /* its namespace's entries, or the stale ones */
+	const struct kvp_entry_ops *ops;
+	struct kvp_namespace *space;
+	uint64_t generation;
+	uint64_t len_bytes; /* what evicting it gives back */
+	uint32_t users;
+	bool indexed;
+};
+
+struct kvp_values;
+struct kvp_writer;
+
+/* Made when it is first needed, so that a pager without namespaces pays nothing. */
+struct kvp_cache {
+	struct kvp_index index;
+	struct kvp_index namespaces;
+	struct kvp_list spaces;
+	struct kvp_list stale; /* entries of former generations, which go first */
+	struct kvp_list resident; /* idle prefix blocks that hold frames, oldest first */
+	struct kvp_learner *learner;
+	struct kvp_ranking *ranking;
+	uint64_t idle_bytes;
+	uint64_t idle_page_bytes; /* the part of them that is committed pages */
+	uint64_t copied_bytes; /* pages that lossy sequences have copied out for the writer */
+	uint64_t nr_writing; /* writes behind, whose end gives memory back and wakes sleepers */
+
+	struct kvp_values *values; /* NULL until the block interface is used */
+	struct kvp_writer *writer; /* NULL until a prefix goes to the store */
+
+	/* The store: see storage.h. */
+	struct kvp_store *store;
+	uint64_t store_memory_bytes;
+	uint32_t nr_store_users;
+	bool store_changing;
+};
+
+/* Makes pager->cache if there is none. May sleep. */
+int kvp_cache_start(struct kvp_pager *pager);
+
+/* ---- Entries ---- */
+
+/* NULL if there is none, or it is stale. */
+struct kvp_entry *kvp_cache_find(struct kvp_pager *pager, const struct kvp_key *key);
+
+/*
+ * Indexes an entry whose key, stamp, ops and length are set, in place of any with
+ * that key. The caller is its first user. Never sleeps or fails.
+ */
+void kvp_cache_add(struct kvp_namespace *space, struct kvp_entry *entry);
+
+/* Unindexes it, if it is indexed. If it is idle, it is freed. */
+void kvp_cache_remove(struct kvp_pager *pager, struct kvp_entry *entry);
+
+void kvp_entry_get(struct kvp_pager *pager, struct kvp_entry *entry);
+void kvp_entry_put(struct kvp_pager *pager, struct kvp_entry *entry);
+
+/* Gives the key @stamp in every tier. Returns whether any has it. */
+bool kvp_cache_touch(struct kvp_pager *pager, const struct kvp_key *key, struct kvp_stamp stamp);
+
+/* Evicts the idle entry that is worth least. Returns whether there was one. */
+bool kvp_cache_evict(struct kvp_pager *pager);
+
+/* Unindexes every entry. */
+void kvp_cache_clear(struct kvp_pager *pager);
+
+/* ---- Namespaces ---- */
+
+static inline struct kvp_namespace *kvp_namespace_get(struct kvp_namespace *space)
+{
+	space->refs++;
+	return space;
+}
+
+void kvp_namespace_put(struct kvp_namespace *space);
+
+#endif

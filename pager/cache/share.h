@@ -1,0 +1,46 @@
+/*
+ * share.h - the cache's share of the budget.
+ *
+ * A prefix block's pages are committed like any others. All else that the cache has
+ * is in pager->cache_bytes, which is RAM's alone, even beside a device. While there
+ * are idle entries, all committed pages fit in memory, so none goes to swap for them.
+ */
+#ifndef KVP_PAGER_CACHE_SHARE_H
+#define KVP_PAGER_CACHE_SHARE_H
+
+#include "pager/budget.h"
+
+/* Charges what the cache needs to work, for which pages may have to move. May sleep. */
+int kvp_cache_charge(struct kvp_pager *pager, uint64_t len_bytes);
+
+/* Charges memory that is free or that idle entries give up, or else -ENOMEM. May sleep. */
+int kvp_cache_charge_spare(struct kvp_pager *pager, uint64_t len_bytes);
+
+/* Whether that would succeed without evicting. */
+bool kvp_cache_has_spare(const struct kvp_pager *pager, uint64_t len_bytes);
+void kvp_cache_uncharge(struct kvp_pager *pager, uint64_t len_bytes);
+
+/*
+ * Sizes the index, the learner and the store's memory for what they hold and for the
+ * budget. Call it now and then while adding blocks: it is cheap. May sleep.
+ */
+void kvp_cache_maintain(struct kvp_pager *pager);
+
+/* The rest are for the pager, which may have no cache. */
+
+/* Evicts until @demand fits in memory, or nothing is idle. */
+void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand);
+
+/* Before a refusal. Evicts or, if @may_wait, sleeps for a write. Returns whether it did either. */
+bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait);
+
+/* Frees frames of idle blocks, or sends them to the host tier. Returns how many bytes. */
+uint64_t kvp_cache_reclaim(struct kvp_pager *pager, uint64_t target_bytes);
+
+/* What the top tier's capacity would gain, or its committed pages lose, without the cache. */
+uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager);
+
+/* Shrinks what cannot be evicted to suit a RAM budget that is about to be set. May sleep. */
+void kvp_cache_fit(struct kvp_pager *pager, uint64_t ram_bytes);
+
+#endif

@@ -1,0 +1,19 @@
+/* values.h - what the rest of the pager needs of the block interface. It may be unused. */
+#ifndef KVP_PAGER_CACHE_VALUES_H
+#define KVP_PAGER_CACHE_VALUES_H
+
+#include "pager/cache/cache.h"
+
+/* Uncharges some memory that evicted values have left free. Returns whether it did. */
+bool kvp_values_trim(struct kvp_pager *pager);
+
+/* Sleeps until the batches that were submitted so far have made their requests to the store. */
+void kvp_values_drain(struct kvp_pager *pager);
+
+/* For closing: waits for the batches, frees the queues and ends the threads. May sleep. */
+void kvp_values_stop(struct kvp_pager *pager);
+
+/* After that, once no value is left. */
+void kvp_values_destroy(struct kvp_pager *pager);
+
+#endif
