@@ -70,8 +70,14 @@ static int out_of_memory(const struct kvp_reader *reader)
 	return -ENOMEM;
 }
 
-/* Returns @array with room for @nr_items, or NULL if it stays as it was. */
-static void *grow(void *array, uint64_t *room, uint64_t nr_items, size_t item_bytes)
+bool kvp_reader_is_remark(const char *text)
+{
+	/* Not any '#': a spreadsheet's errors start with one. */
+	return !strncmp(text, "# ", 2) || !strncmp(text, "//", 2) || !strncmp(text, "```", 3);
+}
+
+void *kvp_reader_grow(const struct kvp_reader *reader, void *array, uint64_t *room,
+		      uint64_t nr_items, size_t item_bytes)
 {
 	uint64_t wanted = kvp_max(nr_items + nr_items / 2, 1024);
 
@@ -80,6 +86,8 @@ static void *grow(void *array, uint64_t *room, uint64_t nr_items, size_t item_by
 	array = reallocarray(array, wanted, item_bytes);
 	if (array)
 		*room = wanted;
+	else
+		out_of_memory(reader);
 	return array;
 }
 
@@ -125,10 +133,10 @@ static int blocks_reserve(struct kvp_reader *reader, uint64_t nr_more)
 	if (trace->nr_distinct + nr_more > MAX_DISTINCT)
 		return kvp_reader_fail(reader, "the trace has more than %u distinct blocks",
 				       MAX_DISTINCT);
-	blocks = grow(trace->blocks, &reader->room_blocks, trace->nr_blocks + nr_more,
-		      sizeof(*blocks));
+	blocks = kvp_reader_grow(reader, trace->blocks, &reader->room_blocks,
+				 trace->nr_blocks + nr_more, sizeof(*blocks));
 	if (!blocks)
-		return out_of_memory(reader);
+		return -ENOMEM;
 	trace->blocks = blocks;
 	return 0;
 }
@@ -178,14 +186,15 @@ int kvp_reader_add_request(struct kvp_reader *reader, double time_s, uint32_t in
 	struct kvp_trace_request *requests;
 	uint64_t *lines;
 
-	requests = grow(trace->requests, &reader->room_requests, trace->nr_requests + 1,
-			sizeof(*requests));
+	requests = kvp_reader_grow(reader, trace->requests, &reader->room_requests,
+				   trace->nr_requests + 1, sizeof(*requests));
 	if (!requests)
-		return out_of_memory(reader);
+		return -ENOMEM;
 	trace->requests = requests;
-	lines = grow(reader->lines, &reader->room_lines, trace->nr_requests + 1, sizeof(*lines));
+	lines = kvp_reader_grow(reader, reader->lines, &reader->room_lines, trace->nr_requests + 1,
+				sizeof(*lines));
 	if (!lines)
-		return out_of_memory(reader);
+		return -ENOMEM;
 	reader->lines = lines;
 
 	lines[trace->nr_requests] = reader->line;

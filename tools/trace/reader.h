@@ -30,6 +30,13 @@ __attribute__((format(printf, 2, 3))) void kvp_reader_blame(const struct kvp_rea
 __attribute__((format(printf, 2, 3))) void kvp_reader_note(struct kvp_reader *reader,
 							   const char *format, ...);
 
+/* Whether a comment or a Markdown fence starts at @text, and takes the rest of its line. */
+bool kvp_reader_is_remark(const char *text);
+
+/* Returns @array with room for @nr_items; or NULL, with a message, and it stays as it was. */
+void *kvp_reader_grow(const struct kvp_reader *reader, void *array, uint64_t *room,
+		      uint64_t nr_items, size_t item_bytes);
+
 /* Continues the present request's prompt with the block that the file calls @id. */
 int kvp_reader_add_block(struct kvp_reader *reader, const void *id, size_t len_bytes);
 
@@ -42,9 +49,5 @@ int kvp_reader_add_request(struct kvp_reader *reader, double time_s, uint32_t in
 
 /* Frees all but the trace. */
 void kvp_reader_free(struct kvp_reader *reader);
-
-/* The parsers. @text is UTF-8 with "\n" between lines, and they may change it. */
-int kvp_trace_parse_json(struct kvp_reader *reader, char *text);
-int kvp_trace_parse_table(struct kvp_reader *reader, char *text);
 
 #endif

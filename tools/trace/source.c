@@ -131,7 +131,14 @@ static int recode(struct kvp_reader *reader, const char *encoding, struct buffer
 	return kvp_reader_fail(reader, "the %s text is damaged or cut short", encoding);
 }
 
-/* Drops byte order marks, which joined files have on later lines too, and unifies line ends. */
+static size_t no_break_space_len(const char *at)
+{
+	if (at[0] == '\xc2' && at[1] == '\xa0')
+		return 2;
+	return at[0] == '\xe2' && at[1] == '\x80' && at[2] == '\xaf' ? 3 : 0;
+}
+
+/* Drops byte order marks, which joined files have further on too; unifies spaces and line ends. */
 static int tidy(struct kvp_reader *reader, struct buffer *buffer)
 {
 	const char *in = buffer->data, *end = in + buffer->len;
@@ -141,6 +148,9 @@ static int tidy(struct kvp_reader *reader, struct buffer *buffer)
 	while (in < end) {
 		if (*in == '\xef' && !strncmp(in, "\xef\xbb\xbf", 3)) {
 			in += 3;
+		} else if (no_break_space_len(in)) {
+			in += no_break_space_len(in);
+			*out++ = ' ';
 		} else if (*in == '\r') {
 			/* Text mode on Windows turns "\r\n" into "\r\r\n". */
 			size_t len = in[1] == '\r' && in[2] == '\n' ? 3 : 1 + (in[1] == '\n');

@@ -1,6 +1,7 @@
 /* trace.c - read a trace of any format, and work out what only the whole of it shows. */
 #include "tools/trace/trace.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,9 +9,10 @@
 
 #include "base/util.h"
 #include "tools/text.h"
-#include "tools/trace/reader.h"
+#include "tools/trace/formats.h"
 #include "tools/trace/source.h"
 
+#define MAX_TITLE_LINES 100
 #define MAX_GUESSED_BLOCK_TOKENS 65536
 
 /* Some traces name the last, partial block, and some leave it out. */
@@ -89,6 +91,60 @@ static void start_times_at_zero(struct kvp_reader *reader)
 	}
 }
 
+static int refuse_format(struct kvp_reader *reader, const char *text)
+{
+	reader->line = 1;
+	for (; isspace((unsigned char)*text); text++)
+		reader->line += *text == '\n';
+	return kvp_reader_fail(
+		reader,
+		"'%.*s' begins no trace; expected JSON objects with input_length and "
+		"hash_ids, or a header like TIMESTAMP,ContextTokens,GeneratedTokens",
+		(int)kvp_min(strcspn(text, "\n"), 60), text);
+}
+
+/* Moves *@start to the line where a format begins. */
+static int skip_title(struct kvp_reader *reader, char **start)
+{
+	char *text = *start;
+	bool noted = false;
+
+	for (reader->line = 1; *text && reader->line <= MAX_TITLE_LINES; reader->line++) {
+		size_t len = strcspn(text, "\n");
+
+		if (kvp_trace_starts_json(text) || kvp_trace_starts_table(text)) {
+			*start = text;
+			return 0;
+		}
+		/* A request that has lost its start must not pass for a title. */
+		if (!kvp_reader_is_remark(text) && memchr(text, '}', len))
+			return kvp_reader_fail(
+				reader, "the line ends a request but does not start with '{'");
+		if (!noted && strspn(text, " \t") < len && !kvp_reader_is_remark(text)) {
+			noted = true;
+			kvp_reader_note(reader, "skipped as a title: '%.*s'", (int)kvp_min(len, 60),
+					text);
+		}
+		text += len + (text[len] == '\n');
+	}
+	return refuse_format(reader, *start);
+}
+
+static int read_requests(struct kvp_reader *reader, char *text)
+{
+	struct kvp_times times = { 0 };
+	int err = skip_title(reader, &text);
+
+	if (!err && kvp_trace_starts_json(text))
+		err = kvp_trace_parse_json(reader, &times, text);
+	else if (!err)
+		err = kvp_trace_parse_table(reader, &times, text);
+	if (!err)
+		err = kvp_times_finish(reader, &times);
+	kvp_times_free(&times);
+	return err;
+}
+
 static int parse(struct kvp_reader *reader, char *text)
 {
 	struct kvp_trace *trace = reader->trace;
@@ -99,7 +155,7 @@ static int parse(struct kvp_reader *reader, char *text)
 		return kvp_reader_fail(reader, "it is empty");
 	if (guess)
 		trace->block_tokens = KVP_TRACE_BLOCK_TOKENS;
-	err = kvp_trace_parse_json(reader, text);
+	err = read_requests(reader, text);
 	if (err)
 		return err;
 	reader->line = 0;
