@@ -42,6 +42,18 @@ static inline void kvp_list_add_tail(struct kvp_list *list, struct kvp_list *nod
 	kvp_list_add(list->prev, node);
 }
 
+/* Moves all of @from to the end of @list. */
+static inline void kvp_list_splice(struct kvp_list *list, struct kvp_list *from)
+{
+	if (kvp_list_empty(from))
+		return;
+	from->next->prev = list->prev;
+	list->prev->next = from->next;
+	from->prev->next = list;
+	list->prev = from->prev;
+	kvp_list_init(from);
+}
+
 #define kvp_list_first(list, type, member) container_of((list)->next, type, member)
 
 #define kvp_list_for_each(at, list) \

@@ -1,5 +1,6 @@
 /* admit.c - let demands and budgets in only where B1 to B4 of budget.h go on holding. */
 #include "pager/budget.h"
+#include "pager/cache/share.h"
 #include "pager/host_tier.h"
 #include "pager/mail.h"
 #include "pager/policy/pressure.h"
@@ -33,7 +34,8 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 				kvp_size_format(homeless_bytes).text);
 	/* The file costs nothing until the tiers above it are about to fill. */
 	if (!pager->swap ||
-	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager), host_bytes / 2))
+	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager),
+					       host_bytes / 2 + kvp_cache_idle_page_bytes(pager)))
 		return 0;
 	/* With a slot for every page, clean pages can keep theirs and are written only once. */
 	return kvp_swap_space_grow(pager, homeless_bytes, stored);
@@ -42,7 +44,7 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 /* Returns 1 if it slept, so that the caller must look again. */
 static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
-	int64_t capacity = kvp_budget_capacity(pager, demand->metadata_bytes) +
+	int64_t capacity = kvp_budget_capacity(pager, kvp_demand_top_bytes(pager, demand)) +
 			   (int64_t)(demand->from_reserve ? pager->plan.reserve_bytes : 0);
 	uint64_t pinned = pager->pinned_bytes + demand->pinned_bytes;
 	uint64_t stored = pager->committed_bytes + demand->page_bytes;
@@ -63,7 +65,8 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 					       "what cannot go to RAM (tables, buffers and pins)",
 				 pinned + pager->plan.largest_frame_bytes - capacity,
 				 "raise it or free a sequence");
-	return pager->spills ? check_lower_tiers(pager, stored, capacity, demand->metadata_bytes) :
+	return pager->spills ? check_lower_tiers(pager, stored, capacity,
+						 demand->metadata_bytes + demand->cache_bytes) :
 			       0;
 }
 
@@ -78,16 +81,19 @@ int kvp_budget_check_stored(struct kvp_pager *pager)
 
 int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
-	const struct kvp_need need = { .metadata_bytes = demand->metadata_bytes,
+	const struct kvp_need need = { .metadata_bytes = kvp_demand_top_bytes(pager, demand),
 				       .may_borrow = demand->holds_scratch };
+	bool may_wait = !demand->for_cache && !demand->cache_bytes && !demand->holds_scratch;
 
 	for (;;) {
-		int err = check_capacity(pager, demand);
+		int err;
 
+		kvp_cache_make_way(pager, demand);
+		err = check_capacity(pager, demand);
 		if (!err && pager->host)
-			err = kvp_ram_admit(pager, demand->metadata_bytes);
+			err = kvp_ram_admit(pager, demand->metadata_bytes + demand->cache_bytes);
 		/* The heap outlasts its last user, since it is slow to get again. */
-		if (err < 0 && kvp_dma_trim(pager))
+		if (err < 0 && (kvp_dma_trim(pager) || kvp_cache_give_way(pager, may_wait)))
 			continue;
 		if (!err && kvp_room_ready(pager, &need))
 			return 0;
@@ -159,6 +165,7 @@ int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 		err = kvp_pager_enter(pager);
 	if (err)
 		return err;
+	kvp_cache_fit(pager, ram_bytes);
 	err = pager->host ? kvp_ram_set_budget(pager, ram_bytes) : change_budget(pager, ram_bytes);
 	kvp_pager_leave(pager);
 	return err;

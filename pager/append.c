@@ -1,4 +1,6 @@
 /* append.c - write a step's keys and values into pages, copying shared ones first. */
+#include "pager/append.h"
+
 #include "pager/abi.h"
 #include "pager/background.h"
 #include "pager/fault.h"
@@ -314,6 +316,21 @@ static int show_to_policies(const struct appending *call)
 	return err ? err : courier.err;
 }
 
+static int append_items(const struct appending *call)
+{
+	int err = write_items(call);
+
+	return err ? err : show_to_policies(call);
+}
+
+int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item)
+{
+	const struct kvp_model *model = item->seq->model;
+
+	return append_items(&(struct appending){ model, &model->layers[layer], layer,
+						 (const char *)item, sizeof(*item), 1 });
+}
+
 static int import_items(struct appending *call)
 {
 	for (uint32_t i = 0; i < call->nr_items; i++) {
@@ -352,9 +369,7 @@ int kvp_append(uint32_t layer, const struct kvp_append_item *items, uint32_t nr_
 
 	err = take_turns(&call);
 	if (!err) {
-		err = write_items(&call);
-		if (!err)
-			err = show_to_policies(&call);
+		err = append_items(&call);
 		for (uint32_t i = 0; i < nr_items; i++)
 			item_at(&call, i)->seq->step_failed = err != 0;
 	}

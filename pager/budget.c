@@ -73,7 +73,7 @@ static void plan_frames(struct kvp_pager *pager, struct kvp_plan *plan)
 		plan->smallest_frame_bytes = 4 * KIB;
 }
 
-static uint64_t ram_bytes(const struct kvp_pager *pager)
+uint64_t kvp_budget_ram_bytes(const struct kvp_pager *pager)
 {
 	return pager->host ? pager->host->budget_bytes : pager->budget_bytes;
 }
@@ -85,16 +85,17 @@ static void plan_swap(const struct kvp_pager *pager, struct kvp_plan *plan)
 				       MAX_WINDOW_BYTES * (pager->host ? DEVICE_SCALE : 1));
 	plan->cluster_bytes =
 		kvp_clamp(plan->window_bytes / 8, plan->largest_frame_bytes, MAX_CLUSTER_BYTES);
-	plan->max_transfers =
-		kvp_clamp(kvp_min(plan->window_bytes, ram_bytes(pager) / 8) / (64 * KIB), 1, 64);
+	plan->max_transfers = kvp_clamp(
+		kvp_min(plan->window_bytes, kvp_budget_ram_bytes(pager) / 8) / (64 * KIB), 1, 64);
 	plan->transfer_bytes = 2 * plan->max_transfers * kvp_transfer_cost(pager);
 }
 
 void kvp_budget_plan(struct kvp_pager *pager)
 {
 	struct kvp_plan plan = {
-		.scratch_bytes = kvp_min(kvp_min(pager->budget_bytes / 32, ram_bytes(pager) / 8),
-					 MAX_SCRATCH_BYTES * (pager->host ? DEVICE_SCALE : 1)),
+		.scratch_bytes =
+			kvp_min(kvp_min(pager->budget_bytes / 32, kvp_budget_ram_bytes(pager) / 8),
+				MAX_SCRATCH_BYTES * (pager->host ? DEVICE_SCALE : 1)),
 		.headroom_bytes = kvp_min(pager->budget_bytes / 64, MAX_HEADROOM_BYTES),
 	};
 
@@ -119,10 +120,10 @@ void kvp_budget_plan(struct kvp_pager *pager)
 		kvp_ram_plan(pager);
 }
 
-/* Requests are in RAM. */
+/* Requests are in RAM, and so is the cache's own memory. */
 static uint64_t own_share(const struct kvp_pager *pager, uint64_t transfer_bytes)
 {
-	return pager->host ? 0 : transfer_bytes;
+	return pager->host ? 0 : transfer_bytes + pager->cache_bytes;
 }
 
 uint64_t kvp_budget_spoken_for(const struct kvp_pager *pager)
@@ -172,13 +173,21 @@ void kvp_budget_note_peak(struct kvp_pager *pager)
 	stats->resident_peak_bytes = kvp_max(stats->resident_peak_bytes, bytes);
 }
 
+static uint64_t gap_below(int64_t capacity)
+{
+	return capacity < 0 ? 0 : kvp_min(capacity / 24, MAX_WATERMARK_GAP_BYTES);
+}
+
 static uint64_t watermark(const struct kvp_pager *pager, uint64_t nr_gaps)
 {
 	int64_t capacity = kvp_budget_capacity(pager, 0);
 
-	if (capacity < 0)
-		return 0;
-	return capacity - nr_gaps * kvp_min(capacity / 24, MAX_WATERMARK_GAP_BYTES);
+	return capacity < 0 ? 0 : capacity - nr_gaps * gap_below(capacity);
+}
+
+uint64_t kvp_watermark_gap(const struct kvp_pager *pager)
+{
+	return gap_below(kvp_budget_capacity(pager, 0));
 }
 
 uint64_t kvp_watermark_start(const struct kvp_pager *pager)

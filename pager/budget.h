@@ -24,6 +24,8 @@ struct kvp_demand {
 	uint64_t page_bytes;
 	uint64_t metadata_bytes;
 	uint64_t pinned_bytes;
+	uint64_t cache_bytes; /* of RAM alone; implies the next */
+	bool for_cache; /* so it must not wait for the cache's writes, which may need it */
 	bool from_reserve; /* it is brief, or frees more than it takes */
 	bool holds_scratch; /* so it must not wait for scratch to be given back */
 };
@@ -34,9 +36,18 @@ static inline const char *kvp_budget_name(const struct kvp_pager *pager)
 	return pager->backend->host_memory ? "RAM" : "device";
 }
 
+/* What @demand takes of the top tier beside pages. */
+static inline uint64_t kvp_demand_top_bytes(const struct kvp_pager *pager,
+					    const struct kvp_demand *demand)
+{
+	return demand->metadata_bytes + (pager->host ? 0 : demand->cache_bytes);
+}
+
 int kvp_budget_check(const char *name, uint64_t budget_bytes);
 uint64_t kvp_budget_arena_bytes(uint64_t budget_bytes);
 uint64_t kvp_budget_fine_arena_bytes(uint64_t budget_bytes);
+
+uint64_t kvp_budget_ram_bytes(const struct kvp_pager *pager);
 
 /* Redoes the plan, after the budget, the arena size or the models changed. */
 void kvp_budget_plan(struct kvp_pager *pager);
@@ -55,6 +66,8 @@ void kvp_budget_note_peak(struct kvp_pager *pager);
 /* Background reclaim starts when more than the first is kept, and stops at the second. */
 uint64_t kvp_watermark_start(const struct kvp_pager *pager);
 uint64_t kvp_watermark_stop(const struct kvp_pager *pager);
+/* From the capacity to the first, and from there to the second. */
+uint64_t kvp_watermark_gap(const struct kvp_pager *pager);
 
 /*
  * Makes room for @demand, or says why there is none. May sleep. The room is

@@ -1,6 +1,7 @@
 /* fault.c - bring one entry's page in. */
 #include "pager/fault.h"
 
+#include "pager/cache/lineage.h"
 #include "pager/host_tier.h"
 #include "pager/ledger.h"
 #include "pager/room.h"
@@ -67,6 +68,7 @@ static int report_failure(struct kvp_table *table, uint32_t index)
 	const struct kvp_host_tier *host = table->seq->pager->host;
 
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	kvp_lineage_disown(table->seq, index);
 	if (host && read_error == KVP_HOST_FAILED)
 		return kvp_fail(-EIO, "a page of layer %u could not be brought to the device: %s",
 				stream->layer, host->failure.message);

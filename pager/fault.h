@@ -21,9 +21,7 @@ enum kvp_tier kvp_entry_tier(const struct kvp_table *table, uint32_t index);
 /* Whether a mapped entry's bytes are there. */
 static inline bool kvp_fault_is_done(const struct kvp_table *table, uint32_t index)
 {
-	enum kvp_frame_state state = table->pages[index]->frame->state;
-
-	return state != KVP_FRAME_READING && state != KVP_FRAME_FAILED;
+	return kvp_frame_is_readable(table->pages[index]->frame);
 }
 
 /*

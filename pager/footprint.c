@@ -1,6 +1,7 @@
 /* footprint.c - what one sequence takes. */
 #include "pager/abi.h"
 #include "pager/budget.h"
+#include "pager/cache/lineage.h"
 #include "pager/policy/policy.h"
 
 uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
@@ -16,6 +17,7 @@ uint64_t kvp_seq_metadata_bytes(const struct kvp_seq *seq)
 {
 	uint64_t bytes = kvp_metadata_cost(kvp_seq_bytes(seq->model)) +
 			 kvp_metadata_cost(seq->token_capacity * sizeof(*seq->token_ids)) +
+			 kvp_lineage_bytes(seq) +
 			 (seq->policy ? kvp_metadata_cost(seq->policy->len_bytes) : 0);
 
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {

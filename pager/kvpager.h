@@ -181,7 +181,7 @@ struct kvp_stats {
 	uint64_t resident_bytes; /* everything charged to the budget */
 	uint64_t resident_peak_bytes;
 	uint64_t frame_bytes; /* the part of it that holds pages */
-	uint64_t metadata_bytes; /* the part that holds tables, descriptors and staging */
+	uint64_t metadata_bytes; /* the rest: tables, descriptors, staging, indexes and values */
 	uint64_t pinned_bytes;
 	uint64_t logical_bytes; /* dense KV of all committed tokens, each fork in full */
 	uint64_t logical_peak_bytes;
@@ -733,8 +733,8 @@ KVP_API const char *kvp_namespace_id(const struct kvp_namespace *space);
 KVP_API KVP_MUST_CHECK int kvp_namespace_invalidate(struct kvp_namespace *space);
 
 /*
- * Does nothing if it is open. -EBUSY if another pager has it, -EEXIST if its file
- * is something else, -ENOTSUP if a later release wrote it.
+ * Empties the cache in memory, but does nothing if it is open. -EBUSY if another pager has it,
+ * -EEXIST if its file is something else, -ENOTSUP if a later release wrote it.
  */
 KVP_API KVP_MUST_CHECK int kvp_pager_open_store(struct kvp_pager *pager);
 

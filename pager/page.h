@@ -2,7 +2,7 @@
  * page.h - descriptors: where one page's bytes are, for all tables that share it.
  *
  * Invariants:
- *  P1. A page has a frame only while a table maps it or swap is dealing with it.
+ *  P1. A page has a frame only while a table or an idle block maps it, or swap is dealing with it.
  *  P2. A page that holds tokens has a frame, a slot or both.
  *  P3. Only a page with one reference is written to, and never during its I/O.
  *      So no completion can be late: it finds the frame as it left it.
@@ -22,7 +22,7 @@ struct kvp_page {
 	uint64_t slot : 39; /* its first unit in the swap file */
 	uint64_t has_slot : 1;
 	uint64_t in_host : 1; /* its slot is a frame of the host tier instead */
-	uint64_t refs : 23; /* table entries; 0 while its last I/O ends */
+	uint64_t refs : 23; /* table entries and blocks; 0 while its last I/O ends */
 };
 
 #define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 39)
@@ -47,6 +47,14 @@ bool kvp_frame_try_dirty(struct kvp_pager *pager, struct kvp_frame *frame);
 
 void kvp_frame_set_state(struct kvp_pager *pager, struct kvp_frame *frame,
 			 enum kvp_frame_state state);
+
+/* One more or one less of its maps keeps it. */
+static inline void kvp_frame_count_keep(struct kvp_pager *pager, struct kvp_frame *frame, int delta)
+{
+	frame->keeps += delta;
+	if (frame->keeps == (delta > 0))
+		pager->kept_bytes += (int64_t)delta * kvp_frame_bytes(frame);
+}
 
 /* Restores P1 after a frame's maps or state changed. It may be freed. */
 void kvp_frame_settle(struct kvp_pager *pager, struct kvp_frame *frame);

@@ -9,6 +9,8 @@
 #include "pager/abi.h"
 #include "pager/background.h"
 #include "pager/budget.h"
+#include "pager/cache/cache.h"
+#include "pager/cache/share.h"
 #include "pager/host.h"
 #include "pager/host_tier.h"
 #include "pager/plugin.h"
@@ -53,6 +55,8 @@ int kvp_pager_enter(struct kvp_pager *pager)
 
 void kvp_pager_leave(struct kvp_pager *pager)
 {
+	if (pager->cache)
+		kvp_cache_make_way(pager, &(struct kvp_demand){ 0 });
 	kvp_transfers_start(pager);
 	kvp_background_poke(pager);
 	pthread_cond_broadcast(&pager->progress);
@@ -114,6 +118,7 @@ static void pager_destroy(struct kvp_pager *pager)
 	pthread_cond_destroy(&pager->reclaimer_wanted);
 	pthread_cond_destroy(&pager->progress);
 	pthread_mutex_destroy(&pager->lock);
+	free(pager->cache_config.dir);
 	free(pager);
 }
 
@@ -153,7 +158,7 @@ static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 
 	if (!err)
 		err = kvp_budget_check("RAM", pager->budget_bytes);
-	if (!err && ((config->flags & ~KVP_NO_HOST_TIER) || config->reserved))
+	if (!err && ((config->flags & ~(KVP_NO_HOST_TIER | KVP_MANUAL_STORE)) || config->reserved))
 		err = kvp_fail(
 			-EINVAL,
 			"the pager flags %#x include unknown ones, or the reserved field is set",
@@ -162,6 +167,8 @@ static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 		err = open_host_tier(pager, config);
 	if (!err)
 		err = open_disk_tier(pager, config);
+	if (!err)
+		err = kvp_cache_configure(pager, config);
 	if (!err)
 		err = kvp_workers_create(pager->nr_threads, &pager->workers);
 	if (err)
@@ -225,9 +232,11 @@ void kvp_pager_close(struct kvp_pager *pager)
 {
 	if (!pager || kvp_pager_enter(pager))
 		return;
+	kvp_cache_stop(pager);
 	pager->closing = true;
 	kvp_list_for_each_safe(at, &pager->sequences)
 		kvp_seq_destroy(container_of(at, struct kvp_seq, link));
+	kvp_cache_destroy(pager);
 	kvp_list_for_each_safe(at, &pager->models)
 		kvp_model_put(container_of(at, struct kvp_model, link));
 	while (kvp_transfers_pending(pager))
@@ -279,6 +288,7 @@ int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
 		add_device_stats(pager, &stats);
 	stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
 	stats.pinned_bytes = pager->pinned_bytes;
+	kvp_cache_add_stats(pager, &stats);
 	pthread_mutex_unlock(&pager->lock);
 	return kvp_abi_export(out, &stats, sizeof(stats), "kvp_stats");
 }

@@ -5,7 +5,7 @@
  *  1. A sequence's turn (seq->busy), held for a whole call.
  *  2. pager->lock: descriptors, frames, queues, counters and table entries. It
  *     never spans I/O, a kernel, a wait for a fence or a caller's callback.
- *  3. The queues of the I/O engine and the movers, and the backend's own lock.
+ *  3. The queues of the I/O engine and the movers, and the backend's and the store's own locks.
  *
  * Internal functions are called with pager->lock held unless they say
  * otherwise. Those that "may sleep" drop it meanwhile.
@@ -19,6 +19,7 @@
 #include "base/error.h"
 #include "blockstore/slots.h"
 #include "blockstore/swap.h"
+#include "pager/cache/config.h"
 #include "pager/dma.h"
 #include "pager/kvpager.h"
 #include "pager/pool.h"
@@ -50,6 +51,7 @@ struct kvp_pager {
 	void (*log)(void *context, enum kvp_log_level level, const char *message);
 	void *log_context;
 	pthread_t reclaimer;
+	struct kvp_cache_config cache_config;
 	bool spills; /* pages that leave their frames have a tier to go to */
 
 	pthread_mutex_t lock; /* all that follows */
@@ -58,6 +60,7 @@ struct kvp_pager {
 	struct kvp_list models;
 	struct kvp_list sequences;
 	struct kvp_list scorers;
+	struct kvp_cache *cache; /* NULL until it is used */
 	uint32_t nr_lossy; /* sequences */
 	bool closing;
 	struct kvp_stats stats; /* the counters and peaks; gauges are filled in on request */
@@ -70,6 +73,7 @@ struct kvp_pager {
 	uint64_t metadata_bytes;
 	uint64_t scratch_bytes;
 	uint64_t transfer_bytes;
+	uint64_t cache_bytes; /* see cache/share.h */
 
 	uint64_t dma_bytes; /* in use of plan.dma_bytes */
 	struct kvp_dma_heap dma;

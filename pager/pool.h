@@ -95,6 +95,11 @@ static inline uint32_t kvp_frame_bytes(const struct kvp_frame *frame)
 	return frame->arena->class->frame_bytes;
 }
 
+static inline bool kvp_frame_is_readable(const struct kvp_frame *frame)
+{
+	return frame->state != KVP_FRAME_READING && frame->state != KVP_FRAME_FAILED;
+}
+
 static inline void *kvp_frame_data(const struct kvp_frame *frame)
 {
 	return frame->arena->base + (size_t)(frame - frame->arena->frames) * kvp_frame_bytes(frame);

@@ -2,6 +2,7 @@
 #include "pager/ram.h"
 
 #include "pager/budget.h"
+#include "pager/cache/share.h"
 #include "pager/demote.h"
 #include "pager/host_tier.h"
 #include "pager/mail.h"
@@ -43,7 +44,7 @@ void kvp_ram_plan(struct kvp_pager *pager)
 uint64_t kvp_ram_resident(const struct kvp_pager *pager)
 {
 	return pager->host->pool.bytes + pager->metadata_bytes + pager->transfer_bytes +
-	       pager->dma_bytes + pager->host->scratch_bytes;
+	       pager->dma_bytes + pager->host->scratch_bytes + pager->cache_bytes;
 }
 
 /* Only policies use the host's scratch and DMA memory. */
@@ -51,7 +52,8 @@ static uint64_t beside_frames(const struct kvp_pager *pager)
 {
 	const struct kvp_plan *plan = &pager->plan;
 
-	return pager->metadata_bytes + kvp_max(plan->transfer_bytes, pager->transfer_bytes) +
+	return pager->metadata_bytes + pager->cache_bytes +
+	       kvp_max(plan->transfer_bytes, pager->transfer_bytes) +
 	       kvp_max(pager->nr_lossy ? plan->dma_bytes : 0, pager->dma_bytes) +
 	       kvp_max(pager->nr_lossy ? plan->scratch_bytes : 0, pager->host->scratch_bytes);
 }
@@ -80,15 +82,24 @@ static int64_t room_for_pages(const struct kvp_pager *pager, uint64_t len_bytes)
 	       (int64_t)host->window_bytes;
 }
 
+static int64_t room_below_headroom(const struct kvp_pager *pager, uint64_t len_bytes)
+{
+	return room_for_pages(pager, len_bytes + kvp_min(pager->host->budget_bytes / HEADROOM_SHARE,
+							 MAX_HEADROOM_BYTES));
+}
+
+int64_t kvp_ram_spare(const struct kvp_pager *pager, uint64_t len_bytes)
+{
+	return room_below_headroom(pager, len_bytes) - (int64_t)pager->host->stored_bytes;
+}
+
 uint64_t kvp_host_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes)
 {
 	int64_t bytes;
 
 	if (!pager->host || !pager->host->stores_pages)
 		return 0;
-	bytes = room_for_pages(pager,
-			       metadata_bytes + kvp_min(pager->host->budget_bytes / HEADROOM_SHARE,
-							MAX_HEADROOM_BYTES));
+	bytes = room_below_headroom(pager, metadata_bytes);
 	return bytes > 0 ? bytes : 0;
 }
 
@@ -229,6 +240,7 @@ int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 	former_bytes = host->budget_bytes;
 	shrink_mail_for(pager, ram_bytes);
 	install_budget(pager, ram_bytes);
+	kvp_cache_make_way(pager, &(struct kvp_demand){ 0 });
 	err = check_budget(pager);
 	if (!err)
 		err = settle(pager);

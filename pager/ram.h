@@ -19,6 +19,9 @@ bool kvp_ram_fits(const struct kvp_pager *pager, uint64_t len_bytes);
 /* Gives arenas back until it has. Never sleeps. Returns whether it has. */
 bool kvp_ram_free_up(struct kvp_pager *pager, uint64_t len_bytes);
 
+/* What is left beside the host tier's pages once @len_bytes more are in use, if not negative. */
+int64_t kvp_ram_spare(const struct kvp_pager *pager, uint64_t len_bytes);
+
 /* What the host tier may store once @metadata_bytes more are in use. 0 without a device. */
 uint64_t kvp_host_capacity(const struct kvp_pager *pager, uint64_t metadata_bytes);
 /* What it can take in now. 0 without a device. */

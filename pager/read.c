@@ -90,9 +90,9 @@ int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct
 	return to_host ? kvp_scan_complete(&reader.scan, err) : err;
 }
 
-static int read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
-		      uint32_t nr_tokens, const struct kvp_tensor *keys,
-		      const struct kvp_tensor *values)
+int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
+		   uint32_t nr_tokens, const struct kvp_tensor *keys,
+		   const struct kvp_tensor *values)
 {
 	struct kvp_table *tables = &seq->tables[layer->first_stream];
 	struct kvp_reading reading = { .first = first, .nr_tokens = nr_tokens };
@@ -124,7 +124,7 @@ int kvp_seq_read(struct kvp_seq *seq, uint32_t index, uint32_t first, uint32_t n
 	if (!err)
 		err = kvp_seq_check_intact(seq);
 	if (!err)
-		err = read_layer(seq, layer, first, nr_tokens, keys, values);
+		err = kvp_read_layer(seq, layer, first, nr_tokens, keys, values);
 	return kvp_seq_leave(seq, err);
 }
 

@@ -11,6 +11,11 @@ struct kvp_reading {
 	struct kvp_rows values;
 };
 
+/* kvp_seq_read(), in the sequence's turn. */
+int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
+		   uint32_t nr_tokens, const struct kvp_tensor *keys,
+		   const struct kvp_tensor *values);
+
 /* From tables without ledgers, */
 int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct kvp_layout *layout,
 		      const struct kvp_reading *reading);

@@ -2,6 +2,7 @@
 #include "pager/reclaim.h"
 
 #include "pager/budget.h"
+#include "pager/cache/share.h"
 #include "pager/transfer.h"
 
 struct sweep {
@@ -139,7 +140,10 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 static bool reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest,
 		    bool patient)
 {
-	struct sweep sweep = { .level = KVP_RECLAIM_IDLE, .wanted_bytes = target_bytes };
+	uint64_t cached_bytes = kvp_cache_reclaim(pager, target_bytes);
+	struct sweep sweep = { .level = KVP_RECLAIM_IDLE,
+			       .wanted_bytes = kvp_excess(target_bytes, cached_bytes),
+			       .unmapped_any = cached_bytes };
 
 	for (; sweep.level <= deepest && !(patient && sweep.passed_victims); sweep.level++)
 		sweep_level(pager, &sweep);

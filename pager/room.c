@@ -2,6 +2,7 @@
 #include "pager/room.h"
 
 #include "pager/budget.h"
+#include "pager/cache/share.h"
 #include "pager/compact.h"
 #include "pager/reclaim.h"
 #include "pager/swap_space.h"
@@ -154,7 +155,7 @@ static int make_progress(struct waiter *waiter)
 			return sleep_as(waiter, true);
 		/* Mappings hold every arena, and evicting the rest would free none. */
 		if (err == -EBUSY && !need->class)
-			return no_room(pager);
+			return kvp_cache_give_way(pager, false) ? 0 : no_room(pager);
 		if (err != -EBUSY && err != -ENOENT)
 			return err;
 	}
@@ -163,6 +164,8 @@ static int make_progress(struct waiter *waiter)
 		return 0;
 	if (frames_busy || waits_for_scratch(pager, need))
 		return sleep_as(waiter, false);
+	if (kvp_cache_give_way(pager, false))
+		return 0;
 	if (!kvp_writeback_stuck(pager))
 		return no_room(pager);
 	return kvp_swap_space_take_back(pager) ? 0 : unstick(waiter);

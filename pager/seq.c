@@ -5,6 +5,7 @@
 
 #include "pager/abi.h"
 #include "pager/budget.h"
+#include "pager/cache/lineage.h"
 #include "pager/pin.h"
 #include "pager/policy/policy.h"
 #include "pager/policy/pressure.h"
@@ -93,7 +94,9 @@ static void set_logical_length(struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	struct kvp_stats *stats = &seq->pager->stats;
 
-	stats->logical_bytes += ((uint64_t)nr_tokens - seq->nr_tokens) * seq->model->token_bytes;
+	if (!seq->hidden)
+		stats->logical_bytes +=
+			((uint64_t)nr_tokens - seq->nr_tokens) * seq->model->token_bytes;
 	stats->logical_peak_bytes = kvp_max(stats->logical_peak_bytes, stats->logical_bytes);
 	seq->nr_tokens = nr_tokens;
 }
@@ -102,6 +105,7 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	struct kvp_pager *pager = seq->pager;
 
+	kvp_lineage_truncate(seq, nr_tokens);
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		kvp_table_close_window(&seq->tables[i]);
 		kvp_table_truncate(&seq->tables[i], nr_tokens);
@@ -155,6 +159,17 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 	return 0;
 }
 
+int kvp_seq_create_hidden(struct kvp_model *model, struct kvp_seq **out)
+{
+	int err = seq_init(model, NULL, out);
+
+	if (!err) {
+		(*out)->hidden = true;
+		model->pager->stats.sequences--;
+	}
+	return err;
+}
+
 static uint32_t ids_to_inherit(const struct kvp_seq *parent)
 {
 	return parent && parent->token_ids ? parent->nr_tokens : 0;
@@ -165,6 +180,7 @@ static struct kvp_demand seq_demand(const struct kvp_model *model, const struct 
 {
 	uint64_t bytes = kvp_metadata_cost(kvp_seq_bytes(model)) +
 			 kvp_metadata_cost(ids_to_inherit(parent) * sizeof(int32_t)) +
+			 (parent ? kvp_lineage_bytes(parent) : 0) +
 			 (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0);
 
 	for (uint32_t i = 0; parent && i < model->nr_streams; i++)
@@ -201,9 +217,10 @@ void kvp_seq_destroy(struct kvp_seq *seq)
 	kvp_seq_set_length(seq, 0);
 	if (seq->policy)
 		kvp_policy_detach(seq);
+	kvp_lineage_detach(seq);
 	kvp_list_remove(&seq->prefetch_link);
 	kvp_list_remove(&seq->link);
-	pager->stats.sequences--;
+	pager->stats.sequences -= !seq->hidden;
 	kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
 	kvp_model_put(model);
 }
@@ -261,6 +278,8 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	err = kvp_seq_resize_tokens(child, nr_ids);
 	for (uint32_t i = 0; !err && i < parent->model->nr_streams; i++)
 		err = kvp_table_share(&child->tables[i], &parent->tables[i]);
+	if (!err)
+		err = kvp_lineage_fork(child, parent);
 	if (err) {
 		kvp_seq_destroy(child);
 		return err;

@@ -11,6 +11,7 @@ struct kvp_seq {
 	struct kvp_pager *pager;
 	struct kvp_model *model;
 	uint32_t flags;
+	bool hidden; /* the cache's own, and in no statistics */
 	struct kvp_policy *policy; /* NULL under "exact" */
 
 	/* Changed only during the sequence's turn, and under the pager's lock. */
@@ -26,6 +27,7 @@ struct kvp_seq {
 	int32_t *token_ids; /* NULL until a step gives some */
 	uint64_t pinned_bytes; /* its part of pager->pinned_bytes */
 	struct kvp_list mappings;
+	struct kvp_lineage *lineage; /* NULL without a namespace */
 
 	/* Under the pager's lock. */
 	struct kvp_list link;
@@ -112,6 +114,9 @@ uint64_t kvp_seq_dense_16bit_bytes(const struct kvp_seq *seq);
 
 /* Refuses @action during a step. */
 int kvp_seq_check_between_steps(const struct kvp_seq *seq, const char *action);
+
+/* An exact one, which is admitted. */
+int kvp_seq_create_hidden(struct kvp_model *model, struct kvp_seq **out);
 
 void kvp_seq_destroy(struct kvp_seq *seq);
 

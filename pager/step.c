@@ -4,7 +4,10 @@
  * Begin makes every descriptor that the step can need. That reserves their
  * room, so appends allocate nothing but frames, and abort is a truncation.
  */
+#include "pager/step.h"
+
 #include "pager/budget.h"
+#include "pager/cache/lineage.h"
 #include "pager/pin.h"
 #include "pager/policy/compress.h"
 #include "pager/policy/pressure.h"
@@ -33,13 +36,16 @@ static uint32_t token_capacity(const struct kvp_seq *seq, uint32_t length, bool 
 	return has_ids || seq->token_ids ? kvp_array_capacity(seq->token_capacity, length) : 0;
 }
 
+uint64_t kvp_seq_token_growth(const struct kvp_seq *seq, uint32_t length, bool has_ids)
+{
+	return kvp_excess(kvp_metadata_cost(token_capacity(seq, length, has_ids) * sizeof(int32_t)),
+			  kvp_metadata_cost(seq->token_capacity * sizeof(int32_t)));
+}
+
 static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
 {
-	struct kvp_demand demand = {
-		.metadata_bytes = kvp_excess(
-			kvp_metadata_cost(token_capacity(seq, length, has_ids) * sizeof(int32_t)),
-			kvp_metadata_cost(seq->token_capacity * sizeof(int32_t))),
-	};
+	struct kvp_demand demand = { .metadata_bytes = kvp_seq_token_growth(seq, length, has_ids),
+				     .for_cache = seq->hidden };
 
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		const struct kvp_table *table = &seq->tables[i];
@@ -49,10 +55,8 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 
 		demand.page_bytes += nr_created * table->class->frame_bytes;
 		demand.pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
-		demand.metadata_bytes +=
-			nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
-			kvp_excess(kvp_table_cost(table, kvp_table_capacity(table, nr_pages)),
-				   kvp_table_cost(table, table->capacity));
+		demand.metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
+					 kvp_table_growth(table, nr_pages);
 	}
 	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
 	 */
@@ -71,7 +75,7 @@ static int reserve_pages(struct kvp_table *table, uint32_t length)
 	return kvp_table_extend(table, pages_for(table, length));
 }
 
-static int record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *token_ids)
+int kvp_seq_record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *token_ids)
 {
 	uint32_t nr_known = seq->token_ids ? seq->nr_tokens : 0;
 	int err = kvp_seq_resize_tokens(seq, token_capacity(seq, length, token_ids));
@@ -111,30 +115,52 @@ static bool is_resident(const struct kvp_seq *seq)
 	return true;
 }
 
-static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
+static int reserve(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids,
+		   const struct kvp_demand *demand)
 {
 	uint32_t length = seq->nr_tokens + nr_tokens;
-	struct kvp_demand demand = demand_after_relief(seq, length, token_ids);
-	int err = kvp_budget_admit(seq->pager, &demand);
+	int err = kvp_budget_admit(seq->pager, demand);
 
 	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
 		err = reserve_pages(&seq->tables[i], length);
 	if (!err)
-		err = record_tokens(seq, length, token_ids);
+		err = kvp_seq_record_tokens(seq, length, token_ids);
 	if (err) {
 		kvp_seq_set_length(seq, seq->nr_tokens);
-		kvp_pressure_note_refusal(seq, &demand);
-		seq->pager->stats.steps_refused++;
 		return err;
 	}
 	seq->step_tokens = nr_tokens;
 	seq->stepper = pthread_self();
-	seq->step_bytes = demand.page_bytes + demand.metadata_bytes;
+	seq->step_bytes = demand->page_bytes + demand->metadata_bytes;
 	seq->stays_resident = is_resident(seq);
-	kvp_pressure_forget(seq);
 	if (seq->policy)
 		kvp_policy_begin(seq);
 	kvp_pin_recount(seq);
+	return 0;
+}
+
+int kvp_step_reserve(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
+{
+	struct kvp_demand demand = step_demand(seq, seq->nr_tokens + nr_tokens, token_ids);
+
+	return reserve(seq, nr_tokens, token_ids, &demand);
+}
+
+static int begin(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
+{
+	struct kvp_demand demand;
+	int err;
+
+	if (!seq->nr_tokens)
+		kvp_lineage_begin(seq);
+	demand = demand_after_relief(seq, seq->nr_tokens + nr_tokens, token_ids);
+	err = reserve(seq, nr_tokens, token_ids, &demand);
+	if (err) {
+		kvp_pressure_note_refusal(seq, &demand);
+		seq->pager->stats.steps_refused++;
+		return err;
+	}
+	kvp_pressure_forget(seq);
 	kvp_reclaim_note_run(seq);
 	return 0;
 }
@@ -174,13 +200,21 @@ static int check_complete(const struct kvp_seq *seq)
 	return err ? err : kvp_seq_check_unmapped(seq, "commit");
 }
 
-static void commit(struct kvp_seq *seq)
+/* What the step's first query saw stays, so that the step can be truncated away. */
+static void trim_windows(struct kvp_seq *seq)
 {
-	/* What the step's first query saw stays, so that the step can be truncated away. */
-	for (uint32_t i = 0;
-	     (seq->flags & KVP_SEQ_TRIM_WINDOWS) && !seq->policy && i < seq->model->nr_streams; i++)
-		kvp_table_trim(&seq->tables[i],
-			       kvp_stream_first_page(seq->model, i, seq->nr_tokens));
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		uint32_t first_page = kvp_stream_first_page(seq->model, i, seq->nr_tokens);
+
+		kvp_lineage_trim(seq, first_page);
+		kvp_table_trim(&seq->tables[i], first_page);
+	}
+}
+
+void kvp_step_finish(struct kvp_seq *seq)
+{
+	if ((seq->flags & KVP_SEQ_TRIM_WINDOWS) && !seq->policy)
+		trim_windows(seq);
 	if (seq->policy)
 		kvp_policy_commit(seq);
 	kvp_seq_set_length(seq, seq->nr_tokens + seq->step_tokens);
@@ -195,7 +229,7 @@ static int end_step(struct kvp_seq *seq, bool compress)
 		return err;
 	err = check_complete(seq);
 	if (!err)
-		commit(seq);
+		kvp_step_finish(seq);
 	/* A failure is counted and logged, and the next step tries again. */
 	if (!err && compress)
 		(void)kvp_compress_if_due(seq);

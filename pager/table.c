@@ -47,9 +47,7 @@ static void count_entry(struct kvp_table *table, struct kvp_frame *frame,
 	}
 	table->nr_kept += delta;
 	table->kept_bytes += bytes;
-	frame->keeps += delta;
-	if (frame->keeps == (delta > 0))
-		pager->kept_bytes += bytes;
+	kvp_frame_count_keep(pager, frame, delta);
 }
 
 static void lower_mapped_from(struct kvp_table *table)
@@ -149,6 +147,25 @@ int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
 	if (table->ledger)
 		kvp_ledger_share(table, parent);
 	return 0;
+}
+
+void kvp_table_adopt(struct kvp_table *table, struct kvp_page *page, uint32_t nr_tokens,
+		     uint64_t fence)
+{
+	uint32_t index = table->nr_pages++;
+
+	page->refs++;
+	table->pages[index] = page;
+	table->refs[index] = (struct kvp_page_ref){ .position = table->nr_slots,
+						    .nr_tokens = nr_tokens,
+						    .format = table->format };
+	table->nr_tokens = table->nr_slots += nr_tokens;
+	table->page_bytes += table->class->frame_bytes;
+	table->fence = kvp_max(table->fence, fence);
+	if (page->frame && page->frame->keeps && kvp_frame_is_readable(page->frame))
+		kvp_entry_set(table, index, KVP_ENTRY_MAPPED);
+	else
+		table->mapped_from = index + 1;
 }
 
 void kvp_table_vacate(struct kvp_table *table, uint32_t index)

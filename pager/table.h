@@ -105,6 +105,13 @@ uint64_t kvp_table_cost(const struct kvp_table *table, uint32_t capacity);
 /* The capacity that it would take on to hold @nr_pages. */
 uint32_t kvp_table_capacity(const struct kvp_table *table, uint32_t nr_pages);
 
+/* The metadata that this would add. */
+static inline uint64_t kvp_table_growth(const struct kvp_table *table, uint32_t nr_pages)
+{
+	return kvp_excess(kvp_table_cost(table, kvp_table_capacity(table, nr_pages)),
+			  kvp_table_cost(table, table->capacity));
+}
+
 /* Larger arrays are admitted. */
 int kvp_table_resize(struct kvp_table *table, uint32_t capacity);
 
@@ -128,6 +135,10 @@ int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages);
 
 /* Makes the empty @table share all pages of @parent. Arrays of that length are admitted. */
 int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent);
+
+/* Appends a shared page, filled by work up to @fence, to whole ones. The arrays have room. */
+void kvp_table_adopt(struct kvp_table *table, struct kvp_page *page, uint32_t nr_tokens,
+		     uint64_t fence);
 
 /* Drops the tokens from @nr_tokens on, and whatever a step reserved. */
 void kvp_table_truncate(struct kvp_table *table, uint32_t nr_tokens);

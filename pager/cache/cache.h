@@ -78,12 +78,18 @@ struct kvp_cache {
 	/* The store: see storage.h. */
 	struct kvp_store *store;
 	uint64_t store_memory_bytes;
+	uint64_t nr_stores; /* ever opened */
 	uint32_t nr_store_users;
 	bool store_changing;
+	bool resizing; /* a thread is in upkeep.c */
 };
 
 /* Makes pager->cache if there is none. May sleep. */
 int kvp_cache_start(struct kvp_pager *pager);
+
+/* For closing the pager: before its sequences are freed, which may sleep, and after. */
+void kvp_cache_stop(struct kvp_pager *pager);
+void kvp_cache_destroy(struct kvp_pager *pager);
 
 /* ---- Entries ---- */
 
@@ -101,6 +107,7 @@ void kvp_cache_remove(struct kvp_pager *pager, struct kvp_entry *entry);
 
 void kvp_entry_get(struct kvp_pager *pager, struct kvp_entry *entry);
 void kvp_entry_put(struct kvp_pager *pager, struct kvp_entry *entry);
+void kvp_entry_stamp(struct kvp_pager *pager, struct kvp_entry *entry, struct kvp_stamp stamp);
 
 /* Gives the key @stamp in every tier. Returns whether any has it. */
 bool kvp_cache_touch(struct kvp_pager *pager, const struct kvp_key *key, struct kvp_stamp stamp);
@@ -120,5 +127,6 @@ static inline struct kvp_namespace *kvp_namespace_get(struct kvp_namespace *spac
 }
 
 void kvp_namespace_put(struct kvp_namespace *space);
+void kvp_namespace_destroy(struct kvp_namespace *space);
 
 #endif

@@ -26,12 +26,16 @@ void kvp_cache_uncharge(struct kvp_pager *pager, uint64_t len_bytes);
  */
 void kvp_cache_maintain(struct kvp_pager *pager);
 
+/* Gives up the history, and spare buckets. Never sleeps. Returns whether that freed anything. */
+bool kvp_cache_shed(struct kvp_pager *pager);
+
 /* The rest are for the pager, which may have no cache. */
 
 /* Evicts until @demand fits in memory, or nothing is idle. */
 void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand);
 
-/* Before a refusal. Evicts or, if @may_wait, sleeps for a write. Returns whether it did either. */
+/* Before a refusal. Evicts or, if @may_wait, sleeps for a write or sheds. Returns whether it did.
+ */
 bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait);
 
 /* Frees frames of idle blocks, or sends them to the host tier. Returns how many bytes. */
@@ -39,6 +43,7 @@ uint64_t kvp_cache_reclaim(struct kvp_pager *pager, uint64_t target_bytes);
 
 /* What the top tier's capacity would gain, or its committed pages lose, without the cache. */
 uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager);
+uint64_t kvp_cache_idle_page_bytes(const struct kvp_pager *pager);
 
 /* Shrinks what cannot be evicted to suit a RAM budget that is about to be set. May sleep. */
 void kvp_cache_fit(struct kvp_pager *pager, uint64_t ram_bytes);

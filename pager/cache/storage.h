@@ -28,4 +28,11 @@ static inline void kvp_storage_put(struct kvp_pager *pager)
 	pager->cache->nr_store_users--;
 }
 
+/* Makes a request that has no key, and sleeps until it has ended. The caller holds the store. */
+int kvp_storage_run(struct kvp_pager *pager, enum kvp_store_op op,
+		    const struct kvp_space_id *space);
+
+/* For upkeep.c: raises the store's memory, or else lowers it, to suit a RAM budget. May sleep. */
+void kvp_storage_size_memory(struct kvp_pager *pager, uint64_t ram_bytes, bool may_grow);
+
 #endif

@@ -290,6 +290,8 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 		    pass->target_bytes == kvp_ratio_bytes(pass->seq))
 			pass->history->compressed_at = pass->seq->nr_tokens;
 		pager->stats.tokens_evicted += pass->nr_evicted;
+		pass->history->has_lost |= pass->changed || kvp_builds_pending(pass->seq) ||
+					   pass->history->lowest_evicted != KVP_NO_TOKEN;
 		changed |= pass->changed;
 		kvp_pin_recount(pass->seq);
 	}

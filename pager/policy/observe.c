@@ -43,6 +43,29 @@ uint32_t kvp_observe_first(const struct kvp_table *table, uint32_t layer)
 		       ledger->observed_layer == layer ? ledger->observed_end : 0);
 }
 
+static uint32_t observed_queries(const struct kvp_seq *seq)
+{
+	uint32_t nr_queries = kvp_excess(kvp_step_end(seq), first_scored(seq, 0));
+
+	if (kvp_seq_mail(seq) && is_thinned(seq))
+		nr_queries = 1;
+	if (seq->tables->ledger->query_power)
+		nr_queries = kvp_max(nr_queries, kvp_min(seq->step_tokens, POWER_QUERIES));
+	return nr_queries;
+}
+
+uint32_t kvp_observe_prompt(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	uint32_t nr_queries;
+
+	seq->policy->history.expected_end = nr_tokens;
+	seq->step_tokens = nr_tokens;
+	kvp_policy_begin(seq);
+	nr_queries = observed_queries(seq);
+	seq->step_tokens = 0;
+	return nr_queries;
+}
+
 int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries)
 {
 	int err = kvp_abi_require(nr_queries, "nr_queries");
@@ -53,11 +76,7 @@ int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries)
 		return err;
 	if (!seq->step_tokens)
 		return kvp_seq_leave(seq, kvp_fail(-EINVAL, "no step is open"));
-	*nr_queries = seq->policy ? kvp_excess(kvp_step_end(seq), first_scored(seq, 0)) : 0;
-	if (seq->policy && kvp_seq_mail(seq) && is_thinned(seq))
-		*nr_queries = 1;
-	if (seq->policy && seq->tables->ledger->query_power)
-		*nr_queries = kvp_max(*nr_queries, kvp_min(seq->step_tokens, POWER_QUERIES));
+	*nr_queries = seq->policy ? observed_queries(seq) : 0;
 	return kvp_seq_leave(seq, 0);
 }
 

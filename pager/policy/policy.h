@@ -21,6 +21,7 @@ struct kvp_history {
 	uint32_t budget_cut; /* tokens by which the estimate for a ratio proved too high */
 	uint32_t local_window; /* fastgen's, from the prompt */
 	uint32_t classified_at; /* by zipcache */
+	bool has_lost; /* or may have: all that it computes from now on is inexact too */
 	bool has_planned; /* auto */
 	bool deferred; /* the caller may yet truncate the latest step */
 	bool on_device; /* its latest values came from there */

@@ -11,6 +11,7 @@
  */
 #include "pager/policy/relief.h"
 
+#include "pager/cache/share.h"
 #include "pager/policy/compress.h"
 #include "pager/policy/parts.h"
 
@@ -20,7 +21,7 @@
 uint64_t kvp_relief_shortfall(const struct kvp_relief *relief, int64_t share)
 {
 	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes) +
-			   (int64_t)relief->disk_bytes;
+			   (int64_t)(relief->disk_bytes + kvp_cache_yield_bytes(relief->pager));
 	int64_t excess =
 		(int64_t)(relief->pager->committed_bytes + relief->demand.page_bytes) - capacity;
 

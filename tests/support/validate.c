@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include "pager/budget.h"
+#include "pager/cache/lineage.h"
+#include "pager/cache/writer.h"
 #include "pager/host_tier.h"
 #include "pager/ledger.h"
 #include "pager/ram.h"
@@ -17,20 +19,27 @@ struct totals {
 	double host_bytes;
 	uint64_t window_bytes;
 	uint64_t pinned_bytes;
+	uint64_t idle_page_bytes;
 	uint64_t nr_maps;
 	uint64_t nr_keeps;
 };
+
+static void count_reference(const struct kvp_page *page, double frame_bytes, struct totals *totals)
+{
+	double share = frame_bytes / page->refs;
+
+	totals->committed_bytes += share;
+	totals->slot_bytes += page->has_slot && !page->in_host ? share : 0;
+	totals->host_bytes += page->in_host ? share : 0;
+}
 
 static void validate_entry(const struct kvp_table *table, uint32_t i, struct totals *totals)
 {
 	const struct kvp_page *page = table->pages[i];
 	enum kvp_entry_state state = kvp_entry_state(table, i);
 	bool used = i < kvp_table_used_pages(table);
-	double share = (double)kvp_entry_class(table, i)->frame_bytes / page->refs;
 
-	totals->committed_bytes += share;
-	totals->slot_bytes += page->has_slot && !page->in_host ? share : 0;
-	totals->host_bytes += page->in_host ? share : 0;
+	count_reference(page, kvp_entry_class(table, i)->frame_bytes, totals);
 	require(!page->in_host || (page->has_slot && page->host_frame->page == page));
 	require_msg(used == (page->frame || page->has_slot), "P2");
 	require_msg(!used || i < table->mapped_from || state == KVP_ENTRY_MAPPED, "T2");
@@ -79,6 +88,67 @@ static void validate_ledger(const struct kvp_table *table)
 	free(seen);
 }
 
+static void count_block(const struct kvp_block *block, double weight, struct totals *totals)
+{
+	for (uint32_t i = 0; i < block->model->nr_streams; i++)
+		count_reference(block->pages[i],
+				block->model->streams[i].class->frame_bytes * weight, totals);
+}
+
+/* Only its users lead to a block that is not indexed, so each counts its part of any block. */
+static void validate_lineage(const struct kvp_seq *seq, struct totals *totals)
+{
+	const struct kvp_lineage *lineage = seq->lineage;
+
+	require(lineage->nr_links <= seq->nr_tokens / seq->model->page_tokens);
+	require(lineage->nr_published <= lineage->nr_links);
+	for (uint32_t i = 0; i < lineage->nr_links; i++) {
+		const struct kvp_block *block = lineage->links[i].block;
+
+		if (!block)
+			continue;
+		require(block->entry.users && !block->idle);
+		require(kvp_key_equal(&block->entry.node.key, &lineage->links[i].key));
+		for (uint32_t stream = 0; stream < seq->model->nr_streams; stream++)
+			require(seq->tables[stream].first_page <= i &&
+				seq->tables[stream].pages[i] == block->pages[stream]);
+		count_block(block, 1.0 / block->entry.users, totals);
+	}
+}
+
+static uint64_t validate_idle_entries(struct kvp_list *entries, struct totals *totals)
+{
+	uint64_t idle_bytes = 0;
+
+	kvp_list_for_each_item(entry, entries, struct kvp_entry, link)
+	{
+		const struct kvp_block *block = kvp_block_of(entry);
+
+		require(entry->indexed);
+		idle_bytes += entry->users ? 0 : entry->len_bytes;
+		if (entry->users || !block)
+			continue;
+		require_msg(block->idle && !block->writing, "C3");
+		count_block(block, 1, totals);
+		totals->idle_page_bytes += kvp_block_page_bytes(block->model);
+		if (!kvp_list_empty(&block->resident_link)) {
+			totals->nr_maps += block->model->nr_streams;
+			totals->nr_keeps += block->model->nr_streams;
+		}
+	}
+	return idle_bytes;
+}
+
+static void validate_cache(struct kvp_cache *cache, struct totals *totals)
+{
+	uint64_t idle_bytes = validate_idle_entries(&cache->stale, totals);
+
+	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace, link) idle_bytes +=
+		validate_idle_entries(&space->entries, totals);
+	require_msg(idle_bytes == cache->idle_bytes, "C1");
+	require(totals->idle_page_bytes == cache->idle_page_bytes && !cache->copied_bytes);
+}
+
 static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 {
 	uint64_t nr_mapped = 0;
@@ -110,6 +180,8 @@ static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 		totals->window_bytes += table->window_bytes;
 		totals->committed_bytes += table->spare ? table->class->frame_bytes : 0;
 	}
+	if (seq->lineage)
+		validate_lineage(seq, totals);
 	require(nr_mapped == seq->nr_mapped);
 	require(kvp_list_empty(&seq->lru_link) == (!nr_mapped || seq->pinned));
 	totals->nr_maps += nr_mapped;
@@ -198,6 +270,10 @@ void validate_pager(struct kvp_pager *pager)
 	int64_t capacity;
 
 	pthread_mutex_lock(&pager->lock);
+	if (pager->cache) {
+		kvp_writer_drain(pager);
+		validate_cache(pager->cache, &totals);
+	}
 	kvp_list_for_each(at, &pager->sequences)
 		validate_seq(container_of(at, struct kvp_seq, link), &totals);
 	validate_pool(pager, &totals);

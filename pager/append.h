@@ -1,0 +1,10 @@
+/* append.h - append for the pager's own steps. */
+#ifndef KVP_PAGER_APPEND_H
+#define KVP_PAGER_APPEND_H
+
+#include "pager/seq.h"
+
+/* kvp_append() for an item that is known to fit its step, in the sequence's turn. May sleep. */
+int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item);
+
+#endif

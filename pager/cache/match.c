@@ -1,0 +1,251 @@
+/*
+ * match.c - fill a sequence with the longest cached prefix of a prompt.
+ *
+ * Blocks are taken in order, each from memory if it is there and else from the store,
+ * whose reads run ahead. Whatever goes wrong with a block ends the match before it.
+ */
+#include <stdlib.h>
+
+#include "pager/abi.h"
+#include "pager/cache/column.h"
+#include "pager/cache/hint.h"
+#include "pager/cache/relay.h"
+#include "pager/cache/share.h"
+#include "pager/cache/storage.h"
+#include "pager/policy/observe.h"
+#include "pager/policy/policy.h"
+#include "pager/reclaim.h"
+
+struct match {
+	struct kvp_seq *seq;
+	const struct kvp_prompt *prompt;
+	enum kvp_hint hint;
+	uint32_t max_tokens;
+	uint32_t nr_blocks; /* of the prompt, as are these three */
+	struct kvp_key *keys;
+	uint64_t *hashes;
+	struct kvp_stamp *stamps;
+	uint32_t nr_cached; /* the leading blocks that some tier had at the start */
+	struct kvp_store *store; /* held, or NULL */
+	struct kvp_relay *relay; /* NULL until it is needed, as is the next */
+	struct kvp_seq *carrier;
+};
+
+#define BLOCK_BYTES (sizeof(struct kvp_key) + sizeof(uint64_t) + sizeof(struct kvp_stamp))
+
+static void derive_keys(struct match *match)
+{
+	pthread_mutex_unlock(&match->seq->pager->lock);
+	for (uint32_t i = 0; i < match->nr_blocks; i++) {
+		match->keys[i] = kvp_lineage_key(match->seq, i ? &match->keys[i - 1] : NULL,
+						 match->prompt->token_ids, i);
+		match->hashes[i] = kvp_key_hash(&match->keys[i]);
+	}
+	pthread_mutex_lock(&match->seq->pager->lock);
+}
+
+/* Blocks behind a gap are stamped too: they are whole again once the gap is published. */
+static void announce(struct match *match)
+{
+	struct kvp_pager *pager = match->seq->pager;
+	uint32_t nr_wanted = kvp_div_up(match->max_tokens, match->seq->model->page_tokens);
+
+	kvp_learner_request(pager->cache->learner, match->hashes, match->nr_blocks, match->hint,
+			    match->stamps);
+	for (uint32_t i = 0; i < match->nr_blocks; i++)
+		if (kvp_cache_touch(pager, &match->keys[i], match->stamps[i]) &&
+		    match->nr_cached == i && i < nr_wanted)
+			match->nr_cached++;
+}
+
+/* The slot of block @index, with no earlier block's read left in it. */
+static int take_slot(struct match *match, uint32_t index, struct kvp_relay_slot **out)
+{
+	struct kvp_relay_slot *slot;
+	int err = 0;
+
+	if (!match->relay)
+		err = kvp_relay_create(match->seq->pager, kvp_packed_bytes(match->seq->model),
+				       match->store ? match->nr_cached - index : 1, &match->relay);
+	if (err)
+		return err;
+	slot = &match->relay->slots[index % match->relay->nr_slots];
+	if (slot->index != index)
+		(void)kvp_relay_wait(slot);
+	*out = slot;
+	return slot->index != index && slot->busy ? -ETIMEDOUT : 0;
+}
+
+static void read_from(struct match *match, uint32_t first)
+{
+	struct kvp_relay *relay = match->relay;
+
+	for (uint32_t i = first; i < kvp_min(first + relay->nr_slots, match->nr_cached); i++) {
+		struct kvp_relay_slot *slot = &relay->slots[i % relay->nr_slots];
+
+		if (slot->index == i || slot->busy ||
+		    (i > first && kvp_block_find(relay->pager, &match->keys[i])))
+			continue;
+		slot->index = i;
+		kvp_relay_submit(slot, KVP_STORE_GET, match->seq->lineage->space, &match->keys[i],
+				 match->stamps[i]);
+	}
+}
+
+static int take_from_store(struct match *match, uint32_t index, uint32_t nr_tokens)
+{
+	struct kvp_seq *seq = match->seq;
+	struct kvp_relay_slot *slot;
+	int err = match->store ? take_slot(match, index, &slot) : -ENOENT;
+
+	if (!err && !kvp_lineage_is_current(seq->lineage))
+		err = -ESTALE;
+	if (err)
+		return err;
+	read_from(match, index);
+	err = kvp_relay_wait(slot);
+	return err ? err :
+		     kvp_column_append(seq, slot->buffer.iov_base, nr_tokens,
+				       match->prompt->token_ids + seq->nr_tokens);
+}
+
+static int copy_from_memory(struct match *match, uint32_t index, uint32_t nr_tokens)
+{
+	struct kvp_seq *seq = match->seq;
+	struct kvp_relay_slot *slot;
+	int err = kvp_block_find(seq->pager, &match->keys[index]) ? take_slot(match, index, &slot) :
+								    -ENOENT;
+
+	/* The store's turn: it is reading into that buffer. */
+	if (!err && slot->index == index)
+		err = -ENOENT;
+	if (!err && !match->carrier)
+		err = kvp_carrier_create(seq, &match->carrier);
+	if (!err)
+		err = kvp_column_share(match->carrier, &match->keys[index], seq->model->page_tokens,
+				       NULL);
+	if (err)
+		return err;
+	err = kvp_column_pack(match->carrier, 0, slot->buffer.iov_base);
+	kvp_seq_set_length(match->carrier, 0);
+	return err ? err :
+		     kvp_column_append(seq, slot->buffer.iov_base, nr_tokens,
+				       match->prompt->token_ids + seq->nr_tokens);
+}
+
+static int take_block(struct match *match, uint32_t index)
+{
+	struct kvp_seq *seq = match->seq;
+	struct kvp_stats *stats = &seq->pager->stats;
+	uint32_t page_tokens = seq->model->page_tokens;
+	uint32_t nr_tokens = kvp_min(page_tokens, match->max_tokens - seq->nr_tokens);
+	int err = seq->policy ? copy_from_memory(match, index, nr_tokens) :
+				kvp_column_share(seq, &match->keys[index], nr_tokens,
+						 match->prompt->token_ids + seq->nr_tokens);
+
+	stats->blocks_hit_memory += !err;
+	if (err != -ENOENT && err != -EIO)
+		return err;
+	err = take_from_store(match, index, nr_tokens);
+	stats->blocks_hit_store += !err;
+	if (err || seq->policy || nr_tokens < page_tokens)
+		return err;
+	return kvp_column_seal(seq, index, match->keys[index], match->stamps[index]);
+}
+
+static void take_blocks(struct match *match)
+{
+	struct kvp_seq *seq = match->seq;
+
+	kvp_cache_maintain(seq->pager);
+	derive_keys(match);
+	match->store = kvp_storage_get(seq->pager);
+	kvp_lineage_begin(seq);
+	announce(match);
+	for (uint32_t i = 0; i < match->nr_cached && !take_block(match, i); i++)
+		kvp_reclaim_note_use(seq);
+	if (match->carrier)
+		kvp_seq_destroy(match->carrier);
+	kvp_relay_put(match->relay);
+	if (match->store)
+		kvp_storage_put(seq->pager);
+}
+
+static void match_prompt(struct match *match)
+{
+	struct kvp_pager *pager = match->seq->pager;
+	uint64_t len_bytes = match->nr_blocks * BLOCK_BYTES;
+
+	if (!len_bytes || kvp_cache_charge(pager, kvp_metadata_cost(len_bytes)))
+		return;
+	match->keys = malloc(len_bytes);
+	if (match->keys) {
+		match->hashes = (void *)(match->keys + match->nr_blocks);
+		match->stamps = (void *)(match->hashes + match->nr_blocks);
+		take_blocks(match);
+	}
+	free(match->keys);
+	kvp_cache_uncharge(pager, kvp_metadata_cost(len_bytes));
+}
+
+static uint32_t match_in_turn(struct kvp_seq *seq, const struct kvp_prompt *prompt,
+			      enum kvp_hint hint)
+{
+	uint32_t page_tokens = seq->model->page_tokens, nr_known = 0;
+	uint32_t nr_computed = kvp_max(prompt->nr_computed, 1);
+	struct match match = { seq, prompt, .hint = hint };
+	struct kvp_stats *stats = &seq->pager->stats;
+
+	while (nr_known < prompt->nr_tokens && prompt->token_ids[nr_known] != KVP_TOKEN_UNKNOWN)
+		nr_known++;
+	if (seq->policy)
+		nr_computed = kvp_max(nr_computed, kvp_observe_prompt(seq, prompt->nr_tokens));
+	match.nr_blocks = nr_known / page_tokens;
+	match.max_tokens = kvp_excess(prompt->nr_tokens, nr_computed);
+	match_prompt(&match);
+	/* Nothing of these steps can be taken back, so they need not be spared by pressure. */
+	if (seq->policy)
+		seq->policy->history.deferred = false;
+	stats->tokens_requested += prompt->nr_tokens;
+	stats->tokens_reused += seq->nr_tokens;
+	stats->blocks_missed +=
+		kvp_min(match.nr_blocks, kvp_div_up(match.max_tokens, page_tokens)) -
+		kvp_div_up(seq->nr_tokens, page_tokens);
+	return seq->nr_tokens;
+}
+
+static int check_sequence(const struct kvp_seq *seq)
+{
+	if (!seq->lineage)
+		return kvp_fail(-EINVAL, "the sequence has no namespace");
+	if (seq->nr_tokens || seq->step_tokens)
+		return kvp_fail(-EINVAL, "only an empty sequence can match a prompt");
+	if (seq->pinned)
+		return kvp_fail(-EBUSY, "cannot match into a pinned sequence; pin it afterwards");
+	return kvp_seq_check_unmapped(seq, "match");
+}
+
+int kvp_seq_match(struct kvp_seq *seq, const struct kvp_prompt *given, uint32_t *nr_matched)
+{
+	struct kvp_prompt prompt;
+	enum kvp_hint hint;
+	int err = kvp_abi_require(nr_matched, "nr_matched");
+
+	if (!err)
+		err = kvp_abi_import(&prompt, sizeof(prompt), given, "kvp_prompt");
+	if (!err && prompt.nr_tokens)
+		err = kvp_abi_require(prompt.token_ids, "kvp_prompt.token_ids");
+	if (!err && prompt.nr_tokens > KVP_MAX_TOKENS)
+		err = kvp_fail(-EINVAL, "a prompt of %u tokens passes the limit of %u",
+			       prompt.nr_tokens, KVP_MAX_TOKENS);
+	if (!err)
+		err = kvp_hint_import(prompt.hint, &hint);
+	if (!err)
+		err = kvp_seq_enter(seq);
+	if (err)
+		return err;
+	err = check_sequence(seq);
+	if (!err)
+		*nr_matched = match_in_turn(seq, &prompt, hint);
+	return kvp_seq_leave(seq, err);
+}

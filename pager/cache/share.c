@@ -1,0 +1,99 @@
+/* share.c - the cache's share of the budget. */
+#include "pager/cache/share.h"
+
+#include "pager/cache/cache.h"
+#include "pager/cache/values.h"
+#include "pager/host_tier.h"
+#include "pager/ram.h"
+
+/* How much would have to go for @demand to fit with no page in swap, nor on its way there. */
+static uint64_t shortfall(const struct kvp_pager *pager, const struct kvp_demand *demand)
+{
+	uint64_t top_bytes = kvp_demand_top_bytes(pager, demand);
+	uint64_t ram_bytes = demand->metadata_bytes + demand->cache_bytes;
+	int64_t room = kvp_budget_capacity(pager, top_bytes);
+	int64_t ram_short_bytes = 0, short_bytes;
+
+	if (pager->spills)
+		room -= (int64_t)kvp_watermark_gap(pager);
+	if (pager->host) {
+		/* A page may be both on the device and in RAM, so the two do not add up. */
+		int64_t host_room = (int64_t)kvp_excess(kvp_host_demotion_mark(pager), ram_bytes);
+
+		room = host_room && host_room > room ? host_room : room;
+		ram_short_bytes = -kvp_ram_spare(pager, ram_bytes);
+	}
+	short_bytes = (int64_t)(pager->committed_bytes + demand->page_bytes) - room;
+	short_bytes = ram_short_bytes > short_bytes ? ram_short_bytes : short_bytes;
+	return short_bytes > 0 ? short_bytes : 0;
+}
+
+void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand)
+{
+	while (pager->cache && shortfall(pager, demand) &&
+	       (kvp_values_trim(pager) || kvp_cache_evict(pager)))
+		;
+}
+
+int kvp_cache_charge(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	int err = kvp_budget_admit(pager, &(struct kvp_demand){ .cache_bytes = len_bytes });
+
+	if (err)
+		return err;
+	pager->cache_bytes += len_bytes;
+	kvp_budget_note_peak(pager);
+	return 0;
+}
+
+bool kvp_cache_has_spare(const struct kvp_pager *pager, uint64_t len_bytes)
+{
+	return !shortfall(pager, &(struct kvp_demand){ .cache_bytes = len_bytes });
+}
+
+int kvp_cache_charge_spare(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	const struct kvp_demand demand = { .cache_bytes = len_bytes };
+
+	while (shortfall(pager, &demand)) {
+		if (kvp_values_trim(pager))
+			continue;
+		/* Nothing is evicted for what cannot fit in the end. */
+		if (shortfall(pager, &demand) > pager->cache->idle_bytes || !kvp_cache_evict(pager))
+			return kvp_fail(-ENOMEM, "the RAM budget has no %s to spare for the cache",
+					kvp_size_format(len_bytes).text);
+	}
+	return kvp_cache_charge(pager, len_bytes);
+}
+
+void kvp_cache_uncharge(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	pager->cache_bytes -= len_bytes;
+}
+
+bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait)
+{
+	if (!pager->cache)
+		return false;
+	if (kvp_values_trim(pager) || kvp_cache_evict(pager))
+		return true;
+	if (may_wait && pager->cache->nr_writing) {
+		kvp_pager_sleep(pager);
+		return true;
+	}
+	return may_wait && kvp_cache_shed(pager);
+}
+
+uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager)
+{
+	const struct kvp_cache *cache = pager->cache;
+
+	if (!cache)
+		return 0;
+	return (pager->host ? cache->idle_page_bytes : cache->idle_bytes) + cache->copied_bytes;
+}
+
+uint64_t kvp_cache_idle_page_bytes(const struct kvp_pager *pager)
+{
+	return pager->cache ? pager->cache->idle_page_bytes : 0;
+}
