@@ -36,9 +36,9 @@ struct kvp_forecast;
 /* "learned" or "lru". NULL is the first. */
 int kvp_replacement_parse(const char *name, enum kvp_replacement *out);
 
-/* It starts without a history, in a few KiB. */
+/* It starts with a short history and no statistics, in a few KiB. */
 int kvp_learner_create(enum kvp_replacement replacement, struct kvp_learner **out);
-void kvp_learner_destroy(struct kvp_learner *learner);
+void kvp_learner_destroy(struct kvp_learner *learner); /* NULL is ignored */
 
 const struct kvp_forecast *kvp_learner_forecast(const struct kvp_learner *learner);
 

@@ -1,23 +1,55 @@
-/* ranking.c - order one tier's blocks for eviction. */
+/*
+ * ranking.c - choose a tier's victim from the ends of one sorted tree per class.
+ *
+ * Invariants:
+ *  N1. A block of class RECOVERED is on the list; any other is in its class's tree.
+ *  N2. An end that is not NULL is what its tree would give.
+ */
 #include "blockstore/reuse/ranking.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "blockstore/reuse/forecast.h"
+#include "blockstore/reuse/tree.h"
+
+/* Forecasts are noisy. Among blocks whose worths are this close, the oldest goes first. */
+#define MARGIN 3
+/* How many runs may have been written in turns, and still be put back together. */
+#define NR_OPEN_RUNS 32
+
+_Static_assert(sizeof(struct kvp_rank) <= 24, "it is in every entry of an index");
+_Static_assert(KVP_NR_CLASSES <= 32, "a class is a bit of the occupied");
+
+struct queue {
+	struct kvp_rank *root;
+	struct kvp_rank *oldest, *youngest; /* N2 */
+};
 
 struct kvp_ranking {
-	struct kvp_list queue;
+	const struct kvp_forecast *forecast;
+	uint32_t latest; /* time of any stamp: the clock, without a forecast */
+	uint32_t occupied; /* a bit for each queue that is not empty */
+	struct queue queues[KVP_CLASS_RECOVERED];
+	struct kvp_list recovered; /* the first goes first */
+	struct kvp_rank *open_runs[NR_OPEN_RUNS]; /* by time: the block that was recovered last */
+};
+
+struct candidate {
+	struct kvp_rank *rank;
+	uint64_t seniority; /* the greatest would be LRU's victim */
+	unsigned worth;
 };
 
 int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking **out)
 {
-	struct kvp_ranking *ranking = malloc(sizeof(*ranking));
+	struct kvp_ranking *ranking = calloc(1, sizeof(*ranking));
 
-	(void)forecast;
 	if (!ranking)
-		return kvp_fail(-ENOMEM, "no memory for a ranking");
-	kvp_list_init(&ranking->queue);
+		return kvp_fail(-ENOMEM, "the system refused memory for a ranking");
+	ranking->forecast = forecast;
+	kvp_list_init(&ranking->recovered);
 	*out = ranking;
 	return 0;
 }
@@ -32,34 +64,148 @@ uint64_t kvp_ranking_bytes(const struct kvp_ranking *ranking)
 	return sizeof(*ranking);
 }
 
-void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank)
+static uint32_t now_of(const struct kvp_ranking *ranking)
 {
-	struct kvp_list *at = ranking->queue.prev;
-
-	for (; at != &ranking->queue; at = at->prev) {
-		struct kvp_stamp other = container_of(at, struct kvp_rank, link)->stamp;
-
-		if (other.time != rank->stamp.time || other.depth >= rank->stamp.depth)
-			break;
-	}
-	kvp_list_add(at, &rank->link);
+	return ranking->forecast ? kvp_forecast_now(ranking->forecast) : ranking->latest;
 }
 
+/* A class that this release does not know counts as recovered. */
+static bool is_recovered(const struct kvp_rank *rank)
+{
+	return rank->stamp.class >= KVP_CLASS_RECOVERED;
+}
+
+static uint64_t seniority_of(const struct kvp_rank *rank, uint32_t now)
+{
+	return (uint64_t)(uint32_t)(now - rank->stamp.time) << 24 | rank->stamp.depth;
+}
+
+static void update_ends(struct queue *queue, struct kvp_rank *rank, uint32_t now)
+{
+	struct kvp_rank *youngest = queue->youngest;
+
+	if (queue->oldest && seniority_of(rank, now) > seniority_of(queue->oldest, now))
+		queue->oldest = rank;
+	if (youngest && (rank->stamp.time == youngest->stamp.time ?
+				 rank->stamp.depth > youngest->stamp.depth :
+				 now - rank->stamp.time < now - youngest->stamp.time))
+		queue->youngest = rank;
+}
+
+void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank)
+{
+	struct queue *queue;
+
+	if (is_recovered(rank)) {
+		kvp_list_add_tail(&ranking->recovered, &rank->link);
+		return;
+	}
+	if (!ranking->occupied || (int32_t)(rank->stamp.time - ranking->latest) > 0)
+		ranking->latest = rank->stamp.time;
+	queue = &ranking->queues[rank->stamp.class];
+	ranking->occupied |= 1u << rank->stamp.class;
+	kvp_tree_add(&queue->root, rank);
+	update_ends(queue, rank, now_of(ranking));
+}
+
+/* A run was written from its head on, so each of its blocks is put before the previous one. */
 void kvp_ranking_recover(struct kvp_ranking *ranking, struct kvp_rank *rank)
 {
-	rank->stamp.time = 0;
-	kvp_list_add_tail(&ranking->queue, &rank->link);
+	struct kvp_rank **open = &ranking->open_runs[rank->stamp.time % NR_OPEN_RUNS];
+	struct kvp_rank *previous = *open;
+
+	if (rank->stamp.class == KVP_CLASS_NEVER)
+		kvp_list_add(&ranking->recovered, &rank->link);
+	else if (previous && previous->stamp.time == rank->stamp.time &&
+		 previous->stamp.depth < rank->stamp.depth)
+		kvp_list_add_tail(&previous->link, &rank->link);
+	else
+		kvp_list_add_tail(&ranking->recovered, &rank->link);
+	rank->stamp.class = KVP_CLASS_RECOVERED;
+	*open = rank;
 }
 
 void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank)
 {
-	(void)ranking;
-	kvp_list_remove(&rank->link);
+	struct queue *queue;
+
+	if (is_recovered(rank)) {
+		if (ranking->open_runs[rank->stamp.time % NR_OPEN_RUNS] == rank)
+			ranking->open_runs[rank->stamp.time % NR_OPEN_RUNS] = NULL;
+		kvp_list_remove(&rank->link);
+		return;
+	}
+	queue = &ranking->queues[rank->stamp.class];
+	kvp_tree_remove(&queue->root, rank);
+	if (queue->oldest == rank)
+		queue->oldest = NULL;
+	if (queue->youngest == rank)
+		queue->youngest = NULL;
+	if (!queue->root)
+		ranking->occupied &= ~(1u << rank->stamp.class);
+}
+
+static bool by_age_alone(const struct kvp_ranking *ranking)
+{
+	return !ranking->forecast || ranking->forecast->by_age_alone;
+}
+
+static unsigned worth_of(const struct kvp_ranking *ranking, unsigned class, uint32_t time,
+			 uint32_t now)
+{
+	if (by_age_alone(ranking))
+		return 0;
+	return kvp_forecast_worth(ranking->forecast, class, kvp_band_of(time, now));
+}
+
+static struct candidate assess(const struct kvp_ranking *ranking, struct kvp_rank *rank,
+			       uint32_t now)
+{
+	return (struct candidate){
+		.rank = rank,
+		.seniority = seniority_of(rank, now),
+		.worth = worth_of(ranking, rank->stamp.class, rank->stamp.time, now),
+	};
+}
+
+/* Worth may rise with age before it falls, so the least is at one end of a class or the other. */
+static unsigned find_candidates(struct kvp_ranking *ranking, struct candidate *candidates)
+{
+	uint32_t now = now_of(ranking);
+	unsigned count = 0;
+
+	/* As good as an average block from the moment of the restart, and older than all. */
+	if (!kvp_list_empty(&ranking->recovered))
+		candidates[count++] = (struct candidate){
+			.rank = kvp_list_first(&ranking->recovered, struct kvp_rank, link),
+			.seniority = UINT64_MAX,
+			.worth = worth_of(ranking, KVP_CLASS_RECOVERED, 0, now),
+		};
+	for (uint32_t left = ranking->occupied; left; left &= left - 1) {
+		struct queue *queue = &ranking->queues[__builtin_ctz(left)];
+
+		if (!queue->oldest)
+			queue->oldest = kvp_tree_oldest(queue->root, now);
+		candidates[count++] = assess(ranking, queue->oldest, now);
+		if (by_age_alone(ranking))
+			continue;
+		if (!queue->youngest)
+			queue->youngest = kvp_tree_youngest(queue->root, now);
+		candidates[count++] = assess(ranking, queue->youngest, now);
+	}
+	return count;
 }
 
 struct kvp_rank *kvp_ranking_victim(struct kvp_ranking *ranking)
 {
-	return kvp_list_empty(&ranking->queue) ?
-		       NULL :
-		       kvp_list_first(&ranking->queue, struct kvp_rank, link);
+	struct candidate candidates[2 * KVP_NR_CLASSES], *victim = NULL;
+	unsigned count = find_candidates(ranking, candidates), least = UINT8_MAX;
+
+	for (unsigned i = 0; i < count; i++)
+		least = kvp_min(least, candidates[i].worth);
+	for (unsigned i = 0; i < count; i++)
+		if (candidates[i].worth <= least + MARGIN &&
+		    (!victim || candidates[i].seniority > victim->seniority))
+			victim = &candidates[i];
+	return victim ? victim->rank : NULL;
 }

@@ -7,7 +7,10 @@
 
 /* Only the stamp is for the owner to read, and to set while the node is not ranked. */
 struct kvp_rank {
-	struct kvp_list link;
+	union {
+		struct kvp_list link; /* of a recovered block */
+		struct kvp_rank *children[2]; /* of any other */
+	};
 	struct kvp_stamp stamp;
 };
 
@@ -15,15 +18,15 @@ struct kvp_ranking;
 
 /* Without a @forecast, the oldest go first. It never allocates again. */
 int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking **out);
-void kvp_ranking_destroy(struct kvp_ranking *ranking);
+void kvp_ranking_destroy(struct kvp_ranking *ranking); /* NULL is ignored */
 uint64_t kvp_ranking_bytes(const struct kvp_ranking *ranking);
 
-/* By its stamp, which need not be the latest. */
+/* By its stamp, which need not be the latest, in logarithmic time. */
 void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank);
 
 /*
- * Adds a block from before a restart, of whose stamp only the class and depth still
- * mean anything. They come oldest first, and before any other.
+ * Adds a block from before a restart, in constant time. They come oldest first, and before
+ * any other. Its stamp may hold anything, and is changed. Those of one time go deepest first.
  */
 void kvp_ranking_recover(struct kvp_ranking *ranking, struct kvp_rank *rank);
 void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank);

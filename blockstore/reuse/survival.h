@@ -1,0 +1,42 @@
+/*
+ * survival.h - count how many blocks of each class and age were wanted again, and how many not.
+ *
+ * It is a life table. A block that still waits, or that the history forgets, counts for
+ * the ages that it has been through, and says nothing of later ones.
+ */
+#ifndef KVP_BLOCKSTORE_REUSE_SURVIVAL_H
+#define KVP_BLOCKSTORE_REUSE_SURVIVAL_H
+
+#include "blockstore/reuse/forecast.h"
+#include "blockstore/reuse/history.h"
+
+/* All zeros is an empty table. Its counts are of weights. */
+struct kvp_survival {
+	uint32_t waiting[KVP_NR_BANDS][KVP_NR_CLASSES];
+	float reused[KVP_NR_BANDS][KVP_NR_CLASSES];
+	float passed[KVP_NR_BANDS][KVP_NR_CLASSES]; /* on to the next band */
+	/* Sums over recent runs, of their weights and of the squares. */
+	float run_weights[KVP_NR_CLASSES], run_squares[KVP_NR_CLASSES];
+	uint32_t faded_at;
+	bool wrapped;
+};
+
+/* The blocks of a run share one fate, so it weighs about as the root of its length. */
+unsigned kvp_survival_lightness(uint32_t nr_blocks);
+void kvp_survival_note_run(struct kvp_survival *table, unsigned class, uint32_t nr_blocks);
+
+/* Each use that enters leaves once, unless the table is younger than it. */
+void kvp_survival_enter(struct kvp_survival *table, const struct kvp_use *use, uint32_t now);
+void kvp_survival_leave(struct kvp_survival *table, const struct kvp_use *use, bool reused,
+			uint32_t now);
+
+/* The clock has just reached @now. */
+void kvp_survival_tick(struct kvp_survival *table, uint32_t now);
+
+/* Lets old evidence count less. */
+void kvp_survival_fade(struct kvp_survival *table, uint32_t now);
+
+/* Writes the forecast. Without a @table, from the priors alone. */
+void kvp_forecast_fit(struct kvp_forecast *forecast, const struct kvp_survival *table);
+
+#endif
