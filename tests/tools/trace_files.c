@@ -78,6 +78,7 @@ static void check_sample(struct kvp_trace *trace, bool lengths_only)
 	kvp_trace_free(trace);
 }
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma,clang-diagnostic-string-concatenation)
 static const char *const with_ids[] = {
 	FIRST "\n" SECOND "\n" THIRD "\n",
 	BOM FIRST "\r\n" SECOND "\r" BOM THIRD,
@@ -157,6 +158,7 @@ static const char *const without_ids[] = {
 	"Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,1300,5,1305\n"
 	"6.5,b,1024,60,1084\n9,a,2000,0,2000\n",
 };
+// NOLINTEND(bugprone-suspicious-missing-comma,clang-diagnostic-string-concatenation)
 
 START_TEST(test_spellings_of_an_azure_trace_read_alike)
 {
