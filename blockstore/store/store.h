@@ -30,8 +30,7 @@ struct kvp_store;
 
 struct kvp_store_config {
 	const char *dir; /* created if it is missing */
-	/* The file never passes it. 0: what an existing store has, within and else default_bytes.
-	 */
+	/* The file never passes it. 0: an existing store keeps its size; a new one gets the next. */
 	uint64_t size_bytes;
 	uint64_t default_bytes;
 	uint64_t memory_bytes; /* as for kvp_store_limit_memory() */
