@@ -235,6 +235,16 @@ struct kvp_stats rig_stats(const struct rig *rig)
 	return stats;
 }
 
+uint64_t rig_committed_bytes(const struct rig *rig)
+{
+	uint64_t bytes;
+
+	pthread_mutex_lock(&rig->pager->lock);
+	bytes = rig->pager->committed_bytes;
+	pthread_mutex_unlock(&rig->pager->lock);
+	return bytes;
+}
+
 int rig_swap_fd(const struct rig *rig)
 {
 	return rig->pager->swap->fd;

@@ -95,6 +95,7 @@ uint32_t rig_scaled(const struct rig *rig, uint32_t full, uint32_t emulated);
 /* As the pager gives them, and with the top tier's figures in place of RAM's. */
 struct kvp_stats rig_tier_stats(const struct rig *rig);
 struct kvp_stats rig_stats(const struct rig *rig);
+uint64_t rig_committed_bytes(const struct rig *rig);
 int rig_swap_fd(const struct rig *rig);
 
 #endif

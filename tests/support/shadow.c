@@ -15,7 +15,7 @@ static uint32_t source_layer(const struct rig_model *model, uint32_t layer)
 	return layer;
 }
 
-static void set_length(struct shadow *shadow, uint32_t nr_tokens)
+void shadow_set_length(struct shadow *shadow, uint32_t nr_tokens)
 {
 	shadow->nr_tokens = nr_tokens;
 	shadow->step_tokens = 0;
@@ -72,7 +72,7 @@ int shadow_truncate(struct shadow *shadow, uint32_t nr_tokens)
 	int err = kvp_seq_truncate(shadow->seq, nr_tokens);
 
 	if (!err)
-		set_length(shadow, nr_tokens);
+		shadow_set_length(shadow, nr_tokens);
 	return err;
 }
 
@@ -84,11 +84,28 @@ int shadow_begin(struct shadow *shadow, uint32_t nr_tokens)
 	require(ids);
 	shadow->ids = ids;
 	for (uint32_t i = 0; i < nr_tokens; i++)
-		ids[shadow->nr_tokens + i] = next_id++;
+		ids[shadow->nr_tokens + i] =
+			shadow->script ? shadow->script[shadow->nr_tokens + i] : next_id++;
 	err = kvp_step_begin(shadow->seq, nr_tokens, ids + shadow->nr_tokens);
 	if (!err)
 		shadow->step_tokens = nr_tokens;
 	return err;
+}
+
+int shadow_match(struct shadow *shadow, uint32_t nr_tokens)
+{
+	struct kvp_prompt prompt =
+		KVP_INIT(kvp_prompt, .nr_tokens = nr_tokens, .token_ids = shadow->script);
+	uint32_t nr_matched;
+	int err = kvp_seq_match(shadow->seq, &prompt, &nr_matched);
+
+	if (err)
+		return err;
+	free(shadow->ids);
+	shadow->ids = test_alloc(nr_matched, sizeof(*shadow->ids));
+	memcpy(shadow->ids, shadow->script, nr_matched * sizeof(*shadow->ids));
+	shadow_set_length(shadow, nr_matched);
+	return 0;
 }
 
 static uint32_t dim_of(const struct shadow *shadow, uint32_t layer, bool of_values)
@@ -172,14 +189,14 @@ int shadow_commit(struct shadow *shadow)
 	int err = kvp_step_commit(shadow->seq);
 
 	if (!err)
-		set_length(shadow, shadow->nr_tokens + shadow->step_tokens);
+		shadow_set_length(shadow, shadow->nr_tokens + shadow->step_tokens);
 	return err;
 }
 
 void shadow_abort(struct shadow *shadow)
 {
 	require_ok(kvp_step_abort(shadow->seq));
-	set_length(shadow, shadow->nr_tokens);
+	shadow_set_length(shadow, shadow->nr_tokens);
 }
 
 int shadow_grow(struct shadow *shadow, uint32_t nr_tokens)

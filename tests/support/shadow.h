@@ -19,6 +19,7 @@ struct shadow {
 	uint32_t step_tokens;
 	uint32_t layer_tokens[RIG_MAX_LAYERS];
 	int32_t *ids;
+	const int32_t *script; /* optional: the id for each position, in place of a new one */
 	bool uses_host_tensors; /* even where the engine could have device tensors */
 };
 
@@ -31,11 +32,15 @@ void shadow_free(struct shadow *shadow);
 int shadow_fork(struct shadow *shadow, struct shadow **out);
 int shadow_truncate(struct shadow *shadow, uint32_t nr_tokens);
 int shadow_begin(struct shadow *shadow, uint32_t nr_tokens);
+int shadow_match(struct shadow *shadow, uint32_t nr_tokens);
 int shadow_append(struct shadow *shadow, uint32_t layer, uint32_t nr_tokens);
 int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 			uint32_t nr_tokens);
 int shadow_commit(struct shadow *shadow);
 void shadow_abort(struct shadow *shadow);
+
+/* Follows a call that went to the sequence itself. */
+void shadow_set_length(struct shadow *shadow, uint32_t nr_tokens);
 
 /* A whole step, aborted on error, that appends and no more. */
 int shadow_grow(struct shadow *shadow, uint32_t nr_tokens);

@@ -1,0 +1,162 @@
+/* budget.c - the cache and the sequences share one budget. */
+#include "tests/prefix/cases.h"
+
+static void fill_cache(struct rig *rig, struct kvp_namespace *space, uint32_t nr_prompts)
+{
+	for (uint32_t i = 0; i < nr_prompts; i++) {
+		int32_t *prompt = prefix_prompt(100 + i, 256);
+
+		prefix_request(rig, space, prompt, 256);
+		require_ok(kvp_pager_flush(rig->pager));
+		free(prompt);
+	}
+}
+
+static uint32_t longest_sequence(struct rig *rig)
+{
+	struct shadow *shadow = shadow_create(&rig->model, 0);
+	uint32_t nr_tokens;
+
+	while (!shadow_grow(shadow, BLOCK_TOKENS))
+		;
+	nr_tokens = shadow->nr_tokens;
+	shadow_free(shadow);
+	return nr_tokens;
+}
+
+START_TEST(test_a_full_cache_costs_sequences_nothing)
+{
+	struct rig *rig = rig_open(_i, 2 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	uint32_t nr_tokens = longest_sequence(rig);
+
+	fill_cache(rig, space, 12);
+	ck_assert_uint_gt(rig_stats(rig).blocks_evicted, 0);
+	ck_assert_uint_gt(rig_stats(rig).cache_bytes, (uint64_t)(nr_tokens - 96) * RIG_TOKEN_BYTES);
+	validate_pager(rig->pager);
+	ck_assert_uint_eq(longest_sequence(rig), nr_tokens);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 2 * MIB);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_blocks_go_before_an_idle_sequence_and_never_to_swap)
+{
+	struct rig *rig = (prefix_use_folder(), rig_open(_i, 4 * MIB, 64 * MIB));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	struct shadow *idle = shadow_of_length(&rig->model, 512);
+
+	require_ok(kvp_seq_advise(idle->seq, KVP_ADVICE_COLD));
+	fill_cache(rig, space, 20);
+	settle_pager(rig->pager);
+	ck_assert_uint_gt(rig_stats(rig).blocks_evicted, 0);
+	ck_assert_uint_eq(rig_stats(rig).pages_spilled, 0);
+	ck_assert_uint_eq(rig_stats(rig).swap_file_bytes, 0);
+	ck_assert_uint_eq(rig_stats(rig).store_blocks, 160);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, 4 * MIB);
+	shadow_free(idle);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_lower_budget_evicts_all_but_the_blocks_in_use)
+{
+	struct rig *rig = rig_open(_i, 8 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 257);
+	struct shadow *running = prefix_shadow(&rig->model, space, NULL, prompt);
+
+	prefix_serve(running, 256);
+	fill_cache(rig, space, 12);
+	require_ok(rig_set_budget(rig, MIB));
+	ck_assert_uint_le(rig_stats(rig).resident_bytes, MIB);
+	validate_pager(rig->pager);
+	fill_cache(rig, space, 4);
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 257), 256);
+	shadow_free(running);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_prompt_larger_than_ram_stays_shared_while_it_runs)
+{
+	struct rig *rig = (prefix_use_folder(), rig_open(_i, MIB, 64 * MIB));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 1537);
+	struct shadow *first = prefix_shadow(&rig->model, space, NULL, prompt);
+
+	prefix_serve(first, 1536);
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 1537), 1536);
+	ck_assert_uint_eq(rig_stats(rig).blocks_hit_memory, 48);
+	validate_pager(rig->pager);
+	shadow_free(first);
+	/* What was in swap has left memory's cache, and comes from the store. */
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 1537), 1536);
+	ck_assert_uint_gt(rig_stats(rig).blocks_hit_store, 0);
+	ck_assert_uint_le(rig_stats(rig).resident_peak_bytes, MIB);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_blocks_that_leave_a_device_are_kept_in_ram)
+{
+	struct rig *rig = rig_open_tiers(_i, MIB, 4 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(100, 256);
+
+	fill_cache(rig, space, 8);
+	settle_pager(rig->pager);
+	ck_assert_uint_eq(rig_stats(rig).blocks_evicted, 0);
+	ck_assert_uint_gt(rig_stats(rig).host_tier_bytes, MIB);
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 256), 255);
+	ck_assert_uint_gt(rig_stats(rig).pages_onloaded, 0);
+	fill_cache(rig, space, 20);
+	ck_assert_uint_gt(rig_stats(rig).blocks_evicted, 0);
+	require_ok(kvp_pager_set_budget(rig->pager, MIB));
+	ck_assert_uint_le(rig_tier_stats(rig).resident_bytes, MIB);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_conversation_that_is_over_goes_first)
+{
+	struct rig *rig = rig_open(RIG_CPU, 2 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *older = prefix_prompt(0, 513), *ended = prefix_prompt(1, 513);
+	struct shadow *shadow = prefix_shadow(&rig->model, space, NULL, ended);
+
+	prefix_request(rig, space, older, 512);
+	prefix_serve(shadow, 512);
+	require_ok(kvp_seq_publish(shadow->seq, UINT32_MAX, KVP_REUSE_NEVER, NULL));
+	require_ok(shadow_truncate(shadow, 0));
+	shadow->script = NULL;
+	while (rig_stats(rig).blocks_evicted < 8)
+		require_ok(shadow_grow(shadow, BLOCK_TOKENS));
+	shadow_free(shadow);
+	ck_assert_uint_eq(prefix_peek(rig, space, older, 513), 512);
+	/* The deepest blocks went, so what is left still matches. */
+	ck_assert_uint_eq(prefix_peek(rig, space, ended, 513),
+			  512 - rig_stats(rig).blocks_evicted * BLOCK_TOKENS);
+	free(older);
+	free(ended);
+	rig_close(rig);
+}
+END_TEST
+
+void add_budget_tests(Suite *suite)
+{
+	TCase *tcase = rig_case(suite, "budget", prefix_teardown);
+
+	tcase_add_loop_test(tcase, test_a_full_cache_costs_sequences_nothing, 0, NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_blocks_go_before_an_idle_sequence_and_never_to_swap, 0,
+			    NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_a_lower_budget_evicts_all_but_the_blocks_in_use, 0,
+			    NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_a_prompt_larger_than_ram_stays_shared_while_it_runs, 0,
+			    NR_RIG_KINDS);
+	rig_add_device_test(tcase, test_blocks_that_leave_a_device_are_kept_in_ram);
+	tcase_add_test(tcase, test_a_conversation_that_is_over_goes_first);
+}

@@ -1,0 +1,132 @@
+/* lossy.c - lossy sequences take exact prefixes, and publish nothing else. */
+#include "tests/prefix/cases.h"
+
+#define NR_TOKENS 416
+
+static const struct {
+	const char *policy;
+	uint32_t nr_matched;
+} lossy[] = {
+	{ "streaming:budget=64", NR_TOKENS - 1 },
+	{ "snapkv:budget=128,window=40", NR_TOKENS - 40 },
+	{ "keep:quant=int4", NR_TOKENS - 64 },
+	{ "auto:ratio=4", NR_TOKENS - 256 },
+	{ "h2o:budget=64", 0 },
+};
+
+/* Up to the compression, with the policy seeing the queries that it asks for. */
+static void prefill(struct shadow *shadow)
+{
+	uint32_t nr_tokens = NR_TOKENS - shadow->nr_tokens, nr_queries;
+
+	require_ok(shadow_begin(shadow, nr_tokens));
+	require_ok(kvp_step_observed_queries(shadow->seq, &nr_queries));
+	for (uint32_t layer = 0; layer < shadow->model->nr_layers; layer++) {
+		require_ok(shadow_append(shadow, layer, nr_tokens));
+		if (nr_queries)
+			require_ok(probe_layer(&shadow, 1, layer, nr_queries));
+	}
+	require_ok(kvp_step_commit_deferred(shadow->seq));
+	shadow_set_length(shadow, NR_TOKENS);
+}
+
+static void require_same_tokens(const struct shadow *a, const struct shadow *b)
+{
+	static struct kvp_kept_token tokens[2][NR_TOKENS];
+	uint32_t counts[2];
+
+	require_ok(kvp_seq_read_head(a->seq, 2, 1, NR_TOKENS, tokens[0], NULL, NULL, &counts[0]));
+	require_ok(kvp_seq_read_head(b->seq, 2, 1, NR_TOKENS, tokens[1], NULL, NULL, &counts[1]));
+	ck_assert_uint_eq(counts[0], counts[1]);
+	for (uint32_t i = 0; i < counts[0]; i++)
+		require(tokens[0][i].position == tokens[1][i].position &&
+			tokens[0][i].key_bits == tokens[1][i].key_bits);
+}
+
+/* Even indexes are in memory, and odd ones come from the store. */
+START_TEST(test_a_policy_keeps_the_same_tokens_after_a_match_as_after_a_prefill)
+{
+	struct rig *rig = (prefix_use_folder(), rig_open(_i % 2 ? RIG_DEFERRED : RIG_CPU, 8 * MIB,
+							 _i % 2 ? 32 * MIB : RIG_NO_DISK));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, NR_TOKENS + 1);
+	struct shadow *first = prefix_shadow(&rig->model, space, lossy[_i / 2].policy, prompt);
+	struct shadow *second = prefix_shadow(&rig->model, space, lossy[_i / 2].policy, prompt);
+
+	ck_assert_uint_eq(prefix_match(first, NR_TOKENS), 0);
+	prefill(first);
+	ck_assert_uint_eq(prefix_publish(first), NR_TOKENS);
+	require_ok(kvp_seq_compress(first->seq));
+	ck_assert_uint_lt(shadow_stats(first).page_bytes, NR_TOKENS * RIG_TOKEN_BYTES);
+	if (_i % 2) {
+		require_ok(kvp_pager_close_store(rig->pager));
+		require_ok(kvp_pager_open_store(rig->pager));
+	}
+	ck_assert_uint_eq(prefix_match(second, NR_TOKENS), lossy[_i / 2].nr_matched);
+	prefill(second);
+	require_ok(kvp_seq_compress(second->seq));
+	require_same_tokens(first, second);
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, NR_TOKENS + 1), NR_TOKENS);
+	shadow_free(first);
+	shadow_free(second);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_nothing_that_follows_a_loss_is_published)
+{
+	struct rig *rig = rig_open(RIG_CPU, 8 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 2 * NR_TOKENS);
+	struct shadow *shadow = prefix_shadow(&rig->model, space, lossy[_i].policy, prompt), *child;
+
+	prefill(shadow);
+	require_ok(kvp_seq_compress(shadow->seq));
+	ck_assert_uint_eq(prefix_publish(shadow), 0);
+	require_ok(shadow_fork(shadow, &child));
+	require_ok(shadow_grow(child, 64));
+	require_ok(kvp_seq_publish(child->seq, UINT32_MAX, KVP_REUSE_LIKELY, NULL));
+	ck_assert_uint_eq(rig_stats(rig).cache_blocks, 0);
+
+	require_ok(shadow_truncate(shadow, 0));
+	prefill(shadow);
+	ck_assert_uint_eq(prefix_publish(shadow), NR_TOKENS);
+	shadow_free(child);
+	shadow_free(shadow);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_auto_loses_nothing_for_the_sake_of_the_cache)
+{
+	struct rig *rig = rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	struct shadow *shadow = shadow_create_lossy(&rig->model, "auto");
+
+	for (uint32_t i = 0; !rig_stats(rig).blocks_evicted; i++) {
+		int32_t *prompt = prefix_prompt(i, 256);
+
+		prefix_request(rig, space, prompt, 256);
+		free(prompt);
+	}
+	for (uint32_t i = 0; i < 8; i++)
+		require_ok(shadow_grow(shadow, 128));
+	ck_assert_uint_eq(rig_stats(rig).pages_quantized + rig_stats(rig).tokens_evicted, 0);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
+void add_lossy_prefix_tests(Suite *suite)
+{
+	TCase *tcase = rig_case(suite, "lossy", prefix_teardown);
+
+	tcase_add_loop_test(tcase,
+			    test_a_policy_keeps_the_same_tokens_after_a_match_as_after_a_prefill, 0,
+			    2 * ARRAY_SIZE(lossy));
+	tcase_add_loop_test(tcase, test_nothing_that_follows_a_loss_is_published, 0,
+			    ARRAY_SIZE(lossy));
+	tcase_add_test(tcase, test_auto_loses_nothing_for_the_sake_of_the_cache);
+}
