@@ -83,12 +83,12 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
 	const struct kvp_need need = { .metadata_bytes = kvp_demand_top_bytes(pager, demand),
 				       .may_borrow = demand->holds_scratch };
-	bool may_wait = !demand->for_cache && !demand->cache_bytes && !demand->holds_scratch;
+	bool may_wait = kvp_demand_may_wait(demand);
 
 	for (;;) {
 		int err;
 
-		kvp_cache_make_way(pager, demand);
+		kvp_cache_await_way(pager, demand);
 		err = check_capacity(pager, demand);
 		if (!err && pager->host)
 			err = kvp_ram_admit(pager, demand->metadata_bytes + demand->cache_bytes);

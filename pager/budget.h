@@ -36,6 +36,12 @@ static inline const char *kvp_budget_name(const struct kvp_pager *pager)
 	return pager->backend->host_memory ? "RAM" : "device";
 }
 
+/* Whether it may sleep until the cache lets go of memory. */
+static inline bool kvp_demand_may_wait(const struct kvp_demand *demand)
+{
+	return !demand->for_cache && !demand->cache_bytes && !demand->holds_scratch;
+}
+
 /* What @demand takes of the top tier beside pages. */
 static inline uint64_t kvp_demand_top_bytes(const struct kvp_pager *pager,
 					    const struct kvp_demand *demand)

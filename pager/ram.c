@@ -240,7 +240,7 @@ int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
 	former_bytes = host->budget_bytes;
 	shrink_mail_for(pager, ram_bytes);
 	install_budget(pager, ram_bytes);
-	kvp_cache_make_way(pager, &(struct kvp_demand){ 0 });
+	kvp_cache_await_way(pager, &(struct kvp_demand){ 0 });
 	err = check_budget(pager);
 	if (!err)
 		err = settle(pager);

@@ -28,11 +28,33 @@ static uint64_t shortfall(const struct kvp_pager *pager, const struct kvp_demand
 	return short_bytes > 0 ? short_bytes : 0;
 }
 
+static bool evict(struct kvp_pager *pager)
+{
+	return !kvp_values_are_held(pager) && kvp_cache_evict(pager);
+}
+
+/* Trimming moves values, so those that have to go anyway go first. */
+static bool free_some(struct kvp_pager *pager, uint64_t short_bytes)
+{
+	return (kvp_values_free_bytes(pager) < short_bytes && evict(pager)) ||
+	       kvp_values_trim(pager) || evict(pager);
+}
+
 void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
-	while (pager->cache && shortfall(pager, demand) &&
-	       (kvp_values_trim(pager) || kvp_cache_evict(pager)))
+	uint64_t short_bytes;
+
+	while (pager->cache && (short_bytes = shortfall(pager, demand)) &&
+	       free_some(pager, short_bytes))
 		;
+}
+
+void kvp_cache_await_way(struct kvp_pager *pager, const struct kvp_demand *demand)
+{
+	do
+		kvp_cache_make_way(pager, demand);
+	while (pager->cache && shortfall(pager, demand) &&
+	       kvp_values_await(pager, kvp_demand_may_wait(demand)));
 }
 
 int kvp_cache_charge(struct kvp_pager *pager, uint64_t len_bytes)
@@ -59,7 +81,7 @@ int kvp_cache_charge_spare(struct kvp_pager *pager, uint64_t len_bytes)
 		if (kvp_values_trim(pager))
 			continue;
 		/* Nothing is evicted for what cannot fit in the end. */
-		if (shortfall(pager, &demand) > pager->cache->idle_bytes || !kvp_cache_evict(pager))
+		if (shortfall(pager, &demand) > pager->cache->idle_bytes || !evict(pager))
 			return kvp_fail(-ENOMEM, "the RAM budget has no %s to spare for the cache",
 					kvp_size_format(len_bytes).text);
 	}
@@ -75,7 +97,7 @@ bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait)
 {
 	if (!pager->cache)
 		return false;
-	if (kvp_values_trim(pager) || kvp_cache_evict(pager))
+	if (free_some(pager, 0) || kvp_values_await(pager, may_wait))
 		return true;
 	if (may_wait && pager->cache->nr_writing) {
 		kvp_pager_sleep(pager);

@@ -33,6 +33,8 @@ bool kvp_cache_shed(struct kvp_pager *pager);
 
 /* Evicts until @demand fits in memory, or nothing is idle. */
 void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand);
+/* The same, but it sleeps while values in use hold the memory. */
+void kvp_cache_await_way(struct kvp_pager *pager, const struct kvp_demand *demand);
 
 /* Before a refusal. Evicts or, if @may_wait, sleeps for a write or sheds. Returns whether it did.
  */

@@ -7,6 +7,18 @@
 /* Uncharges some memory that evicted values have left free. Returns whether it did. */
 bool kvp_values_trim(struct kvp_pager *pager);
 
+/* What evicted values have left free. */
+uint64_t kvp_values_free_bytes(const struct kvp_pager *pager);
+
+/* Whether only values are idle, and those in use keep any of their memory from being trimmed. */
+bool kvp_values_are_held(const struct kvp_pager *pager);
+
+/*
+ * If values in use keep it from being trimmed, sleeps while they are let go: for a write
+ * or, if @may_wait, for a batch too. Returns whether it slept.
+ */
+bool kvp_values_await(struct kvp_pager *pager, bool may_wait);
+
 /* Sleeps until the batches that were submitted so far have made their requests to the store. */
 void kvp_values_drain(struct kvp_pager *pager);
 

@@ -1,0 +1,49 @@
+/* value.h - a value in RAM. It is pinned in the heap whenever it is not idle. */
+#ifndef KVP_PAGER_CACHE_VALUE_H
+#define KVP_PAGER_CACHE_VALUE_H
+
+#include "pager/cache/blocks.h"
+
+struct kvp_value {
+	struct kvp_record record;
+	struct kvp_entry entry;
+	uint32_t len_bytes;
+	bool published; /* the entry is valid; until then its maker owns it */
+	bool writing;
+	struct kvp_list extents; /* the bytes of a short one lie here, and on */
+};
+
+/* Whether RAM could hold it, if all else in the cache were gone. */
+bool kvp_value_could_fit(const struct kvp_pager *pager, uint64_t len_bytes);
+
+/* Evicts for it if that is enough. NULL if RAM has no room now. May sleep. */
+struct kvp_value *kvp_value_create(struct kvp_pager *pager, uint64_t len_bytes);
+
+/* Indexes it in place of any with that key. The caller is still its user. */
+void kvp_value_publish(struct kvp_value *value, struct kvp_namespace *space,
+		       const struct kvp_key *key, struct kvp_stamp stamp);
+
+/* Ends a use, or discards one that was never published. */
+void kvp_value_put(struct kvp_pager *pager, struct kvp_value *value);
+
+struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *key);
+
+/* For the heap. */
+void kvp_value_moved(struct kvp_record *from, struct kvp_record *to);
+
+/* A pinned record in the memory of values, or NULL. May evict, and sleep. */
+struct kvp_record *kvp_values_borrow(struct kvp_pager *pager, uint32_t len_bytes);
+void kvp_values_repay(struct kvp_pager *pager, struct kvp_record *record, uint32_t len_bytes);
+
+/* The rest are for a user, and need no lock. The segments have at least the value's length. */
+void kvp_value_copy_in(struct kvp_value *value, const struct kvp_segment *segments);
+void kvp_value_copy_out(struct kvp_value *value, const struct kvp_segment *segments);
+
+/*
+ * Makes the value @req's segments, with @single as the vector if one element is enough.
+ * For a get they include the rest of its last page. Returns whether there was memory.
+ */
+bool kvp_value_attach(struct kvp_value *value, struct kvp_store_req *req, struct iovec *single);
+void kvp_value_detach(struct kvp_store_req *req, const struct iovec *single);
+
+#endif
