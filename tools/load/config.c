@@ -44,6 +44,8 @@ static void print_presets(FILE *out)
 	fputs("\n\nModels:\n", out);
 	for (const struct kvp_geometry *preset = kvp_geometry_presets; preset->name; preset++)
 		fprintf(out, "  %-14s%s\n", preset->name, kvp_geometry_describe(preset).text);
+	fputs("\nTo replay a trace through the prefix cache instead: kvpager load --trace --help\n",
+	      out);
 	fputs("\nExit status: 0 if all comparisons agreed, 1 for a failure, 2 for bad usage.\n",
 	      out);
 }

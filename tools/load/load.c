@@ -5,20 +5,9 @@
 #include "tools/commands.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/report.h"
+#include "tools/load/trace_run.h"
 #include "tools/options.h"
 #include "tools/text.h"
-
-/* Whether the pager refused a name, a size or a path, as opposed to running out of something. */
-static bool is_bad_input(const struct kvp_load_failure *failure)
-{
-	static const int causes[] = { EINVAL, ENOENT, ENOTDIR, EEXIST,	    EACCES,
-				      EPERM,  EROFS,  ELOOP,   ENAMETOOLONG };
-
-	for (size_t i = 0; i < ARRAY_SIZE(causes); i++)
-		if (failure->err == -causes[i])
-			return failure->phase == KVP_PHASE_SETUP;
-	return false;
-}
 
 static void print_hint(const struct kvp_load_config *config, int err)
 {
@@ -50,7 +39,7 @@ static int conclude(const struct kvp_load_run *run)
 {
 	const char *failure = kvp_report_failure(run);
 
-	if (is_bad_input(&run->failure))
+	if (run->failure.phase == KVP_PHASE_SETUP && kvp_report_is_bad_input(run->failure.err))
 		return kvp_usage_error("load", "%s", run->failure.message);
 	if (run->config->json && kvp_report_print_json(run, stdout) && !failure)
 		failure = "cannot write the report";
@@ -73,6 +62,8 @@ int kvp_load_main(int argc, char **argv)
 	struct kvp_load_run run = { .config = &config };
 	int status;
 
+	if (kvp_trace_load_wanted(argc, argv))
+		return kvp_trace_load_main(argc, argv);
 	if (!kvp_load_config_parse(&config, argc, argv, &status))
 		return status;
 	kvp_interrupts_catch();

@@ -1,6 +1,7 @@
 /* report.c - the results of a run, for people. */
 #include "tools/load/report.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,6 +24,17 @@ const char *kvp_report_failure(const struct kvp_load_run *run)
 	if (!kvp_verdicts_made(&run->verdicts))
 		return "nothing was verified";
 	return NULL;
+}
+
+bool kvp_report_is_bad_input(int err)
+{
+	static const int causes[] = { EINVAL, ENOENT, ENOTDIR, EEXIST,	    EACCES,
+				      EPERM,  EROFS,  ELOOP,   ENAMETOOLONG };
+
+	for (size_t i = 0; i < ARRAY_SIZE(causes); i++)
+		if (err == -causes[i])
+			return true;
+	return false;
 }
 
 static double ratio(uint64_t part, uint64_t whole)
@@ -85,7 +97,7 @@ static void print_setup(const struct kvp_load_run *run, FILE *out)
 		run->counts.forks, run->counts.truncations);
 }
 
-static void print_latency(const char *label, const struct kvp_histogram *histogram, FILE *out)
+void kvp_report_print_latency(const char *label, const struct kvp_histogram *histogram, FILE *out)
 {
 	static const double percents[] = { 50, 90, 99 };
 
@@ -106,8 +118,8 @@ static void print_speed(const struct kvp_load_run *run, FILE *out)
 	fprintf(out, "decode       %" PRIu64 " tokens in %.2f s of serving, %.1f tokens/s\n",
 		run->counts.tokens_decoded, (double)run->serving_ns / 1e9,
 		kvp_report_tokens_per_second(run));
-	print_latency("step", &run->step_ns, out);
-	print_latency("first token", &run->first_token_ns, out);
+	kvp_report_print_latency("step", &run->step_ns, out);
+	kvp_report_print_latency("first token", &run->first_token_ns, out);
 	fputc('\n', out);
 }
 

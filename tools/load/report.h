@@ -2,6 +2,7 @@
 #ifndef KVP_TOOLS_LOAD_REPORT_H
 #define KVP_TOOLS_LOAD_REPORT_H
 
+#include <jansson.h>
 #include <stdio.h>
 
 #include "tools/load/run.h"
@@ -20,5 +21,12 @@ double kvp_report_tokens_per_second(const struct kvp_load_run *run);
 double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run);
 double kvp_report_compression(const struct kvp_load_run *run);
 uint64_t kvp_report_peak_rss_bytes(void);
+
+/* Whether the pager refused a name, a size or a path, as opposed to running out of something. */
+bool kvp_report_is_bad_input(int err);
+
+/* Percentiles in ms; nothing, or JSON's null, without samples. */
+void kvp_report_print_latency(const char *label, const struct kvp_histogram *histogram, FILE *out);
+json_t *kvp_report_latency_json(const struct kvp_histogram *histogram);
 
 #endif

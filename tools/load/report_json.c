@@ -92,7 +92,7 @@ static double percentile_ms(const struct kvp_histogram *histogram, double percen
 	return (double)kvp_histogram_percentile(histogram, percent) / 1e6;
 }
 
-static json_t *latency(const struct kvp_histogram *histogram)
+json_t *kvp_report_latency_json(const struct kvp_histogram *histogram)
 {
 	if (!histogram->count)
 		return json_null();
@@ -105,8 +105,8 @@ static void put_speed(struct builder *builder, const struct kvp_load_run *run)
 {
 	put(builder, "tokens_per_second", json_real(kvp_report_tokens_per_second(run)));
 	put(builder, "fill_bytes_per_second", json_real(kvp_report_fill_bytes_per_second(run)));
-	put(builder, "step_ms", latency(&run->step_ns));
-	put(builder, "first_token_ms", latency(&run->first_token_ns));
+	put(builder, "step_ms", kvp_report_latency_json(&run->step_ns));
+	put(builder, "first_token_ms", kvp_report_latency_json(&run->first_token_ns));
 	put_seconds(builder, "fill_seconds", run->phase_ns[KVP_PHASE_FILL]);
 	put_seconds(builder, "decode_seconds", run->phase_ns[KVP_PHASE_DECODE]);
 	put_seconds(builder, "serving_seconds", run->serving_ns);
