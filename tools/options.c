@@ -100,9 +100,20 @@ static void print_wrapped(const char *text, int column)
 	putchar('\n');
 }
 
+static const struct kvp_option *find_operand(const struct kvp_command *command)
+{
+	for (size_t i = 0; i < command->nr_options; i++)
+		if (command->options[i].operand)
+			return &command->options[i];
+	return NULL;
+}
+
 static void print_help(const struct kvp_command *command)
 {
-	printf("Usage: kvpager %s [OPTION]...\n%s\n", command->name, command->summary);
+	const struct kvp_option *operand = find_operand(command);
+
+	printf("Usage: kvpager %s%s%s [OPTION]...\n%s\n", command->name, operand ? " " : "",
+	       operand ? operand->placeholder : "", command->summary);
 	for (size_t i = 0; i < command->nr_options; i++) {
 		const struct kvp_option *option = &command->options[i];
 		char text[MESSAGE_BYTES] = "";
@@ -277,6 +288,18 @@ static bool is_option(const char *word)
 	return word[0] == '-' && word[1] == '-';
 }
 
+/* Which of two was meant is not ours to guess. */
+static int set_operand(const struct kvp_command *command, const char *word)
+{
+	const struct kvp_option *operand = find_operand(command);
+
+	if (!operand || *operand->string)
+		return kvp_usage_error(command->name, "unexpected argument '%s'", word);
+	if (!*word)
+		return kvp_usage_error(command->name, "%s is empty", operand->placeholder);
+	return set_value(command, operand, word);
+}
+
 /* Parses the option at argv[*@at], and moves *@at past it and its value. */
 static int parse_option(const struct kvp_command *command, int argc, char **argv, int *at)
 {
@@ -285,8 +308,8 @@ static int parse_option(const struct kvp_command *command, int argc, char **argv
 	const char *value = word[len] ? word + len + 1 : NULL;
 	const struct kvp_option *option;
 
-	if (word[0] != '-')
-		return kvp_usage_error(command->name, "unexpected argument '%s'", word);
+	if (word[0] != '-' || !word[1])
+		return set_operand(command, word);
 	option = is_option(word) ? find_option(command, word + 2, len - 2) : NULL;
 	if (!option)
 		return refuse_unknown(command, word, len);
@@ -302,7 +325,7 @@ static int parse_option(const struct kvp_command *command, int argc, char **argv
 	if (!value || !*value)
 		return kvp_usage_error(command->name, "--%s needs a value: --%s %s", option->name,
 				       option->name, option->placeholder);
-	return set_value(command, option, value);
+	return option->operand ? set_operand(command, value) : set_value(command, option, value);
 }
 
 bool kvp_options_parse(const struct kvp_command *command, int argc, char **argv, int *exit_status)

@@ -34,6 +34,7 @@ struct kvp_option {
 
 	double min, max; /* inclusive bounds of a numeric value; max 0: the type's own */
 	const char *const *choices; /* ends with NULL; optional for a string */
+	bool operand; /* one string may also be given without its name, and then only once */
 };
 
 struct kvp_command {
