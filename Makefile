@@ -41,9 +41,11 @@ TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
 SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
 HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+# How far the static analyzer explores a function. Its own default, 225000, takes four times as long.
+ANALYZER_NODES ?= 50000
 # $(call tidy,FILES,FLAGS[,CHANGES TO THE CHECKS])
 tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(3)' {} -- $(2) \
-	-Werror -fno-caret-diagnostics
+	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
 .PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
 	test-engines test-oracle bench lint lint-c lint-python format clean

@@ -168,7 +168,7 @@ gpu-deps:
 gpu-check: need-cuda
 	@$(SUBMAKE) run-gpu-check BUILD=$(BUILD)/gpu RESULTS=$(RESULTS) $(if $(wildcard $(GPU_DEPS)), \
 		CPPFLAGS='-isystem $(GPU_DEPS)/include' CHECK_LIBS='-lcheck_pic -lsubunit -lrt' \
-		LDFLAGS='-L$(GPU_DEPS)/lib -Xlinker --exclude-libs=liburing.a')
+		LDFLAGS='-L$(GPU_DEPS)/lib -Xlinker --exclude-libs=liburing.a:libsodium.a')
 
 # With EMULATE=1 the emulator stands in for the GPU, as a rehearsal.
 CHECKED_PLUGIN := $(if $(EMULATE),$(EMULATED_PLUGIN),$(PLUGIN))
