@@ -61,10 +61,17 @@ static int derive_keys(struct kvp_seq *seq, uint32_t nr_links)
 	return 0;
 }
 
+/* A policy that quantizes narrows an f32 model's tokens as they are appended. */
+static bool has_lost(const struct kvp_seq *seq)
+{
+	return seq->policy && (seq->policy->history.has_lost ||
+			       seq->policy->spec.ladder.formats[0] != seq->model->format);
+}
+
 static bool holds_exactly(const struct kvp_seq *seq, uint32_t index)
 {
 	if (seq->policy)
-		return !seq->policy->history.has_lost;
+		return !has_lost(seq);
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
 		if (index < seq->tables[i].first_page)
 			return false;
@@ -206,8 +213,7 @@ static bool has_news(const struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hin
 	if (!kvp_lineage_is_current(lineage))
 		return false;
 	return hint != KVP_HINT_NONE || lineage->store != seq->pager->cache->nr_stores ||
-	       (nr_blocks > lineage->nr_published &&
-		!(seq->policy && seq->policy->history.has_lost));
+	       (nr_blocks > lineage->nr_published && !has_lost(seq));
 }
 
 int kvp_seq_publish(struct kvp_seq *seq, uint32_t max_tokens, enum kvp_reuse_hint reuse,
