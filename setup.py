@@ -22,6 +22,7 @@ HEADER_PACKAGES = {
     "stdio.h": "libc6-dev",
     "liburing.h": "liburing-dev",
     "xxhash.h": "libxxhash-dev",
+    "sodium.h": "libsodium-dev",
 }
 
 

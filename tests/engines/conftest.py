@@ -22,6 +22,12 @@ def model(request):
 
 
 @pytest.fixture
+def pager():
+    with kvpager.Pager("64M") as pager:
+        yield pager
+
+
+@pytest.fixture
 def emulated_plugin(monkeypatch):
     """Pagers with a device get the emulated one."""
     if not (path := os.environ.get("KVP_TEST_EMULATED_PLUGIN")):

@@ -22,6 +22,12 @@ STRUCTS = {
     "kvp_append_item": _abi.AppendItem,
     "kvp_attend_call": _abi.AttendCall,
     "kvp_attend_item": _abi.AttendItem,
+    "kvp_bytes": _abi.Bytes,
+    "kvp_namespace_desc": _abi.NamespaceDesc,
+    "kvp_prompt": _abi.Prompt,
+    "kvp_segment": _abi.Segment,
+    "kvp_block_item": _abi.BlockItem,
+    "kvp_block_batch": _abi.BlockBatch,
 }
 
 

@@ -4,6 +4,7 @@ This module needs no torch. The cache for Hugging Face models is in `kvpager.tra
 """
 
 from ._abi import lib as _lib
+from .blocks import BlockBatch, BlockQueue, BlockStatus, Namespace, chain_keys
 from .errors import (
     BudgetError,
     ClosedError,
@@ -15,6 +16,7 @@ from .errors import (
     ForkedError,
     InvalidArgumentError,
     PagerError,
+    StoreBusyError,
     TokensGoneError,
     UnsupportedError,
 )
@@ -24,6 +26,9 @@ from .policy import PolicyTraits, check_policy, policy_names, policy_traits
 __version__: str = _lib.kvp_version().decode()
 
 __all__ = [
+    "BlockBatch",
+    "BlockQueue",
+    "BlockStatus",
     "BudgetError",
     "ClosedError",
     "DamagedPageError",
@@ -33,11 +38,14 @@ __all__ = [
     "DiskFullError",
     "ForkedError",
     "InvalidArgumentError",
+    "Namespace",
     "Pager",
     "PagerError",
     "PolicyTraits",
+    "StoreBusyError",
     "TokensGoneError",
     "UnsupportedError",
+    "chain_keys",
     "check_policy",
     "parse_size",
     "policy_names",

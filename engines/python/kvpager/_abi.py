@@ -19,14 +19,18 @@ from typing import Any
 
 from .errors import InvalidArgumentError, from_errno
 
+BLOCK_PROBE, BLOCK_GET, BLOCK_PUT, BLOCK_DELETE = 1, 2, 3, 4
+BLOCKS_CHAIN, BLOCKS_PEEK, BLOCKS_DIRECT = 1, 2, 4
+CHAIN_KEY_BYTES = 32
 F32, F16, BF16 = 1, 2, 3
 LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
 MEMORY_HOST, MEMORY_DEVICE = 0, 1
-NO_HOST_TIER = 1
+NO_HOST_TIER, MANUAL_STORE = 1, 2
 POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
 POLICY_NEEDS_CLASSES, POLICY_USES_ROPE = 16, 32
+REUSE_UNKNOWN, REUSE_LIKELY, REUSE_NEVER = 0, 1, 2
 SEQ_TRIM_WINDOWS = 1
 TIER_RAM, TIER_DISK, TIER_DEVICE = 1, 2, 3
 TOKEN_ORDINARY, TOKEN_SPECIAL, TOKEN_PUNCTUATION = 0, 1, 2
@@ -58,6 +62,9 @@ class Config(Sized):
         ("device", c_char_p),
         ("device_bytes", c_uint64),
         *_each(c_uint32, "flags reserved"),
+        ("store_bytes", c_uint64),
+        ("replacement", c_char_p),
+        ("store_deadline_ns", c_uint64),
     )
 
 
@@ -74,7 +81,12 @@ class Stats(Sized):
             disk_writes disk_written_bytes background_reclaims direct_reclaims steps_refused
             checksum_errors io_errors io_fallbacks pages_repacked pages_promoted
             compressions_failed compress_ns device_budget_bytes device_bytes device_peak_bytes
-            host_tier_bytes pages_offloaded pages_onloaded host_syncs table_upload_bytes""",
+            host_tier_bytes pages_offloaded pages_onloaded host_syncs table_upload_bytes
+            cache_blocks cache_bytes tokens_requested tokens_reused blocks_hit_memory
+            blocks_hit_store blocks_missed blocks_published blocks_declined blocks_evicted
+            store_size_bytes store_file_bytes store_capacity_bytes store_block_bytes store_blocks
+            store_put_bytes store_written_bytes store_read_bytes store_evictions
+            store_checksum_errors store_io_errors store_timeouts""",
         ),
     )
 
@@ -155,6 +167,52 @@ class AttendItem(Sized):
     )
 
 
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", c_char_p), ("len_bytes", c_uint64))
+
+
+class NamespaceDesc(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size flags"),
+        *_each(Bytes, "weights adapter layout tenant salt"),
+        *_each(c_uint32, "rank nr_ranks"),
+    )
+
+
+class Prompt(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size nr_tokens"),
+        ("token_ids", c_void_p),
+        *_each(c_uint32, "nr_computed hint"),
+    )
+
+
+class Segment(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("len_bytes", c_uint64))
+
+
+class BlockItem(Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("status", c_int32),
+        ("key", Bytes),
+        ("segments", POINTER(Segment)),
+        *_each(c_uint32, "nr_segments reserved"),
+        ("value_bytes", c_uint64),
+    )
+
+
+class BlockBatch(Sized):
+    _fields_ = (
+        *_each(c_uint32, "size op flags hint"),
+        ("space", c_void_p),
+        ("items", POINTER(BlockItem)),
+        *_each(c_uint32, "nr_items nr_leading"),
+        ("parent", Bytes),
+        ("context", c_void_p),
+    )
+
+
 _OUT = POINTER(c_void_p)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_version": (c_char_p,),
@@ -195,6 +253,23 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
         POINTER(c_uint32),
     ),
     "kvp_attend": (c_int, POINTER(AttendCall), POINTER(AttendItem), c_uint32),
+    "kvp_namespace_open": (c_int, c_void_p, POINTER(NamespaceDesc), _OUT),
+    "kvp_namespace_close": (None, c_void_p),
+    "kvp_namespace_id": (c_char_p, c_void_p),
+    "kvp_namespace_invalidate": (c_int, c_void_p),
+    "kvp_pager_open_store": (c_int, c_void_p),
+    "kvp_pager_close_store": (c_int, c_void_p),
+    "kvp_pager_flush": (c_int, c_void_p),
+    "kvp_seq_set_namespace": (c_int, c_void_p, c_void_p),
+    "kvp_seq_match": (c_int, c_void_p, POINTER(Prompt), POINTER(c_uint32)),
+    "kvp_seq_publish": (c_int, c_void_p, c_uint32, c_int, POINTER(c_uint32)),
+    "kvp_chain_keys": (c_int, c_char_p, POINTER(Bytes), c_void_p, c_uint32, c_uint32, c_void_p),
+    "kvp_blocks_run": (c_int, POINTER(BlockBatch)),
+    "kvp_block_queue_create": (c_int, c_void_p, _OUT),
+    "kvp_block_queue_free": (None, c_void_p),
+    "kvp_block_queue_fd": (c_int, c_void_p),
+    "kvp_block_queue_submit": (c_int, c_void_p, POINTER(BlockBatch)),
+    "kvp_block_queue_reap": (c_int, c_void_p, _OUT, c_uint32, c_int32),
 }
 
 
@@ -205,7 +280,7 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise ImportError(
             f"kvpager cannot load its C library: {error}. `pip install .` builds the library, "
-            "and it needs liburing (the liburing2 package) at run time."
+            "and it needs the liburing2 and libsodium23 packages at run time."
         ) from None
     for name, (result, *arguments) in _PROTOTYPES.items():
         function = getattr(library, name)
@@ -221,6 +296,22 @@ def c_string(text: str | os.PathLike[str]) -> bytes:
     if b"\0" in encoded:
         raise InvalidArgumentError(f"{text!r} contains a NUL character")
     return encoded
+
+
+def c_bytes(name: str, value: bytes | str) -> Bytes:
+    """The struct keeps the bytes alive. Text is taken as UTF-8."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if not isinstance(value, bytes):
+        raise InvalidArgumentError(f"{name} must be bytes or a string, not {type(value).__name__}")
+    return Bytes(value or None, len(value))
+
+
+def c_hint(hint: str | None) -> int:
+    for name, value in (None, REUSE_UNKNOWN), ("likely", REUSE_LIKELY), ("never", REUSE_NEVER):
+        if hint == name:
+            return value
+    raise InvalidArgumentError(f'a hint is "likely", "never" or None, not {hint!r}')
 
 
 def check(status: int) -> None:

@@ -1,9 +1,10 @@
 """Frees a native object exactly once, and never under a call that is using it."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .errors import ClosedError, ForkedError
 
@@ -44,6 +45,21 @@ class Gate:
         self._users.pop()
         if self.closed:
             self._release_if_idle()
+
+    @contextlib.contextmanager
+    def past_closing(self) -> Iterator[bool]:
+        """Enters even a closed gate, if the object is still there. Says whether it is."""
+        try:
+            release = self._release.pop()
+        except IndexError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            self._release.append(release)
+            if self.closed:
+                self._release_if_idle()
 
     def close(self) -> None:
         self.closed = True

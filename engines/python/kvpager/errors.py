@@ -38,6 +38,10 @@ class DamagedPageError(DiskError):
     """A swapped page could not be read back intact."""
 
 
+class StoreBusyError(DiskError):
+    """Another process has the disk folder's store open, or a pager that cannot give it up."""
+
+
 class DeviceError(PagerError):
     """The device has failed a call."""
 
@@ -68,6 +72,7 @@ _TYPES: dict[int, type[PagerError]] = {
     _errno.ENAMETOOLONG: DiskError,
     _errno.ENOENT: DiskError,
     _errno.ENOTDIR: DiskError,
+    _errno.ENOTSUP: DiskError,
     _errno.EPERM: DiskError,
     _errno.EROFS: DiskError,
 }

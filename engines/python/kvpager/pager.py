@@ -1,16 +1,19 @@
-"""Memory budgets and their swap space, which any number of caches may share."""
+"""Memory budgets with their swap space and prefix cache, which any number of caches may share."""
 
 import ctypes
 import logging
 import operator
 import os
 import re
+import threading
 from functools import partial
 from typing import Any
 
 from . import _abi
-from ._abi import c_string, check, lib
+from ._abi import c_bytes, c_string, check, lib
+from ._handover import StoreAccess
 from ._lifetime import Gate, in_callback
+from .blocks import BlockBatch, BlockQueue, Namespace
 from .errors import InvalidArgumentError
 
 Size = int | str
@@ -51,6 +54,12 @@ def _positive_size(name: str, size: Size) -> int:
     return nr_bytes
 
 
+def _absolute(folder: Folder) -> str:
+    """The store is opened later, perhaps in another working directory."""
+    path = os.fsdecode(os.path.expanduser(folder))
+    return os.path.join(os.getcwd(), path) if path and not os.path.isabs(path) else path
+
+
 def parse_device(device: object) -> str:
     """Turns a name or a torch.device into "cpu", "cuda" or "cuda:N"."""
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", str(device)):
@@ -67,6 +76,14 @@ def _choose_device(device: object, has_budget: bool) -> str:
     return "cuda:0" if name == "cuda" else name
 
 
+def _release(
+    handle: ctypes.c_void_p, released: threading.Event, in_flight: dict[int, BlockBatch]
+) -> None:
+    lib.kvp_pager_close(handle)
+    in_flight.clear()
+    released.set()
+
+
 class Pager:
     """Keeps the caches that use it inside one RAM budget, and spills the rest to disk.
 
@@ -74,8 +91,11 @@ class Pager:
 
     Args:
         ram: the budget for pages, metadata and staging. Default: half of the usable memory.
-        disk: a folder for swap, created if it is missing. Default: no disk tier.
-        disk_size: the most that swap may grow to. Default: nine tenths of the free space.
+        disk: a folder for swap and the store, created if it is missing. Default: no disk tier.
+        disk_size: the most that the two may grow to. Default: nine tenths of the free space.
+        store_size: the store's part of that. Default: half; without `disk_size`, a store keeps
+            its size, and a new one gets at most 64 GiB.
+        replacement: what the prefix cache evicts first, "learned" or "lru".
         device: "cpu", "cuda" or "cuda:N". Default: "cuda" with `device_mem`, else "cpu".
         device_mem: the budget on the device. Default: half of what it has free.
         host_tier: whether RAM keeps pages that leave the device. If not, they go to disk.
@@ -95,6 +115,8 @@ class Pager:
         disk: Folder | None = None,
         *,
         disk_size: Size | None = None,
+        store_size: Size | None = None,
+        replacement: str = "learned",
         device: object = None,
         device_mem: Size | None = None,
         host_tier: bool = True,
@@ -103,14 +125,20 @@ class Pager:
         kernel: str = "auto",
     ) -> None:
         config = _abi.Config(io_engine=c_string(io_engine), kernel=c_string(kernel), log=_LOG)
+        config.replacement = c_string(replacement)
         if ram is not None:
             config.ram_bytes = _positive_size("ram", ram)
         if disk is not None:
-            config.disk_dir = c_string(os.path.expanduser(disk))
+            config.disk_dir = c_string(disk := _absolute(disk))
+            config.flags |= _abi.MANUAL_STORE
         if disk_size is not None:
             if disk is None:
                 raise InvalidArgumentError("disk_size needs a disk folder")
             config.disk_bytes = _positive_size("disk_size", disk_size)
+        if store_size is not None:
+            if disk is None:
+                raise InvalidArgumentError("store_size needs a disk folder")
+            config.store_bytes = _positive_size("store_size", store_size)
         self.device = _choose_device(device, has_budget=device_mem is not None)
         if self.device != "cpu":
             config.device = c_string(self.device)
@@ -119,7 +147,7 @@ class Pager:
         if not host_tier:
             if self.device == "cpu":
                 raise InvalidArgumentError("host_tier=False needs a device")
-            config.flags = _abi.NO_HOST_TIER
+            config.flags |= _abi.NO_HOST_TIER
         if threads is not None:
             if not isinstance(threads, int) or not 1 <= threads <= _abi.MAX_THREADS:
                 raise InvalidArgumentError(f"threads must be from 1 to {_abi.MAX_THREADS}")
@@ -127,7 +155,14 @@ class Pager:
         self.threads = threads
         self._handle = ctypes.c_void_p()
         check(lib.kvp_pager_open(config, self._handle))
-        self._gate = Gate(self, "pager", partial(lib.kvp_pager_close, self._handle))
+        # Batches whose buffers the library may still use, by address.
+        self._in_flight: dict[int, BlockBatch] = {}
+        released = threading.Event()
+        self._gate = Gate(self, "pager", partial(_release, self._handle, released, self._in_flight))
+        self._store = StoreAccess(disk, self._handle, self._gate, released)
+        # Tokens that were matched and then computed or held anyway, which is no reuse.
+        self._nr_unused = 0
+        self._unused_lock = threading.Lock()
 
     def stats(self) -> dict[str, Any]:
         """The fields of `struct kvp_stats`: occupancy in bytes, and counters since opening."""
@@ -136,6 +171,7 @@ class Pager:
             check(lib.kvp_pager_stats(self._handle, stats))
         values = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
         return values | {
+            "tokens_reused": max(0, stats.tokens_reused - self._nr_unused),
             "direct_io": bool(stats.direct_io),
             "io_engine": stats.io_engine.decode(),
             "kernel": stats.kernel.decode(),
@@ -152,12 +188,56 @@ class Pager:
         with self._gate:
             check(lib.kvp_pager_set_device_budget(self._handle, nr_bytes))
 
+    def flush(self) -> None:
+        """Returns when all that was published, put or deleted will survive a power cut."""
+        with self._gate:
+            check(lib.kvp_pager_flush(self._handle))
+
+    def namespace(
+        self,
+        weights: bytes | str,
+        *,
+        adapter: bytes | str = b"",
+        layout: bytes | str = b"",
+        tenant: bytes | str = b"",
+        salt: bytes | str = b"",
+        rank: int = 0,
+        nr_ranks: int = 1,
+    ) -> Namespace:
+        """Opens a namespace of blocks, and the store, which stays with this pager meanwhile.
+
+        Args:
+            weights: a digest of the weights' content and the model's settings, not a name.
+            adapter: the same for adapters.
+            layout: the dtype, shape and order of the values.
+            tenant, salt: who may see the blocks, and anything else that sets them apart.
+            rank, nr_ranks: in tensor or pipeline parallelism.
+
+        Raises:
+            StoreBusyError: the store is in use elsewhere.
+        """
+        if not (isinstance(rank, int) and isinstance(nr_ranks, int)) or not (
+            0 <= rank < nr_ranks < 2**32
+        ):
+            raise InvalidArgumentError("rank must be a whole number from 0 to nr_ranks - 1")
+        parts = {"adapter": adapter, "layout": layout, "tenant": tenant, "salt": salt}
+        fields = {name: c_bytes(name, x) for name, x in (parts | {"weights": weights}).items()}
+        return Namespace(self, _abi.NamespaceDesc(**fields, rank=rank, nr_ranks=nr_ranks))
+
+    def block_queue(self) -> BlockQueue:
+        """A queue for batches of blocks that the caller does not want to wait for."""
+        return BlockQueue(self)
+
+    def _count_unused(self, nr_tokens: int) -> None:
+        with self._unused_lock:
+            self._nr_unused += nr_tokens
+
     @property
     def closed(self) -> bool:
         return self._gate.closed
 
     def close(self) -> None:
-        """Frees the pager and every cache in it, once running forward passes have ended."""
+        """Flushes the store, and frees the pager and its caches, once running calls have ended."""
         self._gate.close()
 
     def __enter__(self) -> "Pager":

@@ -1,4 +1,4 @@
-"""Measure decode speed beside torch's SDPA and transformers' DynamicCache."""
+"""Measure decoding and prefix reuse beside torch's SDPA and transformers' DynamicCache."""
 
 import argparse
 import json
@@ -6,11 +6,15 @@ import os
 from collections.abc import Iterator
 
 from ..errors import InvalidArgumentError
+from .bench_prefix import prefix_rows
 from .common import DEFAULT_MODEL, count, device, note, plain_memory_errors
 from .timing import Row
 
 _ATTENTION_TOKENS = (4096, 32768)
 _MODEL_TARGETS = {128: 1.0, 8192: 1.5}
+_PREFIX_TOKENS = 4096
+# One of its rounds computes that prompt three times.
+_BURSTS_PER_PREFIX_ROUND = 5
 # Far more than any last-level cache, so that memory is what gets measured.
 _ROTATION_BYTES = 384 << 20
 # Rows and tokens.
@@ -21,7 +25,7 @@ _CUDA_BURST_CALLS = 96
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", choices=("attention", "model"), help="run one of the two parts")
+    add("--only", choices=("prefix", "attention", "model"), help="run one of the parts")
     add(
         "--device",
         type=device,
@@ -31,12 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--rounds", type=count, default=15, metavar="N", help="bursts per contender (default: 15)")
     add("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"default: {DEFAULT_MODEL}")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="of the model in the prefix part (default: float32)",
+    )
     add("--quick", action="store_true", help="small sizes, to check that it runs; no targets")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.device != "cpu" and args.only == "model":
-        raise InvalidArgumentError("the model part runs only with --device cpu")
+    if args.device != "cpu" and args.only not in (None, "attention"):
+        raise InvalidArgumentError(f"the {args.only} part runs only with --device cpu")
     rows = []
     if not args.json:
         print(f"{'name':<44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'target':>8}  baseline")
@@ -45,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         if args.json:
             note(f"{row['name']}: {row['ratio']:.2f}")
         else:
-            target = "-" if row["target"] is None else f"{row['target']:.1f}"
+            target = "-" if row["target"] is None else f"{row['target']:g}"
             print(
                 f"{row['name']:<44}{row['ours_ms']:>9.3f}{row['baseline_ms']:>9.3f}"
                 f"{row['ratio']:>7.2f}{target:>8}  {row['baseline']}",
@@ -73,6 +83,15 @@ def _measure_cuda(args: argparse.Namespace) -> Iterator[Row]:
 
 def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
     thread_counts = (1, 2)[: len(os.sched_getaffinity(0))]
+    # First, since a child of a pinned thread would have one CPU. Even small, it is not quick.
+    if args.only == "prefix" or not (args.only or args.quick):
+        nr_tokens = 96 if args.quick else _PREFIX_TOKENS
+        nr_rounds = -(-args.rounds // _BURSTS_PER_PREFIX_ROUND)
+        yield from prefix_rows(
+            args.model, args.dtype, nr_tokens, thread_counts[-1], nr_rounds, not args.quick
+        )
+    if args.only == "prefix":
+        return
     if not args.quick:
         # Pins both contenders' threads. OpenMP reads this when torch is imported.
         os.environ.setdefault("OMP_PROC_BIND", "true")

@@ -31,8 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-file", required=True, metavar="FILE", help="plain text; - is standard input")
     add("--encoding", metavar="NAME", help="of the prompt file (default: detected)")
     add("--ram", type=size, metavar="SIZE", help="the cache's budget (default: half of memory)")
-    add("--disk", metavar="DIR", help="folder for swap (default: ~/.cache/kvpager/swap)")
-    add("--disk-size", type=size, metavar="SIZE", help="most swap (default: 90%% of free space)")
+    add(
+        "--disk",
+        metavar="DIR",
+        help="folder for swap and cached prompts (default: only swap, in ~/.cache/kvpager/swap)",
+    )
+    add("--disk-size", type=size, metavar="SIZE", help="for both (default: 90%% of free space)")
+    add("--no-reuse", action="store_true", help="use --disk only for swap")
     add("--device", type=device, metavar="NAME", help="cpu (default), cuda or cuda:N")
     add(
         "--device-mem",
@@ -88,7 +93,10 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
     max_new_tokens = fit_context(config, len(ids), args.max_new_tokens, args.policy)
     model = load_model(args.model, args.dtype)
     _move_to_device(model, pager, has_budget=args.device_mem is not None)
-    with PagedCache(model, policy=args.policy, pager=pager, tokenizer=tokenizer) as cache:
+    reuse = args.disk is not None and not args.no_reuse
+    with PagedCache(
+        model, policy=args.policy, pager=pager, tokenizer=tokenizer, reuse=reuse
+    ) as cache:
         progress = _Progress(cache, len(ids))
         model.register_forward_hook(progress)
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -109,6 +117,7 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
             "model_device": str(model.device),
             "device": pager.device,
             "policy": args.policy,
+            "reuse": reuse,
             "text": tokenizer.decode(new_ids, skip_special_tokens=True),
             "token_ids": new_ids,
             "prompt_tokens": len(ids),
@@ -183,8 +192,10 @@ def _summary(result: dict[str, Any]) -> str:
             f"{result['policy']} kept {kept:.0%} of them in "
             f"{format_size(result['cache_footprint_bytes'])}; "
         )
+    if result["reuse"]:
+        line += f"{result['tokens_reused']} of the prompt's {result['prompt_tokens']} were reused; "
     if not result["pages_spilled"]:
-        return line + "nothing went to disk"
+        return line + ("nothing was swapped" if result["reuse"] else "nothing went to disk")
     return line + (
         f"{format_size(result['swap_peak_bytes'])} on disk in {result['disk']} "
         f"({result['pages_spilled']} pages spilled, {result['pages_faulted']} faulted)"

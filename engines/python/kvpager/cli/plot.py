@@ -66,7 +66,9 @@ def _kept_map(args: argparse.Namespace) -> "Figure":
     ids = torch.tensor([(text_start(tokenizer) + encode(tokenizer, text))[: args.context]])
     model = load_model(args.model, "float32")
     fit_context(model.config.get_text_config(decoder=True), ids.shape[1], 1, args.policy)
-    with PagedCache(model, args.ram, args.disk, args.policy, tokenizer=tokenizer) as cache:
+    with PagedCache(
+        model, args.ram, args.disk, args.policy, tokenizer=tokenizer, reuse=False
+    ) as cache:
         mask = torch.ones_like(ids)
         model.generate(
             ids,

@@ -4,7 +4,7 @@ try:
     from ._kept import KeptTokens
     from .cache import PagedCache
 except ModuleNotFoundError as error:
-    if error.name not in ("torch", "transformers"):
+    if error.name not in ("torch", "transformers", "xxhash"):
         raise
     raise ModuleNotFoundError(
         f"kvpager.transformers needs {error.name}: install kvpager's `transformers` extra, "

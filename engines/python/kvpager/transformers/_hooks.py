@@ -21,6 +21,7 @@ from . import _dispatch
 from ._dispatch import Function
 from ._prefill import prefill
 from ._probe import cache_argument
+from ._prompt import Inputs
 from ._step import run_step
 from ._store import Store
 from ._support import check_inputs, refusal
@@ -135,6 +136,32 @@ def _generate(original: Function, model: PreTrainedModel, /, *args: Any, **kwarg
         continues=_continues(cache._store, ids, kwargs),
         chunk_tokens=chunk_tokens or cache._chunk_tokens,
     )
+    return _as_one_call(cache, prompt, functools.partial(original, model, *args, **kwargs))
+
+
+def compute_prompt(cache: HookedCache, inputs: Inputs) -> Any:
+    """Does what generate() would with a prompt, and returns the last pass's output."""
+    model = cache._model
+
+    def compute() -> Any:
+        with _serving(model, cache), cache._store.use():
+            check_inputs(model, inputs, cache._store.geometry.device)
+            rest = prefill(
+                model,
+                cache._store,
+                inputs,
+                continues=False,
+                nr_wanted=1,
+                chunk_tokens=cache._chunk_tokens,
+            )
+        return model(**rest)
+
+    return _as_one_call(cache, None, compute)
+
+
+def _as_one_call(cache: HookedCache, prompt: _Prompt | None, function: Function) -> Any:
+    if cache._generating == threading.get_ident():
+        raise InvalidArgumentError("the cache is in the middle of generate() or prefill()")
     speculative = cache._store.speculative
     try:
         with cache._store.use():
@@ -143,7 +170,7 @@ def _generate(original: Function, model: PreTrainedModel, /, *args: Any, **kwarg
                     "another thread is generating with this cache; give each a copy.deepcopy()"
                 )
             cache._generating, cache._prompt = threading.get_ident(), prompt
-        return original(model, *args, **kwargs)
+        return function()
     finally:
         if cache._generating == threading.get_ident():
             try:

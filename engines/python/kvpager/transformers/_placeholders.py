@@ -55,6 +55,9 @@ class PagedMask:
         self._nr_rows: int = arguments["batch_size"]
         self._start: int = arguments["q_offset"]
         self._stop: int = self._start + arguments["q_length"]
+        self.is_causal_or_sliding = self._function is causal_mask_function or _same_closure(
+            self._function, sliding_window_causal_mask_function(self.window)
+        )
         # Now, so that no layer waits for the device. A fault counts only if the mask is used.
         self._first_columns = self._find_first_columns()
 
@@ -77,7 +80,7 @@ class PagedMask:
     def _find_first_columns(self) -> torch.Tensor | None:
         if self._function is causal_mask_function:
             return None
-        if _same_closure(self._function, sliding_window_causal_mask_function(self.window)):
+        if self.is_causal_or_sliding:
             own = torch.arange(self._start, self._stop, device=HOST)
             return (own + 1 - self.window).clamp(min=0).expand(self._nr_rows, -1)
         # Other functions may hold tensors, so they run where the model does.

@@ -1,20 +1,16 @@
 """Readies a cache for generate(): reuses what matches, and computes the rest in chunks."""
 
-from typing import Any
-
 import torch
 from transformers import PreTrainedModel
 
 from .._abi import TOKEN_UNKNOWN
-from .._torch import HOST
 from ..errors import BudgetError, InvalidArgumentError, TokensGoneError
 from . import _history
+from ._match import skip_cached
+from ._prompt import Inputs, Prompt
+from ._reuse import PAGE_TOKENS
 from ._store import Store
-from ._support import TOKEN_AXES
 
-Inputs = dict[str, Any]
-
-_PAGE_TOKENS = 32
 _CHUNKS_PER_BUDGET = 4
 
 
@@ -35,71 +31,56 @@ def prefill(
         nr_wanted: how many of the last columns' outputs the caller needs. None: all.
     """
     offset = store.committed_length() if continues else 0
-    described = _history.describe(inputs, _history.read_padding(inputs), offset, HOST)
-    prompt = described.fields
-    nr_rows, nr_columns = prompt.shape[:2]
-    limit = max(0, nr_columns - (nr_wanted or nr_columns))
-    long_rope = store.rope.is_long(prompt[..., _history.POSITION])
+    prompt = Prompt(model, store, inputs, offset, nr_wanted, chunk_tokens)
+    nr_rows, nr_columns = prompt.history.stored.shape
+    model_changed = bool(store.reuse and store.reuse.begin_call(offset + nr_columns))
 
     if continues:
         rows, expansion, start = list(range(nr_rows)), list(range(nr_rows)), 0
         _repeat_rows(store, nr_rows)
     else:
-        rows, expansion = _distinct_rows(prompt, inputs.get("inputs_embeds"))
-        if long_rope != store.long_rope:
+        rows, expansion = _distinct_rows(prompt.history.fields, inputs.get("inputs_embeds"))
+        if model_changed or prompt.long_rope != store.long_rope:
             store.reset()
-        start = _keep_common_prefix(store, prompt[rows, :limit])
-
-    # Under LongRoPE a pass gets the long factors only if it reaches past the switch itself.
-    min_stop = 0
-    if long_rope and store.rope.longrope is not None:
-        min_stop = 1 + int(
-            (prompt[..., _history.POSITION] >= store.rope.longrope).any(0).nonzero()[0]
-        )
-    has_repeats = len(rows) < nr_rows
-    ends = None
+        start = _keep_common_prefix(store, prompt.history.fields[rows, : prompt.limit])
     if store.batch.is_lossy:
-        ends = described.stored.sum(1)
+        ends = prompt.history.stored.sum(1)
         if offset and len(store.history) == nr_rows:
             ends += store.history.stored.sum(1)
-        chunk_tokens = _fit_chunk(store, len(rows), chunk_tokens)
-        store.prompt_ends = ends[rows].tolist()
+        prompt.ends = ends.tolist()
+        prompt.chunk_tokens = _fit_chunk(store, len(rows), chunk_tokens)
+    if not continues:
+        start = skip_cached(store, prompt, rows, start)
+
+    has_repeats = len(rows) < nr_rows
+    prompt.announce(rows)
     # The last pass is generate()'s own, and cannot be tried again with fewer columns.
     while (
         has_repeats
-        or start + chunk_tokens < nr_columns
+        or start + prompt.chunk_tokens < nr_columns
         or (store.batch.is_lossy and not _has_room(store, nr_rows, nr_columns - start))
     ):
-        stop = min(max(start + chunk_tokens, min_stop), limit)
-        if stop <= start or stop < min_stop:
+        if not prompt.can_compute(start):
             break
-        chunk = _columns(inputs, offset, start, stop)
-        try:
-            model(**(_rows(chunk, rows, nr_rows) if has_repeats else chunk))
-            start = stop
-        except BudgetError:
-            # A step needs room for all its tokens uncompressed, so a shorter one may fit.
-            if not store.batch.is_lossy or stop <= max(start + 1, min_stop):
-                raise
-            chunk_tokens = (stop - start) // 2
+        start = prompt.compute(rows, start, prompt.limit)
     if has_repeats and start:
         store.select(expansion)
-    if ends is not None:
-        store.prompt_ends = ends.tolist()
-    return _columns(inputs, offset, start, nr_columns)
+    if prompt.ends is not None:
+        store.prompt_ends = prompt.ends
+    return prompt.columns(start, nr_columns)
 
 
 def _fit_chunk(store: Store, nr_rows: int, chunk_tokens: int) -> int:
     """A chunk that took most of the budget would squeeze out what came before it."""
     room = _first_tier(store)[0] // _CHUNKS_PER_BUDGET
-    nr_pages = max(1, room // (nr_rows * _PAGE_TOKENS * store.geometry.token_bytes))
-    return min(chunk_tokens, nr_pages * _PAGE_TOKENS)
+    nr_pages = max(1, room // (nr_rows * PAGE_TOKENS * store.geometry.token_bytes))
+    return min(chunk_tokens, nr_pages * PAGE_TOKENS)
 
 
 def _has_room(store: Store, nr_rows: int, nr_columns: int) -> bool:
     """Whether a pass would fit twice over without any compression."""
     budget, used = _first_tier(store)
-    return 2 * nr_rows * (nr_columns + _PAGE_TOKENS) * store.geometry.token_bytes <= budget - used
+    return 2 * nr_rows * (nr_columns + PAGE_TOKENS) * store.geometry.token_bytes <= budget - used
 
 
 def _first_tier(store: Store) -> tuple[int, int]:
@@ -163,27 +144,3 @@ def _check_comparable(history: torch.Tensor, prompt: torch.Tensor, column: int) 
             "To continue it, pass only the new tokens, with an attention_mask that also covers "
             "the cached ones; to start over, call reset()"
         )
-
-
-def _columns(inputs: Inputs, offset: int, start: int, stop: int) -> Inputs:
-    part = dict(inputs)
-    for name, axis in TOKEN_AXES.items():
-        if inputs.get(name) is not None:
-            part[name] = inputs[name].narrow(axis, start, stop - start).contiguous()
-    if inputs.get("attention_mask") is not None:
-        part["attention_mask"] = inputs["attention_mask"][:, : offset + stop]
-    if inputs.get("cache_position") is not None:
-        device = inputs["cache_position"].device
-        part["cache_position"] = torch.arange(offset + start, offset + stop, device=device)
-    return part
-
-
-def _rows(inputs: Inputs, rows: list[int], nr_rows: int) -> Inputs:
-    part = dict(inputs)
-    for name in (*TOKEN_AXES, "attention_mask"):
-        tensor = inputs.get(name)
-        if tensor is not None:
-            axis = tensor.ndim - 2 if name == "position_ids" else 0
-            if tensor.shape[axis] == nr_rows:
-                part[name] = tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
-    return part

@@ -34,6 +34,8 @@ class Geometry:
     sources: tuple[int, ...]
     # Where DynamicCache starts to drop tokens that the model's masks leave visible, if it does.
     unmasked_window: int | None
+    # Whether pads before a row's first token can change its keys and values.
+    counts_columns: bool
 
     @property
     def token_elements(self) -> int:
@@ -115,6 +117,12 @@ class _Probe(Watcher):
         self.layers: list[LayerShape] = []
         self.sources: list[int] = []
         self.dtypes: set[torch.dtype] = set()
+        self.counts_columns = False
+
+    def length(self, layer_idx: int) -> int:
+        # A layer that asks, as for Llama 4's temperature, is told the columns with their pads.
+        self.counts_columns |= bool(self.updated)
+        return super().length(layer_idx)
 
     def attention_function(self, eager: _dispatch.Function) -> _dispatch.Function:
         return functools.partial(self._attend, eager)
@@ -131,6 +139,7 @@ class _Probe(Watcher):
     ) -> tuple[torch.Tensor, None]:
         check_placeholders(key, value, attention_mask)
         attention_mask.first_columns()
+        self.counts_columns |= not attention_mask.is_causal_or_sliding
         if (key, value) != self.updated[key.layer_idx]:
             raise UnsupportedError("it does not attend to the keys and values as it cached them")
         for name, option in options.items():
@@ -223,6 +232,7 @@ def measure(model: PreTrainedModel) -> Geometry:
         tuple(probe.layers),
         tuple(probe.sources),
         _unmasked_window(model, probe),
+        probe.counts_columns or "position_ids" not in inspect.signature(model.forward).parameters,
     )
 
 

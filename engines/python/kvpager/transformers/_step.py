@@ -4,6 +4,7 @@ With the model on a GPU, nothing that a layer does here waits for the device: wh
 must know is read before the first layer.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -68,19 +69,23 @@ def run_step(
             raise store.rope.switch_error()
         _history.check_padding(store.history, padding)
         history = store.history.join(new, axis=1)
+        watch = store.reuse and store.reuse.before_step(store, inputs, new.nr_columns, long_rope)
         store.before_step()
         step = (make_step or Step)(store, history, start)
-        step.has_padding_mask = padding is not None
+        step.has_padding_mask, step.may_publish = padding is not None, watch is not None
         try:
             store.unsettled, store.step_columns = True, new.nr_columns
             step.begin()
-            outputs = _dispatch.run(step, forward)
+            with watch.installed() if watch else contextlib.nullcontext():
+                outputs = _dispatch.run(step, forward)
             step.commit()
             store.history, store.long_rope, store.unsettled = history, long_rope, False
         finally:
             store.step_columns = 0
             store.updated.clear()
             store.settle()
+        if store.reuse and watch:
+            store.reuse.after_step(store, watch)
         store.after_step()
         return outputs
 
@@ -90,6 +95,8 @@ class Step(_dispatch.ForwardPass):
 
     # Whether the pass was given an attention_mask.
     has_padding_mask = False
+    # Blocks are named by their token ids, so then those are read from the device.
+    may_publish = False
 
     def __init__(self, store: Store, history: History, start: int) -> None:
         self._store = store
@@ -132,7 +139,7 @@ class Step(_dispatch.ForwardPass):
 
     def begin(self) -> None:
         tokens = None
-        if self._device == HOST or self._store.batch.reads_token_ids:
+        if self._device == HOST or self._store.batch.reads_token_ids or self.may_publish:
             tokens = self._per_token(self._tokens.cpu())
         try:
             self._begin_rows(tokens)

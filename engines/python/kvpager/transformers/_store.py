@@ -12,6 +12,7 @@ from ..errors import InvalidArgumentError, PagerError, TokensGoneError
 from ._history import History
 from ._placeholders import PagedStates
 from ._probe import Geometry
+from ._reuse import Reuse
 from ._support import RopeLimits
 
 
@@ -24,6 +25,7 @@ class Store:
         self.rope = rope
         self.history = History.empty()
         self.long_rope = False
+        self.reuse: Reuse | None = None
         # For each layer with attention sinks on a device: the parameter, and its host copy.
         self._sinks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # While a step runs: its columns, and the layers that have been given them.
@@ -73,6 +75,9 @@ class Store:
         if self.prompt_ends is not None and not self._announced:
             self.batch.expect_prompt(self.prompt_ends)
 
+    def announce(self, prompt_ends: list[int]) -> None:
+        self.prompt_ends, self._announced = prompt_ends, False
+
     def after_step(self) -> None:
         """Runs once the step stands: what is compressed cannot be taken back."""
         self._uncompressed = self.batch.is_lossy or self.batch.trims_windows
@@ -88,8 +93,10 @@ class Store:
             self._uncompressed = False
 
     def end_generation(self, speculative: bool) -> None:
-        """Withdraws an unfinished prompt, and compresses what speculation left."""
+        """Publishes, withdraws an unfinished prompt, and compresses what speculation left."""
         self.speculative = speculative
+        if self.reuse:
+            self.reuse.end_call(self)
         if self.prompt_ends is not None:
             self.prompt_ends, self._announced, self._uncompressed = None, False, True
             self.batch.expect_prompt([0] * len(self.batch.seqs))
@@ -168,4 +175,5 @@ class Store:
         child = Store(self.batch.fork(), self.geometry, self.rope)
         child.history, child.long_rope, child._sinks = self.history, self.long_rope, self._sinks
         child.speculative, child._uncompressed = self.speculative, self._uncompressed
+        child.reuse = self.reuse and self.reuse.fork()
         return child

@@ -21,7 +21,7 @@ TOKEN_AXES = {
     "token_type_ids": 1,
     "mm_token_type_ids": 1,
 }
-_KNOWN_INPUTS = {
+KNOWN_INPUTS = {
     *TOKEN_AXES,
     "attention_mask",
     "cache_position",
@@ -83,7 +83,7 @@ def check_inputs(model: PreTrainedModel, inputs: Mapping[str, Any], device: torc
             "attention_mask must be a 2-D padding mask, not a custom 4-D or per-layer mask"
         )
     for name, value in inputs.items():
-        if name in _KNOWN_INPUTS:
+        if name in KNOWN_INPUTS:
             if isinstance(value, torch.Tensor) and value.device not in (HOST, device):
                 raise UnsupportedError(
                     f"{name} is on {value.device}, but the cache was made for a model on "

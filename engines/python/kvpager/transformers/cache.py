@@ -1,19 +1,25 @@
 """PagedCache, as transformers and its users see it."""
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from .._abi import c_bytes, c_hint
 from .._torch import HOST, device_name
-from ..errors import InvalidArgumentError, TokensGoneError
+from ..errors import InvalidArgumentError, PagerError, StoreBusyError, TokensGoneError
 from ..pager import Folder, Pager, Size, parse_device
 from ..policy import policy_traits
 from . import _hooks
 from ._description import describe
 from ._kept import KeptTokens, read_kept
 from ._layer import make_layers
+from ._probe import cache_argument
+from ._reuse import Reuse
 from ._store import Store
+from ._support import refusal
 from ._token_classes import check_tokenizer
 
 _ROW_STATS = (
@@ -45,11 +51,19 @@ class PagedCache(_hooks.HookedCache):
         chunk_tokens: how many columns of a prompt `generate` computes in one pass.
         trim_windows: free the tokens that have left a sliding window. `crop` then reaches back
             no further than the latest forward pass.
+        reuse: publish what is computed, and skip the cached part of a prompt. Default: if there
+            is a `disk` or a shared `pager`.
+        tenant, salt: caches reuse each other's prefixes only if both of these are equal.
+        hint: "likely" or "never", if you know whether the text will come again.
 
     Raises:
         UnsupportedError: the model cannot be served correctly. The message says why.
         DeviceMissingError: the pager's GPU, its driver or the CUDA plug-in is missing.
+        StoreBusyError: another process is using the prefix cache in the disk folder.
     """
+
+    # A wrapper, such as prompt tuning's, puts tokens of its own before the prompt.
+    _wrapper_adds_tokens = False
 
     def __init__(
         self,
@@ -66,7 +80,14 @@ class PagedCache(_hooks.HookedCache):
         chunk_tokens: int = 512,
         trim_windows: bool = False,
         tokenizer: Any = None,
+        reuse: bool | None = None,
+        tenant: bytes | str = "",
+        salt: bytes | str = "",
+        hint: str | None = None,
     ) -> None:
+        c_bytes("tenant", tenant), c_bytes("salt", salt), c_hint(hint)
+        if reuse is None:
+            reuse = disk is not None or pager is not None
         traits = policy_traits(policy)
         check_tokenizer(tokenizer)
         settings = ram, disk, disk_size, device, device_mem, threads
@@ -76,6 +97,8 @@ class PagedCache(_hooks.HookedCache):
             )
         if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
             raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
+        adapter = getattr(model, "active_peft_config", None)
+        self._wrapper_adds_tokens = getattr(adapter, "is_prompt_learning", False)
         model = _unwrap(model)
         description = describe(model, traits, tokenizer)
         device = _pager_device(description.geometry.device, device)
@@ -94,6 +117,18 @@ class PagedCache(_hooks.HookedCache):
             owns_pager=pager is None,
         )
         self._attach(model, store, chunk_tokens)
+        if reuse:
+            self._open_store()
+            store.reuse = Reuse(model, self.pager, tenant, salt, hint)
+
+    def _open_store(self) -> None:
+        try:
+            self.pager._store.open()
+        except StoreBusyError:
+            self.close()
+            raise
+        except PagerError:
+            pass  # As with too small a disk_size. Its first use says so, and goes on in memory.
 
     @classmethod
     def _around(cls, model: PreTrainedModel, store: Store, chunk_tokens: int) -> "PagedCache":
@@ -118,6 +153,66 @@ class PagedCache(_hooks.HookedCache):
         """How many each attention layer has."""
         return tuple(shape.nr_kv_heads for shape in self._store.geometry.layers)
 
+    @property
+    def hint(self) -> str | None:
+        """What replacement is told of the text that the cache holds, and of later ones."""
+        return self._store.reuse.hint if self._store.reuse else None
+
+    @hint.setter
+    def hint(self, hint: str | None) -> None:
+        c_hint(hint)
+        with self._store.use():
+            if self._store.reuse:
+                self._store.reuse.set_hint(self._store, hint)
+
+    @property
+    def reuse_obstacle(self) -> str | None:
+        """What kept the latest prompt from being matched or published, if anything did."""
+        return self._store.reuse.obstacle if self._store.reuse else "reuse is off"
+
+    @torch.no_grad()
+    def prefill(
+        self,
+        input_ids: torch.Tensor | Sequence[int] | Sequence[Sequence[int]],
+        attention_mask: torch.Tensor | None = None,
+    ) -> Any:
+        """Makes the cache hold this prompt, computing only what is not cached, and publishes it.
+
+        Go on with `model(next_ids, cache=cache)`, or with `generate` on this or a longer prompt.
+
+        Args:
+            input_ids: the whole prompt, [batch, tokens] or [tokens].
+            attention_mask: 0 for pads, as for `generate`.
+
+        Returns:
+            The model's output for the last column: `logits[:, -1]` chooses the next token.
+        """
+        if self._wrapper_adds_tokens:
+            raise refusal(self._model, "prefill() would leave out the adapter's virtual tokens")
+        ids = _as_matrix("input_ids", input_ids, self._store.geometry.device)
+        inputs = {"input_ids": ids, cache_argument(self._model): self, "use_cache": True}
+        takes = inspect.signature(self._model.forward).parameters
+        if attention_mask is not None:
+            mask = _as_matrix("attention_mask", attention_mask, ids.device)
+            inputs["attention_mask"] = mask
+            if "position_ids" in takes and mask.shape == ids.shape:
+                inputs["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
+        if "logits_to_keep" in takes:
+            inputs["logits_to_keep"] = 1
+        return _hooks.compute_prompt(self, inputs | {"return_dict": True})
+
+    def flush(self) -> None:
+        """Returns when all that has been published will survive a crash or a power cut."""
+        with self._store.hold():
+            self.pager.flush()
+
+    def invalidate(self) -> None:
+        """Durably drops every prefix of this model, tenant and salt. The cache keeps its rows."""
+        with self._store.use():
+            if not self._store.reuse:
+                raise InvalidArgumentError("this cache was made without reuse")
+            self._store.reuse.invalidate(self._store.rope.longrope is not None)
+
     def stats(self) -> dict[str, Any]:
         """The pager's `stats()`, and this cache's part in them under keys that begin `cache_`."""
         batch = self._store.batch
@@ -125,6 +220,7 @@ class PagedCache(_hooks.HookedCache):
             own = batch.total("nr_tokens", "nr_streams", *_ROW_STATS)
             own["tokens"], own["streams"] = own.pop("nr_tokens"), own.pop("nr_streams")
             own["rows"] = len(batch.seqs)
+            own["tokens_reused"] = self._store.reuse.nr_reused if self._store.reuse else 0
             return batch.pager.stats() | {f"cache_{name}": value for name, value in own.items()}
 
     def kept(self, layer: int, head: int, row: int = 0, *, states: bool = False) -> KeptTokens:
@@ -187,7 +283,9 @@ class PagedCache(_hooks.HookedCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         """Forks the cache: the two share the model, the pager and, until written, the pages."""
         with self._store.use():
-            return self._around(self._model, self._store.fork(), self._chunk_tokens)
+            fork = self._around(self._model, self._store.fork(), self._chunk_tokens)
+        fork._wrapper_adds_tokens = self._wrapper_adds_tokens
+        return fork
 
     def __copy__(self) -> "PagedCache":
         return self.__deepcopy__({})
@@ -199,6 +297,18 @@ class PagedCache(_hooks.HookedCache):
         rows, columns = self._store.history.stored.shape
         state = "closed" if self.closed else f"rows={rows}, columns={columns}"
         return f"PagedCache({type(self._model).__name__}, {state})"
+
+
+def _as_matrix(name: str, values: Any, device: torch.device) -> torch.Tensor:
+    try:
+        tensor = torch.as_tensor(values, device=device)
+    except (TypeError, ValueError, RuntimeError):
+        tensor = None
+    if tensor is None or tensor.ndim not in (1, 2) or not tensor.numel():
+        raise InvalidArgumentError(f"{name} must be [batch, tokens] or [tokens], and not empty")
+    if name == "input_ids" and tensor.is_floating_point():
+        raise InvalidArgumentError("input_ids must be whole numbers")
+    return tensor.reshape(-1, tensor.shape[-1]).long()
 
 
 def _pager_device(

@@ -1,0 +1,178 @@
+"""A prompt's first token when it is cached on disk, and when it is not, against recomputing it.
+
+Every timing runs in a child process, as `python -m kvpager.cli.bench_prefix JOB`.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..errors import InvalidArgumentError, PagerError
+from .common import load_model, load_tokenizer, note
+from .swap_folder import default_swap_folder
+from .timing import Row
+
+_HIT_TARGET, _MISS_TARGET = 10.0, 0.97
+_WARM_UP_TOKENS = 256
+_PAGE_TOKENS = 32
+_SHORT_NAMES = {"float32": "f32", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: str
+    dtype: str
+    nr_tokens: int
+    nr_threads: int
+    folder: str
+    round: int = 0
+    is_hit: bool = False
+
+
+def prefix_rows(
+    model: str, dtype: str, nr_tokens: int, nr_threads: int, nr_rounds: int, has_targets: bool
+) -> Iterator[Row]:
+    rounds = []
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=default_swap_folder()) as folder:
+        for index in range(nr_rounds):
+            note(f"prefix cache: round {index + 1} of {nr_rounds}")
+            job = _Job(model, dtype, nr_tokens, nr_threads, folder, index)
+            rounds.append(_in_child(job) | _in_child(replace(job, is_hit=True)))
+            _check(rounds[-1], nr_tokens)
+    peer = min("dynamic", "paged", key=lambda name: _median(rounds, name))
+    shared = {"model": model, "threads": nr_threads}
+    yield shared | {
+        "name": f"prefix hit {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, new process",
+        "baseline": "DynamicCache" if peer == "dynamic" else "PagedCache without reuse",
+        "target": _HIT_TARGET if has_targets else None,
+        **_times(rounds, "hit", peer, "ms"),
+        "tokens_reused": min(x["hit"]["tokens_reused"] for x in rounds),
+        "logit_difference": max(abs(x["hit"]["logit"] - x[peer]["logit"]) for x in rounds),
+    }
+    yield shared | {
+        "name": f"prefix miss {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, flushed",
+        "baseline": "PagedCache without reuse",
+        "target": _MISS_TARGET if has_targets else None,
+        **_times(rounds, "miss", "paged", "closed_ms"),
+        "fingerprint_ms": _median(rounds, "fingerprint"),
+        "first_fingerprint_ms": _median(rounds, "first_fingerprint"),
+    }
+
+
+def _in_child(job: _Job) -> Row:
+    command = [sys.executable, "-m", __name__, json.dumps(asdict(job))]
+    child = subprocess.run(command, capture_output=True, text=True)
+    if child.returncode:
+        cause = (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
+        raise (InvalidArgumentError if child.returncode == 2 else PagerError)(cause)
+    results: Row = json.loads(child.stdout.splitlines()[-1])
+    return results
+
+
+def _check(results: Row, nr_tokens: int) -> None:
+    tokens = {name: results[name]["token"] for name in ("dynamic", "paged", "miss", "hit")}
+    if len(set(tokens.values())) > 1:
+        raise PagerError(f"the first tokens differ: {tokens}")
+    hit, miss = (results[name]["tokens_reused"] for name in ("hit", "miss"))
+    if miss or hit < nr_tokens - _PAGE_TOKENS:
+        raise PagerError(f"of {nr_tokens} tokens, the hit reused {hit} and the miss {miss}")
+
+
+def _median(rounds: list[Row], name: str) -> float:
+    return float(statistics.median(x[name]["ms"] for x in rounds))
+
+
+def _times(rounds: list[Row], ours: str, peer: str, key: str) -> Row:
+    own, other = ([x[name][key] for x in rounds] for name in (ours, peer))
+    return {
+        "ratio": statistics.median(p / o for o, p in zip(own, other, strict=True)),
+        "ours_ms": statistics.median(own),
+        "baseline_ms": statistics.median(other),
+        "ours_rounds_ms": own,
+        "baseline_rounds_ms": other,
+    }
+
+
+def _measure(job: _Job) -> Row:
+    """A hit is the first thing that its process does. The others are warmed up."""
+    import torch
+    from transformers import DynamicCache
+
+    from ..transformers import PagedCache
+    from ..transformers._identity import take_snapshot
+    from ..transformers._memo import Memo
+
+    torch.set_num_threads(job.nr_threads)
+    ids = torch.tensor([_prompt(job)])
+    model = load_model(job.model, job.dtype)
+    config = model.config.get_text_config(decoder=True)
+    if getattr(config, "max_position_embeddings", job.nr_tokens) < job.nr_tokens:
+        raise InvalidArgumentError(f"the benchmark needs a model that takes {job.nr_tokens} tokens")
+
+    def stored(salt: str = f"round {job.round}") -> PagedCache:
+        return PagedCache(model, disk=job.folder, salt=salt)
+
+    if job.is_hit:
+        return {"hit": _first_token(model, ids, stored)}
+    results, memo = {}, Memo(None)
+    for name in "first_fingerprint", "fingerprint":
+        started = time.perf_counter()
+        take_snapshot(model, memo)
+        results[name] = {"ms": 1e3 * (time.perf_counter() - started)}
+    makers: dict[str, Callable[[], Any]] = {
+        "dynamic": lambda: DynamicCache(config=model.config),
+        "paged": lambda: PagedCache(model),
+        "miss": stored,
+    }
+    for make in makers["dynamic"], makers["paged"], lambda: stored("warm-up"):
+        _first_token(model, ids[:, :_WARM_UP_TOKENS], make)
+    for name in ("dynamic", "miss", "paged") if job.round % 2 else makers:
+        results[name] = _first_token(model, ids, makers[name])
+    return results
+
+
+def _prompt(job: _Job) -> list[int]:
+    """Real text, after which the likeliest token stands out by more than rounding."""
+    from pydoc_data.topics import topics
+
+    text = "\n".join(topics[name] for name in sorted(topics))[: 16 * job.nr_tokens]
+    ids: list[int] = load_tokenizer(job.model)(text, verbose=False).input_ids
+    if len(ids) < job.nr_tokens:
+        raise InvalidArgumentError("the prompt has too few tokens: has the model a tokenizer?")
+    return ids[: job.nr_tokens]
+
+
+def _first_token(model: Any, ids: Any, make_cache: Callable[[], Any]) -> Row:
+    started = time.perf_counter()
+    cache = make_cache()
+    output = model.generate(
+        ids,
+        attention_mask=ids.new_ones(ids.shape),
+        cache=cache,
+        max_new_tokens=1,
+        do_sample=False,
+        num_beams=1,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    result: Row = {"ms": 1e3 * (time.perf_counter() - started)}
+    if hasattr(cache, "close"):
+        result["tokens_reused"] = cache.stats()["tokens_reused"]
+        cache.close()
+    result["closed_ms"] = 1e3 * (time.perf_counter() - started)
+    return result | {"token": int(output.sequences[0, -1]), "logit": float(output.logits[0].max())}
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_measure(_Job(**json.loads(sys.argv[1])))))
+    except PagerError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, ValueError) else 1)
