@@ -10,6 +10,7 @@ enum kvp_exit_status {
 
 /* Each takes its own name in argv[0] and returns an enum kvp_exit_status. */
 int kvp_load_main(int argc, char **argv);
+int kvp_replay_main(int argc, char **argv);
 int kvp_bench_main(int argc, char **argv);
 
 #endif

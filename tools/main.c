@@ -13,6 +13,7 @@ static const struct {
 	const char *summary;
 } commands[] = {
 	{ "load", kvp_load_main, "run a synthetic serving load and verify its attention" },
+	{ "replay", kvp_replay_main, "count a trace's prefix-cache hits, to size a cache" },
 	{ "bench", kvp_bench_main, "measure speed beside this machine's limits" },
 };
 
