@@ -60,7 +60,7 @@ def test_json_from_standard_input_without_the_template(
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(saved)))
     status, out, _ = command(
         *("generate", "--model", folder, "--prompt-file", "-", "--no-chat-template", "--json"),
-        *("--ram", SMALL_RAM, "--disk", tmp_path / "swap", "--max-new-tokens", 5),
+        *("--ram", SMALL_RAM, "--disk", tmp_path / "swap", "--no-reuse", "--max-new-tokens", 5),
     )
     result = json.loads(out)
     assert status == 0

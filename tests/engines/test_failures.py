@@ -118,12 +118,12 @@ def test_a_budget_too_small_for_what_is_stored_is_refused(llama):
 
 def test_a_damaged_swap_page_fails_only_its_own_cache(llama, tmp_path, caplog):
     pager = Pager(SMALL_RAM, tmp_path)
-    cache, ids = PagedCache(llama, pager=pager), random_ids(4, 700)
+    cache, ids = PagedCache(llama, pager=pager, reuse=False), random_ids(4, 700)
     logits(llama, ids[:, :690], cache)
     fork = copy.deepcopy(cache)
     # With room to spare, nothing more is written and nothing of the neighbour's is on disk.
     pager.set_budget("64M")
-    neighbour = PagedCache(llama, pager=pager)
+    neighbour = PagedCache(llama, pager=pager, reuse=False)
     logits(llama, ids[:1, :600], neighbour)
     for path in swap_files(tmp_path):
         with open(path, "r+b") as swap:

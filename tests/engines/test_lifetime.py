@@ -108,4 +108,4 @@ def test_a_forked_child_and_an_untidy_exit_do_no_harm(tmp_path):
     result = run_python("-W", "ignore", "-c", FORK_AND_EXIT, tmp_path, cwd=Path(__file__).parent)
     assert (result.returncode, result.stdout) == (0, "child refused 0\nparent intact\n")
     assert "Traceback" not in result.stderr
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} == {"kvpager.store", "fingerprints"}

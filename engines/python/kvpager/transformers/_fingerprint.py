@@ -7,6 +7,7 @@ every byte is taken each time, and only the SHA-256 that goes with it is remembe
 
 import ctypes
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,6 +26,8 @@ _ROW_BYTES = 1 << 16
 _NR_COLUMNS = 16
 # CUDA's integer product takes no fewer.
 _MIN_ROWS = 32
+
+_Hash = Callable[[memoryview], bytes]
 
 
 def fingerprint(tensors: Sequence[torch.Tensor], memo: Memo) -> bytes | None:
@@ -64,7 +67,7 @@ def _fold(tensors: Sequence[torch.Tensor], seed: int) -> torch.Tensor:
         if nr_folded:
             columns = matrix[: _NR_COLUMNS * width].view(_NR_COLUMNS, width).T
             parts.append(_as_bytes(torch._int_mm(data[:nr_folded].view(-1, width), columns)))
-        parts.append(data[nr_folded:])
+        parts.append(data[nr_folded:].clone())
     return torch.cat(parts).to(HOST)
 
 
@@ -75,27 +78,38 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.view(torch.int8)
 
 
-def _hash_pieces(tensors: Sequence[torch.Tensor], function: Callable[[memoryview], bytes]) -> bytes:
-    def hash_piece(piece: tuple[torch.Tensor, int]) -> bytes:
-        tensor, start = piece
-        nr_bytes = min(_PIECE_BYTES, tensor.nbytes - start)
-        if not tensor.is_cpu or not tensor.is_contiguous():
-            tensor, start = _as_bytes(tensor)[start : start + nr_bytes].to(HOST), 0
-        memory = (ctypes.c_char * nr_bytes).from_address(tensor.data_ptr() + start)
-        return nr_bytes.to_bytes(8, "little") + function(memoryview(memory))
-
+def _hash_pieces(tensors: Sequence[torch.Tensor], function: _Hash) -> bytes:
+    runs: list[tuple[torch.Tensor, range]] = []
     # Detached, so that the memory stays even if another thread assigns to `.data`.
-    pieces = [
-        (tensor, start)
-        for tensor in map(torch.Tensor.detach, tensors)
-        for start in range(0, tensor.nbytes, _PIECE_BYTES)
-    ]
+    for tensor in map(torch.Tensor.detach, tensors):
+        starts = range(0, tensor.nbytes, _PIECE_BYTES)
+        step = 1 if tensor.is_contiguous() else max(1, len(starts))
+        runs += [(tensor, starts[at : at + step]) for at in range(0, len(starts), step)]
+    tickets, results = itertools.count(), [b""] * len(runs)
+
+    def work() -> None:
+        while (index := next(tickets)) < len(runs):
+            results[index] = _hash_run(function, *runs[index])
+
     nr_threads = min(torch.get_num_threads(), sum(x.nbytes for x in tensors) // _PIECE_BYTES)
     # Another thread would not read a device's tensors in the order of this one's stream.
     if nr_threads < 2 or not all(tensor.is_cpu for tensor in tensors):
-        return hashlib.sha256(b"".join(map(hash_piece, pieces))).digest()
-    shares = [pieces[first::nr_threads] for first in range(nr_threads)]
-    with ThreadPoolExecutor(nr_threads, "kvpager-fingerprint") as pool:
-        results = list(pool.map(lambda share: list(map(hash_piece, share)), shares))
-    in_order = (results[i % nr_threads][i // nr_threads] for i in range(len(pieces)))
-    return hashlib.sha256(b"".join(in_order)).digest()
+        work()
+    else:
+        with ThreadPoolExecutor(nr_threads - 1, "kvpager-fingerprint") as pool:
+            helpers = [pool.submit(work) for _ in range(nr_threads - 1)]
+            work()
+            for helper in helpers:
+                helper.result()
+    return hashlib.sha256(b"".join(results)).digest()
+
+
+def _hash_run(function: _Hash, tensor: torch.Tensor, starts: range) -> bytes:
+    tensor, result = tensor.contiguous(), b""
+    for start in starts:
+        source, nr_bytes = tensor, min(_PIECE_BYTES, tensor.nbytes - start)
+        if not tensor.is_cpu:
+            source, start = _as_bytes(tensor)[start : start + nr_bytes].to(HOST), 0
+        memory = (ctypes.c_char * nr_bytes).from_address(source.data_ptr() + start)
+        result += nr_bytes.to_bytes(8, "little") + function(memoryview(memory))
+    return result

@@ -16,6 +16,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..errors import first_line
 from ._fingerprint import fingerprint
 from ._memo import Memo
 from ._user_hooks import Hooks, find_hooks
@@ -78,6 +79,17 @@ class Snapshot:
 
 def take_snapshot(model: PreTrainedModel, memo: Memo) -> Snapshot:
     """Reads every weight. Raises UnsureError."""
+    try:
+        return _take_snapshot(model, memo)
+    except UnsureError:
+        raise
+    # A model's attributes may be anything, and it must still run without reuse.
+    except Exception as error:
+        detail = f"{type(error).__name__}: {first_line(error)}"
+        raise UnsureError(f"the model could not be read ({detail})") from error
+
+
+def _take_snapshot(model: PreTrainedModel, memo: Memo) -> Snapshot:
     shared = torch.nn.modules.module
     if shared._global_forward_hooks or shared._global_forward_pre_hooks:
         raise UnsureError("a forward hook is registered for all modules")

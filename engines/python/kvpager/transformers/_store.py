@@ -93,13 +93,13 @@ class Store:
             self._uncompressed = False
 
     def end_generation(self, speculative: bool) -> None:
-        """Publishes, withdraws an unfinished prompt, and compresses what speculation left."""
+        """Withdraws an unfinished prompt, publishes, and compresses what speculation left."""
         self.speculative = speculative
-        if self.reuse:
-            self.reuse.end_call(self)
         if self.prompt_ends is not None:
             self.prompt_ends, self._announced, self._uncompressed = None, False, True
             self.batch.expect_prompt([0] * len(self.batch.seqs))
+        if self.reuse:
+            self.reuse.end_call(self)
         if not speculative:
             self.compress()
             # On a GPU a policy may lag so as not to wait. Asked once more, it catches up.
