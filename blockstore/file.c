@@ -33,6 +33,16 @@ static int make_folders(char *path)
 	}
 }
 
+int kvp_file_make_folder(const char *dir)
+{
+	char path[PATH_MAX];
+
+	if (!*dir || strlen(dir) >= PATH_MAX)
+		return *dir ? -ENAMETOOLONG : -ENOENT;
+	memcpy(path, dir, strlen(dir) + 1);
+	return make_folders(path);
+}
+
 /* @path has room for NAME_TEMPLATE after the folder. Returns a descriptor or -errno. */
 static int open_unnamed(char *path)
 {

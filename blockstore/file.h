@@ -4,6 +4,9 @@
 
 #include <stdint.h>
 
+/* Creates @dir and its parents, where they are missing. Sets no message. */
+int kvp_file_make_folder(const char *dir);
+
 /* Creates a file without a name in @dir, and @dir itself if it is missing. */
 int kvp_file_open_private(const char *dir, int *fd);
 

@@ -59,6 +59,20 @@ struct kvp_index_node *kvp_index_find(const struct kvp_index *index, const struc
 	return node;
 }
 
+void kvp_index_prefetch_bucket(const struct kvp_index *index, const struct kvp_key *key)
+{
+	if (index->nr_entries)
+		__builtin_prefetch(bucket_of(index, key));
+}
+
+void kvp_index_prefetch_node(const struct kvp_index *index, const struct kvp_key *key)
+{
+	const struct kvp_index_node *node = index->nr_entries ? *bucket_of(index, key) : NULL;
+
+	if (node)
+		__builtin_prefetch(node);
+}
+
 void kvp_index_add(struct kvp_index *index, struct kvp_index_node *node)
 {
 	struct kvp_index_node **bucket = bucket_of(index, &node->key);

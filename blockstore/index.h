@@ -30,6 +30,10 @@ int kvp_index_resize(struct kvp_index *index, uint64_t nr_buckets);
 
 struct kvp_index_node *kvp_index_find(const struct kvp_index *index, const struct kvp_key *key);
 
+/* For a batch of keys: ask for all their buckets, then for what is in them, then look them up. */
+void kvp_index_prefetch_bucket(const struct kvp_index *index, const struct kvp_key *key);
+void kvp_index_prefetch_node(const struct kvp_index *index, const struct kvp_key *key);
+
 /* Its key must not be there. */
 void kvp_index_add(struct kvp_index *index, struct kvp_index_node *node);
 void kvp_index_remove(struct kvp_index *index, struct kvp_index_node *node);

@@ -62,7 +62,8 @@ enum {
 	RECORD_START = 76,
 	RECORD_LEN = 80,
 	RECORD_OFFSET = 84,
-	RECORD_STAMP = 88
+	RECORD_STAMP = 88,
+	RECORD_TIME = 92
 };
 
 _Static_assert(sizeof(struct kvp_key) == RECORD_SPACE, "a key's size is part of the format");
@@ -227,6 +228,7 @@ void kvp_disk_record_encode(const struct kvp_disk_record *record, void *page, ui
 	put32(at, RECORD_START, record->start_bytes);
 	put32(at, RECORD_LEN, record->len_bytes);
 	put32(at, RECORD_OFFSET, record->offset_bytes);
+	put32(at, RECORD_TIME, record->time);
 	put32(at, RECORD_STAMP, record->depth << 8 | record->class);
 }
 
@@ -244,6 +246,7 @@ bool kvp_disk_record_decode(const struct kvp_disk_root *root, const struct kvp_d
 	out->start_bytes = get32(at, RECORD_START);
 	out->len_bytes = get32(at, RECORD_LEN);
 	out->offset_bytes = get32(at, RECORD_OFFSET);
+	out->time = get32(at, RECORD_TIME);
 	out->depth = get32(at, RECORD_STAMP) >> 8;
 	out->class = (uint8_t)get32(at, RECORD_STAMP);
 

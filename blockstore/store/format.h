@@ -75,6 +75,7 @@ struct kvp_disk_record {
 	uint32_t start_bytes; /* of this piece in the value: whole pages */
 	uint32_t len_bytes;
 	uint32_t offset_bytes; /* from the region's start */
+	uint32_t time; /* this and the rest are its stamp */
 	uint32_t depth;
 	uint8_t class;
 };

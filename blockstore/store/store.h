@@ -15,22 +15,24 @@
 #include <sys/uio.h>
 
 #include "base/list.h"
+#include "blockstore/index.h"
 #include "blockstore/io.h"
-#include "blockstore/key.h"
 #include "blockstore/reuse/learner.h"
 
 #define KVP_STORE_FILE "kvpager.store"
 #define KVP_STORE_MAX_VALUE_BYTES (256 * MIB)
 #define KVP_STORE_MIN_BYTES MIB
-#define KVP_STORE_MIN_MEMORY_BYTES (64 * KIB)
+#define KVP_STORE_MIN_MEMORY_BYTES (128 * KIB)
 /* Segments that start and end on such a boundary need no copy; only the last may end off one. */
 #define KVP_STORE_ALIGN_BYTES 4096
 
 struct kvp_store;
+struct kvp_stored;
 
 struct kvp_store_config {
 	const char *dir; /* created if it is missing */
-	/* The file never passes it. 0: an existing store keeps its size; a new one gets the next. */
+	/* The file never passes it. 0: an existing store keeps its size; a new one gets the next.
+	 */
 	uint64_t size_bytes;
 	uint64_t default_bytes;
 	uint64_t memory_bytes; /* as for kvp_store_limit_memory() */
@@ -63,6 +65,39 @@ enum kvp_store_op {
 /* The disk never gets the segments, so that a get can end at its deadline. */
 #define KVP_STORE_BOUNCE (1u << 1)
 
+/* A place in a request's segments. */
+struct kvp_store_cursor {
+	const struct iovec *segment;
+	size_t offset_bytes;
+};
+
+/* What the store notes in a request, so that taking one needs no memory. */
+struct kvp_store_work {
+	struct kvp_list second_link; /* among the invalidations, or the overdue gets */
+	struct kvp_stored *entry;
+	const char *cause; /* of err */
+	int err;
+	uint32_t len_bytes; /* of the value. 0 for a change that leaves none */
+	union {
+		struct {
+			struct kvp_index_node node;
+			uint64_t order;
+			uint64_t first_ticket, end_ticket; /* its transfers */
+			uint32_t nr_readers;
+			bool is_latest; /* of its key, and so indexed */
+			bool follows; /* a change that may not have been applied */
+		} change;
+		struct {
+			struct kvp_store_req *source; /* a put that has not been applied */
+			struct kvp_store_cursor cursor;
+			uint64_t deadline_ns;
+			uint64_t checksum;
+			uint32_t started_bytes;
+			uint32_t nr_transfers;
+		} get;
+	};
+};
+
 struct kvp_store_req {
 	enum kvp_store_op op;
 	uint32_t flags;
@@ -80,6 +115,7 @@ struct kvp_store_req {
 
 	/* The store's. */
 	struct kvp_list link;
+	struct kvp_store_work work;
 };
 
 /* Never blocks or fails. The store owns @req and its segments until done(). */

@@ -1,0 +1,10 @@
+/* cases.h - the parts of the store's suite, a file each. */
+#ifndef KVP_TESTS_STORE_CASES_H
+#define KVP_TESTS_STORE_CASES_H
+
+#include <check.h>
+
+void store_add_values(TCase *tcase);
+void store_add_cuts(TCase *tcase);
+
+#endif

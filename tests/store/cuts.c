@@ -1,0 +1,5 @@
+#include "tests/store/cases.h"
+void store_add_cuts(TCase *tcase)
+{
+	(void)tcase;
+}
