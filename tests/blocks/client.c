@@ -1,12 +1,12 @@
 /* client.c - a pager with a folder of its own and a namespace, and values to use it with. */
 #include "tests/blocks/client.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include "pager/cache/cache.h"
+#include "pager/cache/values.h"
 #include "tests/blocks/recount.h"
 
 #define DEVICE_BYTES (8 * MIB)
@@ -97,7 +97,6 @@ void client_restart(struct client *client)
 
 void client_empty_ram(struct client *client)
 {
-	require_ok(kvp_pager_flush(client->pager));
 	pthread_mutex_lock(&client->pager->lock);
 	while (client->pager->cache->nr_writing)
 		kvp_pager_sleep(client->pager);
@@ -112,10 +111,35 @@ struct kvp_stats client_stats(const struct client *client)
 
 int client_store_fd(void)
 {
-	int fd = open(store_path, O_RDWR);
+	struct stat file, opened;
 
-	require(fd >= 0);
-	return fd;
+	require(!stat(store_path, &file));
+	for (int fd = 0;; fd++) {
+		require(fd < 1024);
+		if (!fstat(fd, &opened) && opened.st_dev == file.st_dev &&
+		    opened.st_ino == file.st_ino)
+			return fd;
+	}
+}
+
+struct kvp_block_queue *client_launch(const struct client *client, struct kvp_block_batch *batch)
+{
+	struct kvp_block_queue *queue;
+
+	require_ok(kvp_block_queue_create(client->pager, &queue));
+	require_ok(kvp_block_queue_submit(queue, batch));
+	pthread_mutex_lock(&client->pager->lock);
+	kvp_values_drain(client->pager);
+	pthread_mutex_unlock(&client->pager->lock);
+	return queue;
+}
+
+void client_land(struct kvp_block_queue *queue)
+{
+	struct kvp_block_batch *batch;
+
+	require(kvp_block_queue_reap(queue, &batch, 1, -1) == 1);
+	kvp_block_queue_free(queue);
 }
 
 /* These touch only their own thread's memory, and would take most of a sanitizer's time. */
@@ -127,7 +151,7 @@ static uint64_t first_word(uint64_t key, uint32_t version)
 	return kvp_mix64(kvp_mix64(key) + version);
 }
 
-UNWATCHED void value_fill(void *data, uint64_t len_bytes, uint64_t key, uint32_t version)
+UNWATCHED void pattern_fill(void *data, uint64_t len_bytes, uint64_t key, uint32_t version)
 {
 	uint64_t word = first_word(key, version), at = 0;
 
@@ -137,7 +161,7 @@ UNWATCHED void value_fill(void *data, uint64_t len_bytes, uint64_t key, uint32_t
 		((uint8_t *)data)[at] = (uint8_t)word;
 }
 
-UNWATCHED bool value_is(const void *data, uint64_t len_bytes, uint64_t key, uint32_t version)
+UNWATCHED bool pattern_is(const void *data, uint64_t len_bytes, uint64_t key, uint32_t version)
 {
 	uint64_t word = first_word(key, version), at = 0, differences = 0, found;
 
@@ -187,7 +211,7 @@ void parcel_free(struct parcel *parcel)
 struct parcel *parcel_fill(struct parcel *parcel, uint32_t version)
 {
 	for (uint32_t i = 0; i < parcel->batch.nr_items; i++)
-		value_fill(parcel->segments[i].data, parcel->len_bytes, parcel->keys[i], version);
+		pattern_fill(parcel->segments[i].data, parcel->len_bytes, parcel->keys[i], version);
 	return parcel;
 }
 
@@ -201,8 +225,8 @@ uint32_t parcel_check(const struct parcel *parcel, uint32_t version)
 		if (item->status == -ENOENT)
 			continue;
 		require_msg(!item->status && item->value_bytes == parcel->len_bytes &&
-				    value_is(parcel->segments[i].data, parcel->len_bytes,
-					     parcel->keys[i], version),
+				    pattern_is(parcel->segments[i].data, parcel->len_bytes,
+					       parcel->keys[i], version),
 			    "key %llu: status %d, %llu bytes, not version %u",
 			    (unsigned long long)parcel->keys[i], item->status,
 			    (unsigned long long)item->value_bytes, version);

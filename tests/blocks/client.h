@@ -32,6 +32,11 @@ struct client {
 	uint64_t store_bytes;
 };
 
+static inline bool has_store(const struct client *client)
+{
+	return client->place != PLACE_RAM_ONLY;
+}
+
 /* A case whose tests each get a new folder, which is removed after them. */
 TCase *client_case(Suite *suite, const char *name);
 void add_everywhere(TCase *tcase, const TTest *test);
@@ -45,14 +50,19 @@ struct kvp_namespace *client_space(const struct client *client, const char *tena
 void client_close(struct client *client);
 void client_restart(struct client *client);
 
-/* Leaves RAM empty and the store as it is. */
+/* Waits for the writes behind, and evicts all from RAM. */
 void client_empty_ram(struct client *client);
 struct kvp_stats client_stats(const struct client *client);
-/* The store's file. The caller closes it. */
+/* The store's own descriptor of its file. */
 int client_store_fd(void);
 
-void value_fill(void *data, uint64_t len_bytes, uint64_t key, uint32_t version);
-bool value_is(const void *data, uint64_t len_bytes, uint64_t key, uint32_t version);
+/* Submits a batch to a queue of its own, and waits until its items have taken effect. */
+struct kvp_block_queue *client_launch(const struct client *client, struct kvp_block_batch *batch);
+/* Reaps it, and frees the queue. */
+void client_land(struct kvp_block_queue *queue);
+
+void pattern_fill(void *data, uint64_t len_bytes, uint64_t key, uint32_t version);
+bool pattern_is(const void *data, uint64_t len_bytes, uint64_t key, uint32_t version);
 
 /* These give the item's status. */
 int put_one(struct kvp_namespace *space, uint32_t flags, uint64_t key, uint32_t version,
