@@ -8,5 +8,9 @@
 
 uint64_t kvp_checksum(const void *data, size_t len_bytes)
 {
+#ifdef __x86_64__
+	if (__builtin_cpu_supports("avx2"))
+		return kvp_checksum_avx2(data, len_bytes);
+#endif
 	return XXH3_64bits(data, len_bytes);
 }

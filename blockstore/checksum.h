@@ -7,4 +7,7 @@
 
 uint64_t kvp_checksum(const void *data, size_t len_bytes);
 
+/* Only on x86-64. The call above picks it where it can run. */
+uint64_t kvp_checksum_avx2(const void *data, size_t len_bytes);
+
 #endif

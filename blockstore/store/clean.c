@@ -326,19 +326,31 @@ static bool is_in_use_from(const struct kvp_store *store, uint32_t first)
 	return false;
 }
 
+/* A region at a time, so that there is always a free one to clean into. */
+static void give_up_last_region(struct kvp_store *store)
+{
+	uint32_t index = store->nr_regions - 1;
+
+	if (!store->failure && nr_free(store) <= kvp_store_reserve(store))
+		kvp_store_reclaim(store);
+	store->nr_regions--;
+	store->nr_used -= store->regions[index].end_bytes != 0;
+	for (int i = 0; i < KVP_NR_STREAMS; i++)
+		if (store->streams[i] == index)
+			store->streams[i] = NO_REGION;
+	if (store->regions[index].live_bytes)
+		clean(store, index);
+}
+
 void kvp_store_shrink(struct kvp_store *store, uint32_t nr_regions)
 {
 	uint64_t len_bytes = kvp_disk_region_offset(&store->root, nr_regions);
+	uint32_t nr_before = store->nr_regions;
 
-	kvp_store_set_regions(store, kvp_min(nr_regions, store->nr_regions));
+	store->nr_regions = kvp_min(nr_regions, nr_before);
 	kvp_store_trim(store, 0);
-	for (uint32_t i = nr_regions; i < store->nr_slots; i++) {
-		if (store->regions[i].live_bytes && !store->failure &&
-		    nr_free(store) <= kvp_store_reserve(store))
-			kvp_store_reclaim(store);
-		if (store->regions[i].live_bytes)
-			clean(store, i);
-	}
+	for (store->nr_regions = nr_before; store->nr_regions > nr_regions;)
+		give_up_last_region(store);
 	while (kvp_store_commit(store), is_in_use_from(store, nr_regions))
 		if (!store->dirty_ns || store->failure)
 			pthread_cond_wait(&store->writer.wake, &store->lock);

@@ -159,7 +159,7 @@ void kvp_store_drop(struct kvp_store *store, struct kvp_stored *entry, bool evic
 	if (!entry->space->invalidated) {
 		store->stats.evictions += evicted;
 		if (store->tuning.dropped)
-			store->tuning.dropped(store->tuning.context, &entry->node.key, evicted);
+			store->tuning.dropped(store->tuning.context, store, entry, evicted);
 	}
 	kvp_store_end(store, entry);
 }

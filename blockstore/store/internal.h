@@ -185,7 +185,8 @@ struct kvp_store_notifier {
 struct kvp_store_tuning {
 	uint32_t region_bytes; /* of a new store */
 	/* Hears, under the lock, of each value that goes without having been ended by a request. */
-	void (*dropped)(void *context, const struct kvp_key *key, bool evicted);
+	void (*dropped)(void *context, struct kvp_store *store, struct kvp_stored *entry,
+			bool evicted);
 	void *context;
 };
 

@@ -95,9 +95,6 @@ void kvp_store_set_regions(struct kvp_store *store, uint32_t nr_regions)
 	store->nr_used = 0;
 	for (uint32_t i = 0; i < nr_regions; i++)
 		store->nr_used += store->regions[i].end_bytes != 0;
-	for (int i = 0; i < KVP_NR_STREAMS; i++)
-		if (store->streams[i] >= nr_regions)
-			store->streams[i] = NO_REGION;
 }
 
 void kvp_store_release_regions(struct kvp_store *store)

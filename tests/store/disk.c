@@ -176,7 +176,8 @@ static int disk_sync(struct kvp_medium *medium)
 			set_length(&disk->durable, write->len_bytes);
 	}
 	/* As in Linux, what failed to be written is not tried again. */
-	forget_unsynced(disk);
+	if (err != DISK_KILLED)
+		forget_unsynced(disk);
 	disk->nr_syncs++;
 	pthread_mutex_unlock(&disk->lock);
 	return err;
@@ -237,7 +238,7 @@ void disk_destroy(struct disk *disk)
 void disk_fail(struct disk *disk, unsigned int ops, uint64_t from, uint64_t to, int err)
 {
 	pthread_mutex_lock(&disk->lock);
-	disk->nr_ops = 0;
+	disk->nr_ops = disk->nr_faults = 0;
 	disk->fault_ops = ops;
 	disk->fault_from = from;
 	disk->fault_to = to;
@@ -262,6 +263,16 @@ bool disk_is_cut(struct disk *disk)
 	is_cut = disk->is_cut;
 	pthread_mutex_unlock(&disk->lock);
 	return is_cut;
+}
+
+uint64_t disk_faults(struct disk *disk)
+{
+	uint64_t nr_faults;
+
+	pthread_mutex_lock(&disk->lock);
+	nr_faults = disk->nr_faults;
+	pthread_mutex_unlock(&disk->lock);
+	return nr_faults;
 }
 
 void disk_restart(struct disk *disk)

@@ -2,7 +2,12 @@
 #ifndef KVP_TESTS_STORE_DISK_H
 #define KVP_TESTS_STORE_DISK_H
 
+#include <errno.h>
+
 #include "blockstore/store/medium.h"
+
+/* A fault that leaves unsynced writes waiting, as the death of a process does. */
+#define DISK_KILLED (-EOWNERDEAD)
 
 enum disk_op {
 	DISK_READ = 1 << 0,
@@ -38,7 +43,7 @@ struct disk {
 	unsigned int fault_ops;
 	uint64_t fault_from, fault_to; /* which of those fail */
 	int fault_err;
-	uint64_t nr_faults;
+	uint64_t nr_faults; /* since disk_fail() */
 
 	uint64_t cut_in; /* operations until the power goes. 0: it stays */
 	bool is_cut; /* the store runs on, but nothing more becomes durable */
@@ -59,6 +64,7 @@ void disk_fail(struct disk *disk, unsigned int ops, uint64_t from, uint64_t to, 
 /* The power goes at the @nr_ops-th operation from now, or at once for 0. */
 void disk_cut(struct disk *disk, uint64_t nr_ops);
 bool disk_is_cut(struct disk *disk);
+uint64_t disk_faults(struct disk *disk);
 /* With the store closed. Reads see what survived. */
 void disk_restart(struct disk *disk);
 

@@ -29,7 +29,7 @@ static uint64_t seed_of(struct value value)
 }
 
 /* These two touch only their own thread's data, and are most of a sanitizer's time. */
-__attribute__((no_sanitize("thread", "undefined"))) void value_fill(struct value value, void *data)
+__attribute__((no_sanitize("thread", "undefined"))) void value_write(struct value value, void *data)
 {
 	uint64_t seed = seed_of(value), word = seed;
 	size_t at = 0;
@@ -198,7 +198,7 @@ struct call *call_create(enum kvp_store_op op, struct value value)
 		require(!posix_memalign(&call->whole.iov_base, KVP_STORE_ALIGN_BYTES,
 					value.len_bytes));
 	if (value.len_bytes && op == KVP_STORE_PUT)
-		value_fill(value, call->whole.iov_base);
+		value_write(value, call->whole.iov_base);
 	sem_init(&call->done, 0, 0);
 	sem_init(&call->overdue, 0, 0);
 	return call;

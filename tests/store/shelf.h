@@ -47,7 +47,7 @@ struct shelf {
 
 struct kvp_key key_of(uint32_t id);
 struct kvp_space_id space_of(uint32_t id);
-void value_fill(struct value value, void *data);
+void value_write(struct value value, void *data);
 bool value_matches(struct value value, const void *data);
 
 /* Not yet open. Where io_uring is refused, ON_URING gets threads. */
