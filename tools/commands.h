@@ -12,5 +12,8 @@ enum kvp_exit_status {
 int kvp_load_main(int argc, char **argv);
 int kvp_replay_main(int argc, char **argv);
 int kvp_bench_main(int argc, char **argv);
+int kvp_stat_main(int argc, char **argv);
+int kvp_fsck_main(int argc, char **argv);
+int kvp_purge_main(int argc, char **argv);
 
 #endif

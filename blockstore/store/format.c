@@ -309,6 +309,19 @@ bool kvp_disk_state_decode(const struct kvp_disk_root *root, uint32_t region, co
 	       out->end_bytes + (out->nr_pages + UINT64_C(1)) * PAGE <= root->region_bytes;
 }
 
+bool kvp_disk_is_first_state(const void *page)
+{
+	return is_sealed(page, STATE_MAGIC, get64(page, AT_STORE_ID), 0);
+}
+
+uint64_t kvp_disk_state_claimed_commit(const struct kvp_disk_root *root, const void *page)
+{
+	if (memcmp(page, STATE_MAGIC, MAGIC_BYTES) != 0 ||
+	    get64(page, AT_STORE_ID) != root->store_id)
+		return 0;
+	return get64(page, STATE_COMMIT);
+}
+
 int kvp_disk_state_choose(const struct kvp_disk_root *root, uint32_t region, const void *page0,
 			  const void *page1, struct kvp_disk_state *out)
 {

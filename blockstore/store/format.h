@@ -144,6 +144,12 @@ void kvp_disk_directory_seal(const struct kvp_disk_root *root, const struct kvp_
 bool kvp_disk_state_decode(const struct kvp_disk_root *root, uint32_t region, const void *page,
 			   struct kvp_disk_state *out);
 
+/* Whether it is a sealed state of region 0 of any store: what tells a file without roots. */
+bool kvp_disk_is_first_state(const void *page);
+
+/* The commit that a state's header names, even if the rest is torn. 0 if it has no header. */
+uint64_t kvp_disk_state_claimed_commit(const struct kvp_disk_root *root, const void *page);
+
 /* Decodes the state that counts and returns its copy. -1 if none does: the region is free. */
 int kvp_disk_state_choose(const struct kvp_disk_root *root, uint32_t region, const void *page0,
 			  const void *page1, struct kvp_disk_state *out);

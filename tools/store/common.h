@@ -1,0 +1,44 @@
+/* common.h - what the commands that work on a store share. */
+#ifndef KVP_TOOLS_STORE_COMMON_H
+#define KVP_TOOLS_STORE_COMMON_H
+
+#include <jansson.h>
+
+#include "blockstore/inspect/survey.h"
+#include "tools/commands.h"
+#include "tools/options.h"
+
+struct kvp_store_args {
+	const char *path;
+	bool json;
+};
+
+/* The first and the last row of such a command's options. */
+struct kvp_option kvp_store_path_option(struct kvp_store_args *args);
+struct kvp_option kvp_store_json_option(struct kvp_store_args *args);
+
+/* As kvp_options_parse(), and requires the store's name. */
+bool kvp_store_args_parse(const struct kvp_command *command, const struct kvp_store_args *args,
+			  int argc, char **argv, int *exit_status);
+
+/* Prints this thread's error message, and returns the exit status for @err. */
+int kvp_store_complain(const char *command, int err);
+
+struct kvp_hex_text {
+	char text[2 * sizeof(struct kvp_key) + 1];
+};
+
+/* As kvp_namespace_id() spells it. */
+struct kvp_hex_text kvp_space_text(const struct kvp_space_id *id);
+struct kvp_hex_text kvp_key_text(const struct kvp_key *key);
+
+/* "s" or "". */
+const char *kvp_plural(uint64_t count);
+
+/* Prints "PATH: " on stdout. */
+void kvp_print_store_name(const struct kvp_image *image);
+
+/* Prints and releases @report, which may be NULL after a failure. Returns an exit status. */
+int kvp_print_store_report(const char *command, json_t *report);
+
+#endif
