@@ -44,6 +44,10 @@ static void print_table(const struct kvp_bench *bench)
 	       "target");
 	for (const struct kvp_bench_row *row = bench->rows; row < bench->rows + bench->nr_rows;
 	     row++) {
+		if (row->skipped) {
+			printf("%-28s skipped: %s\n", row->name, row->skipped);
+			continue;
+		}
 		printf("%-28s %6.1f  %-22s %6.1f %6.2f", row->name, row->ours_gb_s, row->baseline,
 		       row->baseline_gb_s, row->ratio);
 		if (row->target)
@@ -52,6 +56,8 @@ static void print_table(const struct kvp_bench *bench)
 			printf("%*s  %.1f us a call", row->target ? 0 : 7, "", call_us(row));
 		if (row->flops_per_byte != 0)
 			printf(", %.1f TFLOP/s", tflop_s(row));
+		if (*row->note)
+			printf("%*s  %s", row->target || row->call_bytes ? 0 : 7, "", row->note);
 		putchar('\n');
 	}
 }
@@ -60,6 +66,17 @@ static void print_table(const struct kvp_bench *bench)
 static json_t *optional(double value)
 {
 	return value != 0 ? json_real(value) : json_null();
+}
+
+static json_t *row_json(const struct kvp_bench_row *row)
+{
+	return json_pack("{s:s, s:s, s:o, s:o, s:o, s:o, s:o, s:o, s:s?, s:s?}", "name", row->name,
+			 "baseline", row->baseline, "ratio", optional(row->ratio), "target",
+			 optional(row->target), "gb_per_s", optional(row->ours_gb_s),
+			 "baseline_gb_per_s", optional(row->baseline_gb_s), "us_per_call",
+			 optional(row->call_bytes ? call_us(row) : 0), "tflop_per_s",
+			 optional(tflop_s(row)), "note", *row->note ? row->note : NULL, "skipped",
+			 row->skipped);
 }
 
 static bool print_json(const struct kvp_bench *bench)
@@ -71,17 +88,8 @@ static bool print_json(const struct kvp_bench *bench)
 			  bench->gpu && kvp_accel_is_emulated(bench->gpu), "rows", rows);
 	int failed = !report;
 
-	for (uint32_t i = 0; !failed && i < bench->nr_rows; i++) {
-		const struct kvp_bench_row *row = &bench->rows[i];
-
-		failed = json_array_append_new(
-			rows,
-			json_pack("{s:s, s:s, s:f, s:o, s:f, s:f, s:o, s:o}", "name", row->name,
-				  "baseline", row->baseline, "ratio", row->ratio, "target",
-				  optional(row->target), "gb_per_s", row->ours_gb_s,
-				  "baseline_gb_per_s", row->baseline_gb_s, "us_per_call",
-				  optional(call_us(row)), "tflop_per_s", optional(tflop_s(row))));
-	}
+	for (uint32_t i = 0; !failed && i < bench->nr_rows; i++)
+		failed = json_array_append_new(rows, row_json(&bench->rows[i]));
 	if (!failed)
 		failed = json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(4));
 	json_decref(report);
@@ -99,7 +107,11 @@ static int run_on_cpu(struct kvp_bench *bench)
 		err = kvp_bench_quantized(bench);
 	if (!err)
 		err = kvp_bench_scoring(bench);
-	return err ? err : kvp_bench_streaming(bench);
+	if (!err)
+		err = kvp_bench_streaming(bench);
+	if (!err)
+		err = kvp_bench_store_transfers(bench);
+	return err ? err : kvp_bench_store_reopen(bench);
 }
 
 static int run_on_device(struct kvp_bench *bench)
@@ -132,7 +144,8 @@ static int conclude(const struct kvp_bench *bench, int err, bool json)
 		return kvp_usage_error("bench",
 				       "no row matches --only; names look like \"decode f16 "
 				       "4k, 1 thread\" or \"steps exact\"; \"quantized int4 4k / "
-				       "ggml\" needs --ggml, and \"exact streaming\" needs --disk");
+				       "ggml\" needs --ggml, and \"exact streaming\" or \"store "
+				       "read 1M\" needs --disk");
 	if (json)
 		return print_json(bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
 	print_table(bench);
@@ -149,7 +162,8 @@ int kvp_bench_main(int argc, char **argv)
 		  .string = &config->only },
 		{ "device", "NAME", "measure a GPU instead of the CPU: cuda or cuda:N",
 		  .string = &config->device },
-		{ "disk", "DIR", "also measure streaming from this folder's disk",
+		{ "disk", "DIR",
+		  "also measure streaming, and a temporary store, on this folder's disk",
 		  .string = &config->disk_dir },
 		{ "ggml", "DIR", "also race the libggml-cpu.so in this folder",
 		  .string = &config->ggml_dir },

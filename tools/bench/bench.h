@@ -27,6 +27,8 @@ struct kvp_bench_row {
 	bool by_totals; /* for costs that come seldom, which a median would hide */
 	uint64_t call_bytes; /* optional: to give the time of one call */
 	double flops_per_byte; /* optional: to give TFLOP/s */
+	char note[40]; /* optional: settings that were chosen by trial */
+	const char *skipped; /* why it has no figures; NULL if it has */
 	double ratio; /* above 1 is in our favour */
 	double ours_gb_s;
 	double baseline_gb_s;
@@ -68,6 +70,8 @@ int kvp_bench_decode(struct kvp_bench *bench);
 int kvp_bench_quantized(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
+int kvp_bench_store_transfers(struct kvp_bench *bench);
+int kvp_bench_store_reopen(struct kvp_bench *bench);
 int kvp_bench_device_attention(struct kvp_bench *bench);
 int kvp_bench_device_transfers(struct kvp_bench *bench);
 

@@ -1,0 +1,27 @@
+/* fio.h - run fio on a file, set up to be as fast as it can. */
+#ifndef KVP_TOOLS_BENCH_FIO_H
+#define KVP_TOOLS_BENCH_FIO_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Direct I/O through io_uring: reads in random order, or writes in order and then a sync. */
+struct kvp_fio_job {
+	int fd; /* the file needs no name */
+	bool write;
+	uint64_t offset_bytes, span_bytes; /* the part of the file to use */
+	uint64_t total_bytes;
+	uint32_t block_bytes;
+	uint32_t depth;
+};
+
+/* Whether it is on the PATH. */
+bool kvp_fio_is_installed(void);
+
+/* The figures are fio's own, which leave out its start. */
+int kvp_fio_run(const struct kvp_fio_job *job, uint64_t *bytes, uint64_t *elapsed_ns);
+
+/* Runs @job for a while, untimed, and sees whether the kernel gave its buffers huge pages. */
+int kvp_fio_gets_huge_pages(const struct kvp_fio_job *job, bool *out);
+
+#endif
