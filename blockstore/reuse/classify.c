@@ -9,8 +9,8 @@
 /* Requests that a habit is the mean of. */
 #define HABIT_MEMORY 1024
 #define TAIL_MEMORY 16
-/* A block that more requests have ended at is no conversation's own. */
-#define MAX_OWN_COUNT 2
+/* A request adds few or many blocks if it is this many octaves from the usual. */
+#define UNUSUAL_GROWTH 0.75f
 
 /* The part of a request that the history has. */
 struct trail {
@@ -39,18 +39,6 @@ static struct trail follow(const struct kvp_history *history, const uint64_t *bl
 	return trail;
 }
 
-static bool is_shared(unsigned class)
-{
-	return class >= KVP_CLASS_SHARED && class < KVP_CLASS_SINGLE;
-}
-
-static unsigned turn_of(unsigned class)
-{
-	if (class < KVP_CLASS_SHARED)
-		return (class - KVP_CLASS_TURN) / KVP_NR_GROWTHS;
-	return class == KVP_CLASS_LIKELY_AGAIN;
-}
-
 static unsigned popularity_of(unsigned count)
 {
 	return (count > 1) + (count > 2) + (count > 4) + (count > 8) + (count == KVP_USE_MAX_COUNT);
@@ -64,7 +52,7 @@ static unsigned judge_growth(struct kvp_habits *habits, uint32_t nr_added)
 	habits->nr_growths += habits->nr_growths < HABIT_MEMORY;
 	habits->log_growth += (log_growth - habits->log_growth) / (float)habits->nr_growths;
 	excess = log_growth - habits->log_growth;
-	return (excess > -0.75f) + (excess > 0.75f);
+	return (excess > -UNUSUAL_GROWTH) + (excess > UNUSUAL_GROWTH);
 }
 
 /* Some engines name a prompt's last, partial block, which the next turn fills and so renames. */
@@ -73,12 +61,13 @@ static bool tails_are_dropped(const struct kvp_habits *habits)
 	return habits->tails_dropped > 0.75f;
 }
 
+/* Whether the request is the next turn of the one that last used its deepest known block. */
 static bool continues(struct kvp_habits *habits, const struct trail *trail)
 {
 	const struct kvp_use *use = &trail->deepest;
 
-	if (!trail->nr_blocks || use->from_end >= KVP_USE_FAR_FROM_END || is_shared(use->class) ||
-	    use->count > MAX_OWN_COUNT)
+	if (!trail->nr_blocks || use->from_end >= KVP_USE_FAR_FROM_END ||
+	    kvp_class_is_shared(use->class))
 		return false;
 	habits->tails_dropped += ((float)use->from_end - habits->tails_dropped) / TAIL_MEMORY;
 	return true;
@@ -92,21 +81,24 @@ struct kvp_shape kvp_classify_request(struct kvp_habits *habits, const struct kv
 		.nr_blocks = nr_blocks,
 		.nr_known = trail.nr_blocks,
 		.nr_shared = trail.nr_blocks,
+		.turn = 1,
 	};
 
+	/* A value of its own, unless longer prompts start with it. */
 	if (nr_blocks == 1) {
-		if (!is_shared(trail.deepest.class) && trail.deepest.from_end == 0)
-			shape.nr_shared = 0;
-		shape.extends = !shape.nr_shared;
+		shape.extends =
+			!kvp_class_is_shared(trail.deepest.class) && !trail.deepest.from_end;
+		shape.nr_shared = !shape.extends;
 		return shape;
 	}
 	if (continues(habits, &trail)) {
 		shape.nr_shared = trail.last_run;
 		shape.extends = trail.deepest.from_end == 0;
-		shape.turn = kvp_min(turn_of(trail.deepest.class) + 1, KVP_NR_TURNS - 1);
+		shape.turn = kvp_min(trail.deepest.count + 1, KVP_USE_MAX_COUNT);
 	}
 	shape.drops_tail = tails_are_dropped(habits) && shape.nr_known < nr_blocks;
-	shape.class = KVP_CLASS_TURN + shape.turn * KVP_NR_GROWTHS +
+	shape.class = KVP_CLASS_TURN +
+		      kvp_min(popularity_of(shape.turn), KVP_NR_TURNS - 1) * KVP_NR_GROWTHS +
 		      judge_growth(habits, nr_blocks - shape.nr_known);
 	return shape;
 }
@@ -128,10 +120,10 @@ unsigned kvp_classify_hinted(unsigned class, bool exclusive, enum kvp_hint hint)
 		return KVP_CLASS_NEVER;
 	if (hint != KVP_HINT_LIKELY || class == KVP_CLASS_TAIL)
 		return class;
-	return turn_of(class) || is_shared(class) ? KVP_CLASS_LIKELY_AGAIN : KVP_CLASS_LIKELY;
+	return kvp_class_is_first(class) ? KVP_CLASS_LIKELY : KVP_CLASS_LIKELY_AGAIN;
 }
 
 unsigned kvp_classify_reply(unsigned class)
 {
-	return class >= KVP_CLASS_SHARED && class < KVP_CLASS_TAIL ? KVP_CLASS_TURN : class;
+	return kvp_class_is_shared(class) || kvp_class_is_single(class) ? KVP_CLASS_TURN : class;
 }

@@ -19,7 +19,7 @@ struct kvp_shape {
 	uint32_t nr_shared;
 	bool extends; /* it takes in all of an earlier request */
 	bool drops_tail;
-	uint8_t turn;
+	uint8_t turn; /* from 1 */
 	uint8_t class; /* of its own blocks, but for a hint */
 };
 

@@ -3,6 +3,8 @@
  *
  * A rate is of reuse per unit of logarithmic age. Where nothing is known it is the same
  * for all classes and ages, which makes worth fall with age alone: the order of LRU.
+ * Rates are estimated for all blocks, then for each family of classes, then for each
+ * class; each departs from the one before only as far as its own evidence goes.
  */
 #include "blockstore/reuse/forecast.h"
 
@@ -11,204 +13,255 @@
 #include "blockstore/reuse/survival.h"
 
 #define FIRST_RATE 0.05f
-/* How many reuses each guess counts as: of the pooled rate, a class's ratio to it, and a band's. */
+/* How many reuses each guess counts as: the pool's rate, a ratio to a wider group's, a band's. */
 #define POOL_PRIOR 1.0f
-#define RATIO_PRIOR 4.0f
-#define BAND_PRIOR 8.0f
-/* How much a band's evidence counts for the ratio an octave away. */
-#define NEIGHBOUR_WEIGHT 0.5f
+#define RATIO_PRIOR 2.0f
+#define BAND_PRIOR 32.0f
+/* However many reuses a band has seen, they count for no more than this in other bands. */
+#define MAX_SAY 32.0f
+#define LIKELY_RATIO 16.0f
 #define MAX_CHANCE 0.98f
-#define LEAST_WORTH_LOG2 (-40)
 
-struct bands {
-	unsigned count; /* up to the last that any block has reached, and a few more */
+/* Doubt, in octaves: DOUBT over the root of the reuses seen, less what is not worth minding. */
+#define DOUBT 3.5f
+#define PETTY_DOUBT 0.2f
+#define DOUBT_OF_DISTRUST 16.0f
+
+#define LEAST_WORTH_LOG2 (-36)
+#define TINY 0x1p-60f
+
+/* Classes that are likely to behave alike. */
+enum family {
+	FIRST_TURNS,
+	RETURNS,
+	FIRST_SINGLES,
+	RETURNING_SINGLES,
+	NR_FAMILIES
+};
+
+struct fit {
+	const struct kvp_survival *table;
 	float widths[KVP_NR_BANDS]; /* in requests */
 	float spans[KVP_NR_BANDS]; /* in logarithmic age */
-	float progress[KVP_NR_BANDS]; /* how far through it the waiting blocks are */
 };
 
-/* In runs, which are independent as blocks are not. */
+/* In runs. */
 struct evidence {
 	float reused[KVP_NR_BANDS];
-	float exposure[KVP_NR_BANDS]; /* blocks at risk, times the span */
+	float exposure[KVP_NR_BANDS]; /* those at risk, times the span */
 };
 
-static void measure_bands(struct bands *bands, uint32_t now)
+struct estimate {
+	float rates[KVP_NR_BANDS];
+	float support[KVP_NR_BANDS]; /* the reuses that each rests on */
+};
+
+/* What one block that enters a stretch of bands can expect in it. */
+struct stay {
+	float hits, requests, survivors;
+	float support; /* the mean over its hits, times those */
+};
+
+static bool is_likely(unsigned class)
+{
+	return class == KVP_CLASS_LIKELY || class == KVP_CLASS_LIKELY_AGAIN;
+}
+
+static bool is_hopeless(unsigned class)
+{
+	return class == KVP_CLASS_TAIL || class == KVP_CLASS_NEVER;
+}
+
+static enum family family_of(unsigned class)
+{
+	if (kvp_class_is_single(class))
+		return kvp_class_is_first(class) ? FIRST_SINGLES : RETURNING_SINGLES;
+	return kvp_class_is_first(class) ? FIRST_TURNS : RETURNS;
+}
+
+/* What a class is expected to be worth beside its family, before it has been seen. */
+static float first_ratio(unsigned class)
+{
+	return is_hopeless(class) ? 0 : is_likely(class) ? LIKELY_RATIO : 1;
+}
+
+static void measure_bands(struct fit *fit)
 {
 	float age = 0;
 
-	bands->count = KVP_NR_BANDS;
 	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
 		uint32_t stretch = 1u << kvp_band_level(band);
 		/* Half of the blocks join a level's first band halfway through its stretch. */
 		bool joined = stretch > 1 && band % KVP_OCTAVE_BANDS == 0;
 
-		bands->widths[band] = (float)stretch * (joined ? 0.75f : 1);
-		age += bands->widths[band];
-		bands->spans[band] = bands->widths[band] / age;
-		bands->progress[band] = (float)(now % stretch + 1) / (float)stretch;
+		fit->widths[band] = (float)stretch * (joined ? 0.75f : 1);
+		age += fit->widths[band];
+		fit->spans[band] = fit->widths[band] / age;
 	}
 }
 
-static void gather(const struct kvp_survival *table, const struct bands *bands, unsigned class,
-		   struct evidence *evidence)
+/* Adds to @sum. Nothing is reused in the request that stamped it, so band 0 says nothing. */
+static void gather(const struct fit *fit, unsigned class, struct evidence *sum)
 {
-	float runs_per_weight;
-
-	*evidence = (struct evidence){ 0 };
-	if (!table || table->run_squares[class] == 0)
+	if (!fit->table || !kvp_survival_has_seen(fit->table, class))
 		return;
-	runs_per_weight = table->run_weights[class] / table->run_squares[class];
-	for (unsigned band = 1; band < bands->count; band++) {
-		float at_risk = table->reused[band][class] + table->passed[band][class] +
-				(float)table->waiting[band][class] * bands->progress[band];
+	for (unsigned band = 1; band < KVP_NR_BANDS; band++) {
+		struct kvp_tally tally = kvp_survival_tally(fit->table, class, band);
 
-		evidence->reused[band] = table->reused[band][class] * runs_per_weight;
-		evidence->exposure[band] = at_risk * runs_per_weight * bands->spans[band];
+		sum->reused[band] += tally.reused;
+		sum->exposure[band] += tally.at_risk * fit->spans[band];
 	}
-}
-
-static unsigned family_of(unsigned class)
-{
-	return class >= KVP_CLASS_SHARED && class < KVP_CLASS_TAIL;
 }
 
 /* Each band starts from the rate of the one before. */
-static void pool(const struct kvp_survival *table, const struct bands *bands, unsigned family,
-		 float *rates)
+static void estimate_pool(const struct evidence *all, struct estimate *out)
 {
-	struct evidence all = { 0 }, one;
 	float rate = FIRST_RATE;
 
-	for (unsigned class = 0; class < KVP_NR_CLASSES; class ++) {
-		if (class == KVP_CLASS_TAIL || class == KVP_CLASS_NEVER ||
-		    family_of(class) != family)
-			continue;
-		gather(table, bands, class, &one);
-		for (unsigned band = 0; band < bands->count; band++) {
-			all.reused[band] += one.reused[band];
-			all.exposure[band] += one.exposure[band];
-		}
-	}
-	for (unsigned band = 0; band < bands->count; band++) {
-		rate = (all.reused[band] + POOL_PRIOR) / (all.exposure[band] + POOL_PRIOR / rate);
-		rates[band] = rate;
+	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+		rate = (all->reused[band] + POOL_PRIOR) / (all->exposure[band] + POOL_PRIOR / rate);
+		out->rates[band] = rate;
+		out->support[band] = 0;
 	}
 }
 
-/* What a class is expected to be worth beside the pool, before it has been seen. */
-static float first_ratio(unsigned class)
+/* Gives each value the sum of all, with weights that halve with each octave between them. */
+static void blur(float *values)
 {
-	switch (class) {
-	case KVP_CLASS_LIKELY:
-	case KVP_CLASS_LIKELY_AGAIN:
-		return 16;
-	case KVP_CLASS_TAIL:
-	case KVP_CLASS_NEVER:
-		return 0;
-	default:
-		return 1;
-	}
-}
+	float step = exp2f(-1.0f / KVP_OCTAVE_BANDS), above[KVP_NR_BANDS], sum = 0;
 
-/* Gives each value the sum of all, with weights that fall with distance. */
-static void blur(float *values, unsigned count)
-{
-	float step = powf(NEIGHBOUR_WEIGHT, 1.0f / KVP_OCTAVE_BANDS), above[KVP_NR_BANDS], sum = 0;
-
-	for (unsigned band = count; band--;) {
+	for (unsigned band = KVP_NR_BANDS; band--;) {
 		above[band] = sum;
-		sum = (sum + values[band]) * step + 0x1p-60f;
+		sum = (sum + values[band]) * step;
 	}
 	sum = 0;
-	for (unsigned band = 0; band < count; band++) {
-		sum = sum * step + values[band] + 0x1p-60f;
+	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+		sum = sum * step + values[band];
 		values[band] = sum + above[band];
 	}
 }
 
-/* A band's own evidence is shrunk toward the pool's rate, times the class's ratio near that age. */
-static void estimate_chances(const struct evidence *evidence, const struct bands *bands,
-			     const float *pooled, float prior, float *chances)
+/* A band's evidence is shrunk toward the @wider rate, times the ratio to that at nearby ages. */
+static void refine(const struct estimate *wider, const struct evidence *evidence, float prior,
+		   struct estimate *out)
 {
-	float seen[KVP_NR_BANDS], expected[KVP_NR_BANDS];
+	float prior_seen = RATIO_PRIOR * fminf(prior, 1), prior_due = RATIO_PRIOR / fmaxf(prior, 1);
+	float seen[KVP_NR_BANDS], due[KVP_NR_BANDS];
 
-	for (unsigned band = 0; band < bands->count; band++) {
-		seen[band] = evidence->reused[band];
-		expected[band] = evidence->exposure[band] * pooled[band];
+	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+		float expected = evidence->exposure[band] * wider->rates[band];
+		float say = MAX_SAY / (MAX_SAY + evidence->reused[band] + expected);
+
+		seen[band] = evidence->reused[band] * say;
+		due[band] = expected * say;
 	}
-	blur(seen, bands->count);
-	blur(expected, bands->count);
-	for (unsigned band = 0; band < bands->count; band++) {
-		float ratio = (seen[band] + RATIO_PRIOR * fminf(prior, 1)) /
-			      (expected[band] + RATIO_PRIOR / fmaxf(prior, 1));
-		float guess = pooled[band] * ratio;
-		float rate = guess * (evidence->reused[band] + BAND_PRIOR) /
-			     (evidence->exposure[band] * guess + BAND_PRIOR);
+	blur(seen);
+	blur(due);
+	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+		float guess =
+			wider->rates[band] * (seen[band] + prior_seen) / (due[band] + prior_due);
 
-		chances[band] = fminf(rate * bands->spans[band], MAX_CHANCE);
+		out->rates[band] = guess * (evidence->reused[band] + BAND_PRIOR) /
+				   (evidence->exposure[band] * guess + BAND_PRIOR);
+		out->support[band] = wider->support[band] + seen[band] + evidence->reused[band];
 	}
 }
 
-static uint8_t quantize(float hits_per_request)
+static uint8_t quantize(float octaves)
 {
-	float steps = (log2f(hits_per_request + 0x1p-60f) - LEAST_WORTH_LOG2) * KVP_WORTH_OCTAVE;
+	float steps = (octaves - LEAST_WORTH_LOG2) * KVP_WORTH_OCTAVE;
 
-	return steps > 0 ? (uint8_t)steps : 0;
+	return steps > UINT8_MAX ? UINT8_MAX : steps > 0 ? (uint8_t)steps : 0;
 }
 
-/* What one block that enters a stretch of bands can expect in it. */
-struct stay {
-	float hits, requests, survivors;
-};
+/* A block that is hinted as likely gets the benefit of the doubt, its own and its rival's. */
+static struct kvp_worth appraise(const struct fit *fit, unsigned class, const struct stay *stay)
+{
+	float distrust = fit->table ? fit->table->distrust : 0;
+	float worth = log2f(stay->hits / stay->requests + TINY);
+	float doubt = DOUBT / sqrtf(stay->support / (stay->hits + TINY) + 1) - PETTY_DOUBT;
+
+	if (doubt > 0 && is_likely(class))
+		worth += 2 * doubt;
+	doubt += distrust * distrust * DOUBT_OF_DISTRUST;
+	if (doubt < 0)
+		doubt = 0;
+	return (struct kvp_worth){ quantize(worth - doubt), quantize(worth + doubt) };
+}
+
+static struct stay stay_in(const struct fit *fit, const struct estimate *estimate, unsigned band)
+{
+	float chance = estimate->rates[band] * fit->spans[band];
+
+	if (chance > MAX_CHANCE)
+		chance = MAX_CHANCE;
+	return (struct stay){
+		.hits = chance,
+		.requests = fit->widths[band] * (1 - chance / 2),
+		.survivors = 1 - chance,
+		.support = chance * estimate->support[band],
+	};
+}
+
+static void prolong(struct stay *stay, const struct stay *later)
+{
+	stay->hits += stay->survivors * later->hits;
+	stay->requests += stay->survivors * later->requests;
+	stay->support += stay->survivors * later->support;
+	stay->survivors *= later->survivors;
+}
 
 /*
  * A block is worth its hits per request of waiting, if it is kept to the best horizon.
  * Going from old to young, a band takes in the stays after it for as long as they
  * raise that ratio, so that each is taken in only once.
  */
-static void publish(_Atomic uint8_t *worth, const struct bands *bands, const float *chances)
+static void publish(struct kvp_forecast *forecast, const struct fit *fit, unsigned class,
+		    const struct estimate *estimate)
 {
-	struct stay stays[KVP_NR_BANDS];
-	unsigned nr_stays = 0;
-	uint8_t next = 0;
+	struct stay stays[KVP_NR_BANDS], *top = stays;
+	struct kvp_worth next = { 0 };
 
-	for (unsigned band = bands->count; band--;) {
-		float chance = chances[band];
-		struct stay stay = { chance, bands->widths[band] * (1 - chance / 2), 1 - chance };
-		uint8_t own;
+	for (unsigned band = KVP_NR_BANDS; band--;) {
+		struct stay stay = stay_in(fit, estimate, band);
+		struct kvp_worth own;
 
-		for (; nr_stays; nr_stays--) {
-			const struct stay *later = &stays[nr_stays - 1];
-
-			if (later->hits * stay.requests <= stay.hits * later->requests)
-				break;
-			stay.hits += stay.survivors * later->hits;
-			stay.requests += stay.survivors * later->requests;
-			stay.survivors *= later->survivors;
-		}
-		stays[nr_stays++] = stay;
-		own = quantize(stay.hits / stay.requests);
+		while (top > stays && top[-1].hits * stay.requests > stay.hits * top[-1].requests)
+			prolong(&stay, --top);
+		*top++ = stay;
+		own = appraise(fit, class, &stay);
 		/* In a band one request wide, a block has already had its chance. */
-		atomic_store_explicit(&worth[band], kvp_band_level(band) ? own : next,
-				      memory_order_relaxed);
+		kvp_forecast_set_worth(forecast, class, band, kvp_band_level(band) ? own : next);
 		next = own;
 	}
 }
 
 void kvp_forecast_fit(struct kvp_forecast *forecast, const struct kvp_survival *table)
 {
-	float pooled[2][KVP_NR_BANDS], chances[KVP_NR_BANDS];
-	struct evidence evidence;
-	struct bands bands;
+	struct evidence of_families[NR_FAMILIES] = { 0 }, all = { 0 };
+	struct estimate pool, families[NR_FAMILIES], estimate;
+	struct fit fit = { .table = table };
 
-	measure_bands(&bands, kvp_forecast_now(forecast));
-	pool(table, &bands, 0, pooled[0]);
-	pool(table, &bands, 1, pooled[1]);
-	for (unsigned class = 0; class < KVP_NR_CLASSES; class ++) {
-		gather(table, &bands, class, &evidence);
-		estimate_chances(&evidence, &bands, pooled[family_of(class)], first_ratio(class),
-				 chances);
-		publish(forecast->worth[class], &bands, chances);
+	measure_bands(&fit);
+	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class)
+		if (!is_hopeless(class))
+			gather(&fit, class, &of_families[family_of(class)]);
+	for (int family = 0; family < NR_FAMILIES; family++) {
+		for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+			all.reused[band] += of_families[family].reused[band];
+			all.exposure[band] += of_families[family].exposure[band];
+		}
 	}
+	estimate_pool(&all, &pool);
+	for (int family = 0; family < NR_FAMILIES; family++)
+		refine(&pool, &of_families[family], 1, &families[family]);
+	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class) {
+		struct evidence own = { 0 };
+
+		gather(&fit, class, &own);
+		refine(&families[family_of(class)], &own, first_ratio(class), &estimate);
+		publish(forecast, &fit, class, &estimate);
+	}
+	refine(&pool, &all, 1, &estimate);
+	publish(forecast, &fit, KVP_CLASS_RECOVERED, &estimate);
 }

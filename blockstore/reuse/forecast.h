@@ -1,5 +1,4 @@
-/* forecast.h - what a block is worth, by its class and age: all that rankings see of the learner.
- */
+/* forecast.h - what a block is worth, by its class and age. Rankings see only this. */
 #ifndef KVP_BLOCKSTORE_REUSE_FORECAST_H
 #define KVP_BLOCKSTORE_REUSE_FORECAST_H
 
@@ -9,16 +8,17 @@
 #include "base/util.h"
 #include "blockstore/reuse/learner.h"
 
-#define KVP_NR_TURNS 4 /* the last stands for all later ones */
+#define KVP_NR_TURNS 5 /* 1, 2, up to 4, up to 8, and later */
 #define KVP_NR_GROWTHS 3 /* whether a request added few, some or many blocks */
-#define KVP_NR_POPULARITIES 6
+#define KVP_NR_POPULARITIES 6 /* by requests: as turns, but with one more step */
 
 /* Stores keep these numbers, but only KVP_CLASS_NEVER means anything after a restart. */
 enum kvp_class {
 	/* A conversation's own blocks: [turn][growth]. */
 	KVP_CLASS_TURN = 0,
-	/* Blocks that conversations share, and values outside any prefix: [popularity]. */
+	/* Blocks that conversations share: [popularity]. */
 	KVP_CLASS_SHARED = KVP_CLASS_TURN + KVP_NR_TURNS * KVP_NR_GROWTHS,
+	/* Values outside any prefix: [popularity]. */
 	KVP_CLASS_SINGLE = KVP_CLASS_SHARED + KVP_NR_POPULARITIES,
 	/* A request's last block, in traffic whose next turns leave that out. */
 	KVP_CLASS_TAIL = KVP_CLASS_SINGLE + KVP_NR_POPULARITIES,
@@ -30,6 +30,23 @@ enum kvp_class {
 	KVP_CLASS_RECOVERED,
 	KVP_NR_CLASSES,
 };
+
+static inline bool kvp_class_is_shared(unsigned class)
+{
+	return class >= KVP_CLASS_SHARED && class < KVP_CLASS_SINGLE;
+}
+
+static inline bool kvp_class_is_single(unsigned class)
+{
+	return class >= KVP_CLASS_SINGLE && class < KVP_CLASS_TAIL;
+}
+
+/* Its blocks have been wanted by one request only. */
+static inline bool kvp_class_is_first(unsigned class)
+{
+	return class < KVP_CLASS_TURN + KVP_NR_GROWTHS || class == KVP_CLASS_SINGLE ||
+	       class == KVP_CLASS_LIKELY;
+}
 
 /*
  * Ages fall into bands. The first 2 * KVP_OCTAVE_BANDS are one request wide; from there
@@ -58,15 +75,19 @@ static inline unsigned kvp_band_of(uint32_t time, uint32_t now)
 	return (unsigned)kvp_min(level * KVP_OCTAVE_BANDS + steps, KVP_NR_BANDS - 1);
 }
 
-/* Worth is the logarithm of the hits expected per request of waiting, in so many steps a doubling.
- */
+/* Worth is the logarithm of the hits expected per request of waiting. Its steps in a doubling: */
 #define KVP_WORTH_OCTAVE 6
+
+/* The bounds that the evidence puts on a worth. */
+struct kvp_worth {
+	uint8_t low, high;
+};
 
 /* Only the learner writes, and nothing depends on the order in which its writes are seen. */
 struct kvp_forecast {
 	_Atomic uint32_t now;
 	bool by_age_alone; /* never changes */
-	_Atomic uint8_t worth[KVP_NR_CLASSES][KVP_NR_BANDS];
+	_Atomic uint16_t worth[KVP_NR_CLASSES][KVP_NR_BANDS]; /* high << 8 | low */
 };
 
 static inline uint32_t kvp_forecast_now(const struct kvp_forecast *forecast)
@@ -74,10 +95,19 @@ static inline uint32_t kvp_forecast_now(const struct kvp_forecast *forecast)
 	return atomic_load_explicit(&forecast->now, memory_order_relaxed);
 }
 
-static inline unsigned kvp_forecast_worth(const struct kvp_forecast *forecast, unsigned class,
-					  unsigned band)
+static inline struct kvp_worth kvp_forecast_worth(const struct kvp_forecast *forecast,
+						  unsigned class, unsigned band)
 {
-	return atomic_load_explicit(&forecast->worth[class][band], memory_order_relaxed);
+	uint16_t both = atomic_load_explicit(&forecast->worth[class][band], memory_order_relaxed);
+
+	return (struct kvp_worth){ .low = both & UINT8_MAX, .high = both >> 8 };
+}
+
+static inline void kvp_forecast_set_worth(struct kvp_forecast *forecast, unsigned class,
+					  unsigned band, struct kvp_worth worth)
+{
+	atomic_store_explicit(&forecast->worth[class][band], worth.high << 8 | worth.low,
+			      memory_order_relaxed);
 }
 
 #endif

@@ -35,13 +35,10 @@ static unsigned log2_floor(uint64_t value)
 static struct place place_of(const struct kvp_history *history, uint64_t block)
 {
 	uint64_t hash = kvp_mix64(block);
-	unsigned bits = log2_floor(history->nr_sets) + 1;
+	unsigned bits = log2_floor(history->nr_sets);
+	uint64_t nr_whole = UINT64_C(1) << bits;
 
-	if ((hash & ((UINT64_C(1) << bits) - 1)) >= history->nr_sets)
-		bits--;
-	else if ((hash & ((UINT64_C(1) << (bits - 1)) - 1)) + (UINT64_C(1) << (bits - 1)) >=
-		 history->nr_sets)
-		bits--; /* its set has not been split yet */
+	bits += nr_whole + (hash & (nr_whole - 1)) < history->nr_sets; /* its set has been split */
 	return (struct place){
 		.set = &history->sets[hash & ((UINT64_C(1) << bits) - 1)],
 		.tag = (hash >> bits & ((1u << TAG_BITS) - 1)) | 1u << TAG_BITS,
@@ -104,17 +101,20 @@ static void split_set(struct kvp_history *history)
 {
 	struct kvp_use *low = history->sets[twin_of(history->nr_sets)].uses;
 	struct kvp_use *high = history->sets[history->nr_sets++].uses;
+	int nr_low = 0, nr_high = 0;
 
+	memset(high, 0, sizeof(struct kvp_history_set));
 	for (int way = 0; way < KVP_HISTORY_WAYS; way++) {
-		bool moves;
+		struct kvp_use use = low[way];
+		bool moves = use.tag & 1;
 
-		if (low[way].tag < 2u << MIN_TAG_BITS)
-			replace(history, &low[way], (struct kvp_use){ 0 });
-		moves = low[way].tag & 1;
-		low[way].tag >>= 1;
-		high[way] = moves ? low[way] : (struct kvp_use){ 0 };
-		if (moves)
-			low[way].tag = 0;
+		low[way].tag = 0;
+		if (use.tag >= 2u << MIN_TAG_BITS) {
+			use.tag >>= 1;
+			*(moves ? &high[nr_high++] : &low[nr_low++]) = use;
+		} else if (use.tag) {
+			history->forget(history, &use);
+		}
 	}
 }
 
@@ -126,25 +126,21 @@ static uint32_t lengthen(uint32_t tag, unsigned low_bit)
 	return tag >> TAG_BITS ? (tag & ((1u << TAG_BITS) - 1)) | 1u << TAG_BITS : tag;
 }
 
-/* Of the two uses in each way, the later stays. */
+/* Sets fill from their first way, so two that are half empty lose nothing by these pairs. */
 static void merge_set(struct kvp_history *history, uint32_t now)
 {
-	struct kvp_history_set *high = &history->sets[--history->nr_sets];
-	struct kvp_history_set *low = &history->sets[twin_of(history->nr_sets)];
+	const struct kvp_use *high = history->sets[--history->nr_sets].uses;
+	struct kvp_use *low = history->sets[twin_of(history->nr_sets)].uses;
 
-	for (int way = 0; way < KVP_HISTORY_WAYS; way++)
-		low->uses[way].tag = lengthen(low->uses[way].tag, 0);
 	for (int way = 0; way < KVP_HISTORY_WAYS; way++) {
-		struct kvp_use use = high->uses[way], *stalest;
+		struct kvp_use rival = high[KVP_HISTORY_WAYS - 1 - way];
 
-		if (!use.tag)
-			continue;
-		use.tag = lengthen(use.tag, 1);
-		stalest = stalest_in(low, now);
-		if (staleness_of(stalest, now) > staleness_of(&use, now))
-			replace(history, stalest, use);
-		else
-			history->forget(history, &use);
+		low[way].tag = lengthen(low[way].tag, 0);
+		rival.tag = lengthen(rival.tag, 1);
+		if (staleness_of(&rival, now) < staleness_of(&low[way], now))
+			replace(history, &low[way], rival);
+		else if (rival.tag)
+			history->forget(history, &rival);
 	}
 }
 
@@ -186,6 +182,8 @@ int kvp_history_resize(struct kvp_history *history, uint64_t max_sets, uint32_t 
 	if (sets == MAP_FAILED)
 		return kvp_fail(-ENOMEM, "the system refused %s for the cache's history",
 				kvp_size_format(new_bytes).text);
+	if (new_bytes > old_bytes)
+		madvise(sets, new_bytes, MADV_HUGEPAGE); /* each look-up would miss the TLB */
 	if (!old_bytes || !max_sets)
 		history->nr_sets = max_sets;
 	history->sets = max_sets ? sets : NULL;

@@ -21,7 +21,7 @@ struct __attribute__((packed)) kvp_use {
 	uint16_t depth;
 	uint32_t tag : 18; /* the history's; 0 in a free entry */
 	uint32_t class : 5;
-	uint32_t count : 4; /* of the requests for it */
+	uint32_t count : 4; /* of the requests for it, or for its conversation */
 	uint32_t lightness : 2; /* the halvings of its weight in the statistics */
 	uint32_t from_end : 2; /* of its request, up to KVP_USE_FAR_FROM_END */
 	uint32_t exclusive : 1; /* each request for it has extended the one before */

@@ -20,6 +20,8 @@
 #define LEARNED_USES_PER_BLOCK 8
 #define LRU_USES_PER_BLOCK 1
 #define FIRST_SETS 32
+#define LEAST_SETS_TO_LEARN 256
+/* It is taken at once, so that the history is ahead of tiers that are still filling. */
 #define USEFUL_SETS 1024
 /* 80 MiB. It bounds the time that shrinking takes. */
 #define MAX_SETS (UINT64_C(1) << 20)
@@ -110,10 +112,9 @@ const struct kvp_forecast *kvp_learner_forecast(const struct kvp_learner *learne
 	return &learner->forecast;
 }
 
-/* A table is of no use beside a short history. */
 static struct plan plan_for(const struct kvp_learner *learner, uint64_t max_sets)
 {
-	return (struct plan){ max_sets, learns(learner) && max_sets >= USEFUL_SETS / 4 };
+	return (struct plan){ max_sets, learns(learner) && max_sets >= LEAST_SETS_TO_LEARN };
 }
 
 static uint64_t bytes_of(struct plan plan)
@@ -212,9 +213,9 @@ static void tick(struct kvp_learner *learner, uint32_t nr_blocks)
 		kvp_survival_tick(learner->table, now_of(learner));
 }
 
-/* Replaces @old, which is what the history has on @block, and returns the stamp. */
-static struct kvp_stamp record(struct kvp_learner *learner, uint64_t block, struct kvp_use *old,
-			       bool reused, struct kvp_use use, uint64_t depth)
+/* Replaces @old, which is what the history has on @block. */
+static void record(struct kvp_learner *learner, uint64_t block, struct kvp_use *old, bool reused,
+		   struct kvp_use use, uint64_t depth)
 {
 	use.depth = kvp_min(depth, KVP_USE_MAX_DEPTH);
 	if (learner->table) {
@@ -223,10 +224,15 @@ static struct kvp_stamp record(struct kvp_learner *learner, uint64_t block, stru
 		kvp_survival_enter(learner->table, &use, now_of(learner));
 	}
 	kvp_history_put(&learner->history, block, old, use, now_of(learner));
+}
+
+static struct kvp_stamp stamp_of(const struct kvp_learner *learner, const struct kvp_use *use,
+				 uint64_t depth)
+{
 	return (struct kvp_stamp){
-		.time = use.time,
+		.time = use->time,
 		.depth = kvp_min(depth, MAX_STAMP_DEPTH),
-		.class = learns(learner) ? use.class : 0,
+		.class = learns(learner) ? use->class : 0,
 	};
 }
 
@@ -248,7 +254,8 @@ static struct kvp_use next_use(const struct kvp_shape *shape, uint32_t i, const 
 	bool shared = i < shape->nr_shared;
 	struct kvp_use use = {
 		.time = now,
-		.count = old ? kvp_min(old->count + 1, KVP_USE_MAX_COUNT) : 1,
+		.count = kvp_clamp(old ? old->count + 1 : 1, shared ? 1 : shape->turn,
+				   KVP_USE_MAX_COUNT),
 		.from_end = kvp_min(shape->nr_blocks - 1 - i, KVP_USE_FAR_FROM_END),
 		.exclusive = !shared && (!old || (old->exclusive && shape->extends)),
 	};
@@ -276,7 +283,8 @@ static void request_from(struct kvp_learner *learner, uint64_t depth, const uint
 
 		if (nr_blocks - i > PREFETCH_BLOCKS)
 			kvp_history_prefetch(&learner->history, blocks[i + PREFETCH_BLOCKS]);
-		stamps[i] = record(learner, blocks[i], old, reused, use, depth + i);
+		record(learner, blocks[i], old, reused, use, depth + i);
+		stamps[i] = stamp_of(learner, &use, depth + i);
 	}
 	note_runs(learner, stamps, nr_blocks);
 }
@@ -288,51 +296,64 @@ void kvp_learner_request(struct kvp_learner *learner, const uint64_t *blocks, ui
 		request_from(learner, 0, blocks, nr_blocks, hint, stamps);
 }
 
+static bool may_go_on(const struct kvp_use *use)
+{
+	return use->from_end < KVP_USE_FAR_FROM_END || use->exclusive;
+}
+
 /*
- * Whether the last block was requested, or follows the end of a request: @before is the
- * use of the parent, or has no tag.
+ * Whether the blocks are part of a request that has been seen, or follow one. Those that
+ * branch off a shared prefix unannounced must not pass for more of that prefix's last request.
  */
-static bool was_foreseen(const struct kvp_learner *learner, const struct kvp_use *before,
-			 const uint64_t *blocks, uint32_t nr_blocks)
+static bool were_foreseen(const struct kvp_learner *learner, const struct kvp_use *parent,
+			  const uint64_t *blocks, uint32_t nr_blocks)
 {
 	for (uint32_t i = nr_blocks; i--;) {
 		const struct kvp_use *use = kvp_history_find(&learner->history, blocks[i]);
 
 		if (use)
-			return i == nr_blocks - 1 || use->from_end < KVP_USE_FAR_FROM_END ||
-			       use->exclusive;
+			return i == nr_blocks - 1 || may_go_on(use);
 	}
-	return before->tag && (before->from_end < KVP_USE_FAR_FROM_END || before->exclusive);
+	return parent && may_go_on(parent);
+}
+
+static struct kvp_use reply_after(struct kvp_use before)
+{
+	struct kvp_use use = before;
+
+	use.class = kvp_classify_reply(before.class);
+	use.count = use.class == before.class ? before.count : 1;
+	use.from_end = 0;
+	use.exclusive = true;
+	return use;
 }
 
 void kvp_learner_admit(struct kvp_learner *learner, const uint64_t *parent, const uint64_t *blocks,
 		       uint32_t nr_blocks, enum kvp_hint hint, struct kvp_stamp *stamps)
 {
 	const struct kvp_use *found = parent ? kvp_history_find(&learner->history, *parent) : NULL;
-	struct kvp_use before = found ? *found : (struct kvp_use){ .time = now_of(learner) };
+	struct kvp_use use = found ? *found : (struct kvp_use){ .time = now_of(learner) };
 	uint64_t depth = found ? found->depth + 1 : 0;
 
 	if (!nr_blocks)
 		return;
-	if (!was_foreseen(learner, &before, blocks, nr_blocks)) {
+	if (!were_foreseen(learner, found, blocks, nr_blocks)) {
 		request_from(learner, depth, blocks, nr_blocks, hint, stamps);
 		return;
 	}
 	for (uint32_t i = 0; i < nr_blocks; i++, depth++) {
 		struct kvp_use *old = kvp_history_find(&learner->history, blocks[i]);
-		struct kvp_use use = old ? *old : before;
 
-		if (old) {
+		use = old ? *old : reply_after(use);
+		use.class = kvp_classify_hinted(use.class, use.exclusive, hint);
+		if (old && old->depth < KVP_USE_MAX_DEPTH)
+			depth = old->depth;
+		else if (old)
 			depth = kvp_max(depth, old->depth);
-		} else {
-			use.class = kvp_classify_reply(before.class);
-			use.count = 1;
-			use.from_end = 0;
-			use.exclusive = true;
-		}
-		if (use.exclusive)
-			use.class = kvp_classify_hinted(use.class, true, hint);
-		stamps[i] = record(learner, blocks[i], old, false, use, depth);
-		before = use;
+		if (!old || old->class != use.class)
+			record(learner, blocks[i], old, false, use, depth);
+		stamps[i] = stamp_of(learner, &use, depth);
 	}
+	if (hint != KVP_HINT_NONE)
+		note_runs(learner, stamps, nr_blocks);
 }

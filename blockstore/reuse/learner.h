@@ -63,7 +63,7 @@ void kvp_learner_request(struct kvp_learner *learner, const uint64_t *blocks, ui
  * Stamps consecutive blocks that are being stored, without counting that as reuse.
  * Those that a request has wanted get its stamp. Others, such as a reply's, continue
  * the request that *@parent was in, or else count as a new one. @parent may be NULL.
- * A hint revises the class of the blocks that this conversation has to itself.
+ * A hint revises their class; NEVER, only of those that this conversation has to itself.
  */
 void kvp_learner_admit(struct kvp_learner *learner, const uint64_t *parent, const uint64_t *blocks,
 		       uint32_t nr_blocks, enum kvp_hint hint, struct kvp_stamp *stamps);

@@ -1,10 +1,4 @@
-/*
- * ranking.c - choose a tier's victim from the ends of one sorted tree per class.
- *
- * Invariants:
- *  N1. A block of class RECOVERED is on the list; any other is in its class's tree.
- *  N2. An end that is not NULL is what its tree would give.
- */
+/* ranking.c - choose a tier's victim from the ends of one queue per class. */
 #include "blockstore/reuse/ranking.h"
 
 #include <errno.h>
@@ -12,34 +6,27 @@
 
 #include "base/error.h"
 #include "blockstore/reuse/forecast.h"
-#include "blockstore/reuse/tree.h"
+#include "blockstore/reuse/queue.h"
 
-/* Forecasts are noisy. Among blocks whose worths are this close, the oldest goes first. */
-#define MARGIN 3
 /* How many runs may have been written in turns, and still be put back together. */
 #define NR_OPEN_RUNS 32
 
 _Static_assert(sizeof(struct kvp_rank) <= 24, "it is in every entry of an index");
 _Static_assert(KVP_NR_CLASSES <= 32, "a class is a bit of the occupied");
 
-struct queue {
-	struct kvp_rank *root;
-	struct kvp_rank *oldest, *youngest; /* N2 */
-};
-
 struct kvp_ranking {
 	const struct kvp_forecast *forecast;
 	uint32_t latest; /* time of any stamp: the clock, without a forecast */
 	uint32_t occupied; /* a bit for each queue that is not empty */
-	struct queue queues[KVP_CLASS_RECOVERED];
+	struct kvp_rank_queue queues[KVP_CLASS_RECOVERED];
 	struct kvp_list recovered; /* the first goes first */
 	struct kvp_rank *open_runs[NR_OPEN_RUNS]; /* by time: the block that was recovered last */
 };
 
 struct candidate {
 	struct kvp_rank *rank;
-	uint64_t seniority; /* the greatest would be LRU's victim */
-	unsigned worth;
+	uint64_t seniority;
+	struct kvp_worth worth;
 };
 
 int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking **out)
@@ -49,6 +36,8 @@ int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking *
 	if (!ranking)
 		return kvp_fail(-ENOMEM, "the system refused memory for a ranking");
 	ranking->forecast = forecast;
+	for (size_t i = 0; i < ARRAY_SIZE(ranking->queues); i++)
+		kvp_list_init(&ranking->queues[i].list);
 	kvp_list_init(&ranking->recovered);
 	*out = ranking;
 	return 0;
@@ -75,37 +64,16 @@ static bool is_recovered(const struct kvp_rank *rank)
 	return rank->stamp.class >= KVP_CLASS_RECOVERED;
 }
 
-static uint64_t seniority_of(const struct kvp_rank *rank, uint32_t now)
-{
-	return (uint64_t)(uint32_t)(now - rank->stamp.time) << 24 | rank->stamp.depth;
-}
-
-static void update_ends(struct queue *queue, struct kvp_rank *rank, uint32_t now)
-{
-	struct kvp_rank *youngest = queue->youngest;
-
-	if (queue->oldest && seniority_of(rank, now) > seniority_of(queue->oldest, now))
-		queue->oldest = rank;
-	if (youngest && (rank->stamp.time == youngest->stamp.time ?
-				 rank->stamp.depth > youngest->stamp.depth :
-				 now - rank->stamp.time < now - youngest->stamp.time))
-		queue->youngest = rank;
-}
-
 void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank)
 {
-	struct queue *queue;
-
 	if (is_recovered(rank)) {
 		kvp_list_add_tail(&ranking->recovered, &rank->link);
 		return;
 	}
 	if (!ranking->occupied || (int32_t)(rank->stamp.time - ranking->latest) > 0)
 		ranking->latest = rank->stamp.time;
-	queue = &ranking->queues[rank->stamp.class];
 	ranking->occupied |= 1u << rank->stamp.class;
-	kvp_tree_add(&queue->root, rank);
-	update_ends(queue, rank, now_of(ranking));
+	kvp_rank_queue_add(&ranking->queues[rank->stamp.class], rank, now_of(ranking));
 }
 
 /* A run was written from its head on, so each of its blocks is put before the previous one. */
@@ -127,7 +95,7 @@ void kvp_ranking_recover(struct kvp_ranking *ranking, struct kvp_rank *rank)
 
 void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank)
 {
-	struct queue *queue;
+	struct kvp_rank_queue *queue;
 
 	if (is_recovered(rank)) {
 		if (ranking->open_runs[rank->stamp.time % NR_OPEN_RUNS] == rank)
@@ -136,12 +104,8 @@ void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank)
 		return;
 	}
 	queue = &ranking->queues[rank->stamp.class];
-	kvp_tree_remove(&queue->root, rank);
-	if (queue->oldest == rank)
-		queue->oldest = NULL;
-	if (queue->youngest == rank)
-		queue->youngest = NULL;
-	if (!queue->root)
+	kvp_rank_queue_remove(queue, rank);
+	if (kvp_rank_queue_empty(queue))
 		ranking->occupied &= ~(1u << rank->stamp.class);
 }
 
@@ -150,11 +114,11 @@ static bool by_age_alone(const struct kvp_ranking *ranking)
 	return !ranking->forecast || ranking->forecast->by_age_alone;
 }
 
-static unsigned worth_of(const struct kvp_ranking *ranking, unsigned class, uint32_t time,
-			 uint32_t now)
+static struct kvp_worth worth_of(const struct kvp_ranking *ranking, unsigned class, uint32_t time,
+				 uint32_t now)
 {
 	if (by_age_alone(ranking))
-		return 0;
+		return (struct kvp_worth){ 0 };
 	return kvp_forecast_worth(ranking->forecast, class, kvp_band_of(time, now));
 }
 
@@ -163,7 +127,7 @@ static struct candidate assess(const struct kvp_ranking *ranking, struct kvp_ran
 {
 	return (struct candidate){
 		.rank = rank,
-		.seniority = seniority_of(rank, now),
+		.seniority = kvp_rank_seniority(rank, now),
 		.worth = worth_of(ranking, rank->stamp.class, rank->stamp.time, now),
 	};
 }
@@ -182,29 +146,26 @@ static unsigned find_candidates(struct kvp_ranking *ranking, struct candidate *c
 			.worth = worth_of(ranking, KVP_CLASS_RECOVERED, 0, now),
 		};
 	for (uint32_t left = ranking->occupied; left; left &= left - 1) {
-		struct queue *queue = &ranking->queues[__builtin_ctz(left)];
+		struct kvp_rank_queue *queue = &ranking->queues[__builtin_ctz(left)];
 
-		if (!queue->oldest)
-			queue->oldest = kvp_tree_oldest(queue->root, now);
-		candidates[count++] = assess(ranking, queue->oldest, now);
-		if (by_age_alone(ranking))
-			continue;
-		if (!queue->youngest)
-			queue->youngest = kvp_tree_youngest(queue->root, now);
-		candidates[count++] = assess(ranking, queue->youngest, now);
+		candidates[count++] = assess(ranking, kvp_rank_queue_oldest(queue, now), now);
+		if (!by_age_alone(ranking))
+			candidates[count++] =
+				assess(ranking, kvp_rank_queue_youngest(queue, now), now);
 	}
 	return count;
 }
 
+/* The oldest goes, unless another is surely worth less. */
 struct kvp_rank *kvp_ranking_victim(struct kvp_ranking *ranking)
 {
 	struct candidate candidates[2 * KVP_NR_CLASSES], *victim = NULL;
 	unsigned count = find_candidates(ranking, candidates), least = UINT8_MAX;
 
 	for (unsigned i = 0; i < count; i++)
-		least = kvp_min(least, candidates[i].worth);
+		least = kvp_min(least, candidates[i].worth.high);
 	for (unsigned i = 0; i < count; i++)
-		if (candidates[i].worth <= least + MARGIN &&
+		if (candidates[i].worth.low <= least &&
 		    (!victim || candidates[i].seniority > victim->seniority))
 			victim = &candidates[i];
 	return victim ? victim->rank : NULL;

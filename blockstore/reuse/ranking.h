@@ -8,8 +8,8 @@
 /* Only the stamp is for the owner to read, and to set while the node is not ranked. */
 struct kvp_rank {
 	union {
-		struct kvp_list link; /* of a recovered block */
-		struct kvp_rank *children[2]; /* of any other */
+		struct kvp_list link;
+		struct kvp_rank *children[2];
 	};
 	struct kvp_stamp stamp;
 };
@@ -21,7 +21,7 @@ int kvp_ranking_create(const struct kvp_forecast *forecast, struct kvp_ranking *
 void kvp_ranking_destroy(struct kvp_ranking *ranking); /* NULL is ignored */
 uint64_t kvp_ranking_bytes(const struct kvp_ranking *ranking);
 
-/* By its stamp, which need not be the latest, in logarithmic time. */
+/* By its stamp, which need not be the latest, in at most logarithmic time. */
 void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank);
 
 /*

@@ -2,10 +2,17 @@
 #include "blockstore/reuse/survival.h"
 
 #include <math.h>
+#include <string.h>
 
 /* Evidence on an age halves in this many times that age, and no sooner than in MIN_HALF_LIFE. */
 #define HALF_LIFE_AGES 8
 #define MIN_HALF_LIFE 2048
+/* Recent evidence becomes earlier evidence this many times as fast. */
+#define RECENT_HASTE 16
+/* The standard deviations between recent and earlier outcomes that show a change of traffic. */
+#define SURPRISE 3.0f
+/* Less counts as none, since denormals are slow. */
+#define LEAST_COUNT 0x1p-10f
 #define RUN_MEMORY 256
 
 static unsigned weight_of(unsigned lightness)
@@ -24,6 +31,7 @@ void kvp_survival_note_run(struct kvp_survival *table, unsigned class, uint32_t 
 
 	table->run_weights[class] += weight - table->run_weights[class] / RUN_MEMORY;
 	table->run_squares[class] += weight * weight - table->run_squares[class] / RUN_MEMORY;
+	table->runs_per_weight[class] = table->run_weights[class] / table->run_squares[class];
 }
 
 void kvp_survival_enter(struct kvp_survival *table, const struct kvp_use *use, uint32_t now)
@@ -40,44 +48,136 @@ void kvp_survival_leave(struct kvp_survival *table, const struct kvp_use *use, b
 
 	*waiting -= weight;
 	if (reused)
-		table->reused[band][use->class] += (float)weight;
+		table->recent.reused[band][use->class] += (float)weight;
 	else if (band)
-		table->passed[band][use->class] += (float)weight / 2;
+		table->recent.passed[band][use->class] += (float)weight / 2;
 }
 
 /* The bands of every level whose stretch has ended move up by one. */
 void kvp_survival_tick(struct kvp_survival *table, uint32_t now)
 {
 	unsigned level = __builtin_ctz(now | 1u << 31);
+	unsigned top = kvp_min((level + 2) * KVP_OCTAVE_BANDS, KVP_NR_BANDS - 1);
 
-	for (unsigned band = kvp_min((level + 2) * KVP_OCTAVE_BANDS, KVP_NR_BANDS - 1); band--;) {
-		for (unsigned class = 0; class < KVP_NR_CLASSES; class ++) {
-			uint32_t weight = table->waiting[band][class];
-
-			table->passed[band][class] += (float)(int32_t)weight;
-			table->waiting[band + 1][class] += weight;
-			table->waiting[band][class] = 0;
-		}
-	}
+	for (unsigned band = 0; band < top; band++)
+		for (unsigned class = 0; class < KVP_NR_CLASSES; ++class)
+			table->recent.passed[band][class] +=
+				(float)(int32_t)table->waiting[band][class];
+	for (unsigned class = 0; class < KVP_NR_CLASSES; ++class)
+		table->waiting[top][class] += table->waiting[top - 1][class];
+	memmove(table->waiting[1], table->waiting[0], (top - 1) * sizeof(table->waiting[0]));
+	memset(table->waiting[0], 0, sizeof(table->waiting[0]));
 }
 
-static float fade(float count, float kept)
+/* A block that waits has been at risk for the part of its band's stretch that has gone by. */
+static struct kvp_tally recent_tally(const struct kvp_survival *table, unsigned class,
+				     unsigned band)
 {
-	return count > 0x1p-10f ? count * kept : 0; /* denormals are slow */
+	uint32_t stretch = 1u << kvp_band_level(band);
+	float progress = (float)((table->faded_at & (stretch - 1)) + 1) / (float)stretch;
+	float reused = table->recent.reused[band][class], scale = table->runs_per_weight[class];
+
+	return (struct kvp_tally){ reused * scale, (reused + table->recent.passed[band][class] +
+						    (float)table->waiting[band][class] * progress) *
+							   scale };
+}
+
+static struct kvp_tally earlier_tally(const struct kvp_survival *table, unsigned class,
+				      unsigned band)
+{
+	float reused = table->earlier.reused[band][class], scale = table->runs_per_weight[class];
+
+	return (struct kvp_tally){ reused * scale,
+				   (reused + table->earlier.passed[band][class]) * scale };
+}
+
+struct kvp_tally kvp_survival_tally(const struct kvp_survival *table, unsigned class, unsigned band)
+{
+	struct kvp_tally recent = recent_tally(table, class, band);
+	struct kvp_tally earlier = earlier_tally(table, class, band);
+
+	return (struct kvp_tally){ recent.reused + earlier.reused,
+				   recent.at_risk + earlier.at_risk };
+}
+
+/* Recent reuse, and what the earlier would give, both scaled down for the earlier's own noise. */
+struct comparison {
+	float seen, due;
+	float error; /* in runs */
+};
+
+static struct comparison compare(struct kvp_tally recent, struct kvp_tally earlier)
+{
+	float share, due;
+
+	if (earlier.at_risk < 1)
+		return (struct comparison){ 0 };
+	share = recent.at_risk / earlier.at_risk;
+	due = earlier.reused * share;
+	return (struct comparison){ recent.reused / (1 + share), due / (1 + share),
+				    fabsf(recent.reused - due) };
+}
+
+/* The root of a count of rare events has a standard deviation of a half. */
+static bool is_surprise(struct comparison comparison)
+{
+	return 2 * fabsf(sqrtf(comparison.seen) - sqrtf(comparison.due)) > SURPRISE;
+}
+
+static void drain(float *recent, float *earlier, float recent_kept, float earlier_kept)
+{
+	float drained = *recent > LEAST_COUNT ? *recent * (1 - recent_kept) : *recent;
+
+	*recent -= drained;
+	*earlier = (*earlier > LEAST_COUNT ? *earlier * earlier_kept : 0) + drained;
+}
+
+/* Returns the band's recent reuse. A change may show in one class, or only in all together. */
+static float fade_band(struct kvp_survival *table, unsigned band, float half_lives)
+{
+	float recent_kept = exp2f(-half_lives * RECENT_HASTE), earlier_kept = exp2f(-half_lives);
+	float misjudged = table->misjudged[band] * recent_kept, reused = 0;
+	struct comparison together = { 0 };
+
+	for (unsigned class = 0; class < KVP_NR_CLASSES; ++class) {
+		struct kvp_tally recent;
+		struct comparison own;
+		float kept = earlier_kept;
+
+		if (!kvp_survival_has_seen(table, class))
+			continue;
+		recent = recent_tally(table, class, band);
+		own = compare(recent, earlier_tally(table, class, band));
+		reused += recent.reused;
+		if (is_surprise(own)) {
+			misjudged += own.error;
+			kept = 0;
+		} else {
+			together.seen += own.seen;
+			together.due += own.due;
+		}
+		drain(&table->recent.reused[band][class], &table->earlier.reused[band][class],
+		      recent_kept, kept);
+		drain(&table->recent.passed[band][class], &table->earlier.passed[band][class],
+		      recent_kept, kept);
+	}
+	if (is_surprise(together))
+		misjudged = fmaxf(misjudged, fabsf(together.seen - together.due));
+	table->misjudged[band] = misjudged > LEAST_COUNT ? misjudged : 0;
+	return reused;
 }
 
 void kvp_survival_fade(struct kvp_survival *table, uint32_t now)
 {
-	float elapsed = (float)(now - table->faded_at);
+	float elapsed = (float)(now - table->faded_at), reused = 0, misjudged = 0;
 
+	table->faded_at = now;
 	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
 		float age = exp2f((float)band / KVP_OCTAVE_BANDS + KVP_OCTAVE_SHIFT - 1);
-		float kept = exp2f(-elapsed / fmaxf(age * HALF_LIFE_AGES, MIN_HALF_LIFE));
 
-		for (unsigned class = 0; class < KVP_NR_CLASSES; class ++) {
-			table->reused[band][class] = fade(table->reused[band][class], kept);
-			table->passed[band][class] = fade(table->passed[band][class], kept);
-		}
+		reused += fade_band(table, band,
+				    elapsed / fmaxf(age * HALF_LIFE_AGES, MIN_HALF_LIFE));
+		misjudged += table->misjudged[band];
 	}
-	table->faded_at = now;
+	table->distrust = misjudged / (misjudged + reused + 1);
 }
