@@ -48,7 +48,7 @@ tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
 .PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
-	test-engines test-oracle bench lint lint-c lint-python format clean
+	test-engines test-oracle bench packages lint lint-c lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
@@ -64,9 +64,9 @@ $(BUILD)/obj/%.o: %.c Makefile
 $(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c)): FILE_FLAGS := -O3
 $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
-# References compute on their own thread's data, and watching that would double TSan's time.
+# References compute on their own thread's data, and watching that would double a sanitizer's time.
 $(call objects,tests/support/reference.c $(addprefix tests/policy/,dense.c kept.c script.c)): \
-	FILE_FLAGS := -fno-sanitize=thread
+	FILE_FLAGS := -O3 -fno-sanitize=all
 
 $(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))
 	@mkdir -p $(@D)
@@ -136,6 +136,9 @@ bench: python-package
 	@$(SUBMAKE) all
 	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap $(if $(GGML),--ggml $(GGML))
 	$(VENV)/bin/python -m kvpager bench
+
+packages:
+	@scripts/need-packages $(LINT_PACKAGES) g++
 
 lint: lint-c lint-python
 

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "base/half.h"
 #include "tests/support/test.h"
 
 #define TOLERANCE 2e-5
@@ -94,10 +95,12 @@ void reference_fill(float *values, size_t count, uint64_t seed, float amplitude,
 {
 	uint64_t state = kvp_mix64(seed);
 
-	for (size_t i = 0; i < count; i++) {
-		float value = amplitude * (float)(2 * kvp_random_unit(&state) - 1), stored;
-
-		kvp_convert(&stored, format, &value, KVP_FORMAT_F32, 1);
-		kvp_convert(&values[i], KVP_FORMAT_F32, &stored, format, 1);
-	}
+	for (size_t i = 0; i < count; i++)
+		values[i] = amplitude * (float)(2 * kvp_random_unit(&state) - 1);
+	if (format == KVP_FORMAT_F16)
+		for (size_t i = 0; i < count; i++)
+			values[i] = kvp_f16_to_float(kvp_float_to_f16(values[i]));
+	if (format == KVP_FORMAT_BF16)
+		for (size_t i = 0; i < count; i++)
+			values[i] = kvp_bf16_to_float(kvp_float_to_bf16(values[i]));
 }
