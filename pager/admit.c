@@ -33,9 +33,8 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 				kvp_size_format(pager->host->budget_bytes).text,
 				kvp_size_format(homeless_bytes).text);
 	/* The file costs nothing until the tiers above it are about to fill. */
-	if (!pager->swap ||
-	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager),
-					       host_bytes / 2 + kvp_cache_idle_page_bytes(pager)))
+	if (!pager->swap || kvp_cache_has_idle(pager) ||
+	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager), host_bytes / 2))
 		return 0;
 	/* With a slot for every page, clean pages can keep theirs and are written only once. */
 	return kvp_swap_space_grow(pager, homeless_bytes, stored);

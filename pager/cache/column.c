@@ -33,6 +33,8 @@ int kvp_column_pack(struct kvp_seq *seq, uint32_t index, void *packed)
 	char *next = packed;
 	int err = 0;
 
+	/* Nobody takes a carrier's turn, but reclaim must see that it is being read. */
+	seq->busy = true;
 	for (const struct kvp_layer *layer = model->layers;
 	     !err && layer < model->layers + model->nr_layers; layer++) {
 		struct kvp_append_item item;
@@ -43,6 +45,7 @@ int kvp_column_pack(struct kvp_seq *seq, uint32_t index, void *packed)
 		err = kvp_read_layer(seq, layer, index * model->page_tokens, model->page_tokens,
 				     &item.keys, &item.values);
 	}
+	seq->busy = !seq->hidden;
 	return err;
 }
 

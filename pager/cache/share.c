@@ -115,7 +115,7 @@ uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager)
 	return (pager->host ? cache->idle_page_bytes : cache->idle_bytes) + cache->copied_bytes;
 }
 
-uint64_t kvp_cache_idle_page_bytes(const struct kvp_pager *pager)
+bool kvp_cache_has_idle(const struct kvp_pager *pager)
 {
-	return pager->cache ? pager->cache->idle_page_bytes : 0;
+	return pager->cache && pager->cache->idle_bytes;
 }

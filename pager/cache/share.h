@@ -45,7 +45,7 @@ uint64_t kvp_cache_reclaim(struct kvp_pager *pager, uint64_t target_bytes);
 
 /* What the top tier's capacity would gain, or its committed pages lose, without the cache. */
 uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager);
-uint64_t kvp_cache_idle_page_bytes(const struct kvp_pager *pager);
+bool kvp_cache_has_idle(const struct kvp_pager *pager);
 
 /* Shrinks what cannot be evicted to suit a RAM budget that is about to be set. May sleep. */
 void kvp_cache_fit(struct kvp_pager *pager, uint64_t ram_bytes);

@@ -64,6 +64,7 @@ START_TEST(test_a_policy_keeps_the_same_tokens_after_a_match_as_after_a_prefill)
 	}
 	ck_assert_uint_eq(prefix_match(second, NR_TOKENS), lossy[_i / 2].nr_matched);
 	prefill(second);
+	ck_assert_uint_eq(prefix_publish(second), NR_TOKENS);
 	require_ok(kvp_seq_compress(second->seq));
 	require_same_tokens(first, second);
 	ck_assert_uint_eq(prefix_peek(rig, space, prompt, NR_TOKENS + 1), NR_TOKENS);
