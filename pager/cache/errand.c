@@ -176,7 +176,7 @@ void kvp_errand_dismiss(struct kvp_errand *errand)
 	errand->job = NULL;
 	job->nr_errands--;
 	job->errand_bytes -= errand->len_bytes;
-	job->wake(job);
+	kvp_job_wake(job);
 }
 
 void kvp_errand_release(struct kvp_errand *errand)

@@ -188,6 +188,7 @@ bool kvp_job_step(struct kvp_job *job)
 {
 	bool progressed;
 
+	job->is_woken = false;
 	notice_store(job);
 	if (job->window && job->next == job->window->end && job->next < job->batch.nr_items)
 		kvp_job_look_ahead(job);
@@ -202,7 +203,7 @@ bool kvp_job_step(struct kvp_job *job)
 		job->has_added = false;
 		kvp_cache_maintain(job->pager);
 	}
-	return progressed;
+	return progressed || job->is_woken;
 }
 
 /* ---- On the caller's thread ---- */
@@ -211,26 +212,21 @@ struct awaited {
 	struct kvp_job job;
 	struct kvp_desk desk;
 	pthread_cond_t woken;
-	bool is_woken;
 };
 
-static void wake_caller(struct kvp_job *job)
+static void resume_caller(struct kvp_job *job)
 {
-	struct awaited *awaited = container_of(job, struct awaited, job);
-
-	awaited->is_woken = true;
-	pthread_cond_signal(&awaited->woken);
+	pthread_cond_signal(&container_of(job, struct awaited, job)->woken);
 }
 
 static void await(struct awaited *awaited)
 {
 	struct kvp_job *job = &awaited->job;
 
-	job->wake = wake_caller;
+	job->resume = resume_caller;
 	pthread_cond_init(&awaited->woken, NULL);
 	while (!kvp_job_is_done(job)) {
-		awaited->is_woken = false;
-		if (kvp_job_step(job) || awaited->is_woken)
+		if (kvp_job_step(job) || kvp_job_is_done(job))
 			continue;
 		pthread_cond_broadcast(&job->pager->progress);
 		pthread_cond_wait(&awaited->woken, &job->pager->lock);

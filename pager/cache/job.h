@@ -39,7 +39,7 @@ struct kvp_job {
 	uint32_t item_bytes;
 
 	/* Set by its driver, which calls kvp_job_step() again after this. */
-	void (*wake)(struct kvp_job *job);
+	void (*resume)(struct kvp_job *job);
 	struct kvp_window *window; /* NULL until its turn, and once it has issued its items */
 
 	struct kvp_store *store; /* held, or NULL */
@@ -51,6 +51,7 @@ struct kvp_job {
 	uint64_t errand_bytes;
 	uint32_t nr_errands; /* that it must see the end of */
 	uint32_t next; /* the first item that has not been issued */
+	bool is_woken; /* since its latest step began */
 	bool is_starved;
 	bool has_added;
 	bool timed_out;
@@ -63,7 +64,7 @@ int kvp_job_check(struct kvp_job *job, struct kvp_block_batch *batch);
 int kvp_job_begin(struct kvp_job *job);
 void kvp_job_take_desk(struct kvp_job *job, struct kvp_desk *desk);
 
-/* Returns false if it could do nothing, and has to be woken. May sleep, but not for long. */
+/* Returns false if there is nothing more to do until it is woken. May sleep, but not for long. */
 bool kvp_job_step(struct kvp_job *job);
 
 static inline bool kvp_job_is_done(const struct kvp_job *job)
@@ -118,12 +119,16 @@ void kvp_job_relock(struct kvp_job *job);
 
 void kvp_job_stop_waiting(struct kvp_job *job);
 
+static inline void kvp_job_wake(struct kvp_job *job)
+{
+	job->is_woken = true;
+	job->resume(job);
+}
+
 static inline void kvp_job_wake_first(struct kvp_list *waiters)
 {
-	struct kvp_job *job = kvp_list_first(waiters, struct kvp_job, wait_link);
-
 	if (!kvp_list_empty(waiters))
-		job->wake(job);
+		kvp_job_wake(kvp_list_first(waiters, struct kvp_job, wait_link));
 }
 
 #endif

@@ -86,7 +86,7 @@ static void land(struct kvp_errand *errand, bool promotes)
 		job->has_added = true;
 	}
 	kvp_list_add_tail(&job->landed, &errand->link);
-	job->wake(job);
+	kvp_job_wake(job);
 }
 
 static void read_to_ram_done(struct kvp_store_req *req, int err)

@@ -284,6 +284,8 @@ static bool wait_for_room(struct kvp_job *job)
 		kvp_list_add_tail(&values->starved, &job->wait_link);
 		job->is_starved = true;
 	}
+	/* Giving back a part of what it tried for is no reason to try again. */
+	job->is_woken = false;
 	return true;
 }
 

@@ -40,17 +40,15 @@ struct task {
 	struct kvp_list link; /* one of its queue's lists, or none */
 	struct kvp_list run_link;
 	bool is_running;
-	bool is_woken; /* while it was running */
 };
 
 /* ---- Workers ---- */
 
-static void wake_task(struct kvp_job *job)
+static void resume_task(struct kvp_job *job)
 {
 	struct task *task = container_of(job, struct task, job);
 	struct kvp_values *values = kvp_values_of(job->pager);
 
-	task->is_woken = true;
 	if (task->is_running || !kvp_list_empty(&task->run_link))
 		return;
 	kvp_list_add_tail(&values->runnable, &task->run_link);
@@ -64,7 +62,7 @@ static void pass_desk(struct kvp_block_queue *queue)
 	if (kvp_list_empty(&queue->issuing))
 		return;
 	kvp_job_take_desk(&task->job, &queue->desk);
-	wake_task(&task->job);
+	resume_task(&task->job);
 }
 
 static void finish(struct task *task)
@@ -82,11 +80,10 @@ static void finish(struct task *task)
 static void run_step(struct task *task)
 {
 	struct kvp_job *job = &task->job;
-	bool had_desk = job->window, progressed;
+	bool had_desk = job->window, goes_on;
 
 	task->is_running = true;
-	task->is_woken = false;
-	progressed = kvp_job_step(job);
+	goes_on = kvp_job_step(job);
 	task->is_running = false;
 	if (had_desk && !job->window) {
 		kvp_list_remove(&task->link);
@@ -94,7 +91,7 @@ static void run_step(struct task *task)
 	}
 	if (kvp_job_is_done(job))
 		finish(task);
-	else if (progressed || task->is_woken)
+	else if (goes_on)
 		kvp_list_add_tail(&kvp_values_of(job->pager)->runnable, &task->run_link);
 }
 
@@ -198,7 +195,7 @@ static int submit(struct kvp_block_queue *queue, const struct kvp_job *job)
 	task = pop(&queue->spare);
 	queue->nr_spare--;
 	*task = (struct task){ .job = *job, .queue = queue };
-	task->job.wake = wake_task;
+	task->job.resume = resume_task;
 	kvp_list_init(&task->run_link);
 	err = kvp_job_begin(&task->job);
 	if (err) {
