@@ -78,7 +78,7 @@ def test_a_damaged_store_only_shortens_the_match(llama, tmp_path):
     ids = random_ids(1, 300)
     with PagedCache(llama, disk=tmp_path) as cache:
         cache.prefill(ids)
-        victim = cache.kept(0, 0, states=True).values[130].numpy().tobytes()
+        victim = cache.kept(1, 0, states=True).values[130].numpy().tobytes()
     path = tmp_path / "kvpager.store"
     with path.open("r+b") as store:
         store.seek(store.read(256 << 20).index(victim))

@@ -78,6 +78,8 @@ class Reuse:
         self._memo = Memo(pager._store.path) if pager._store.path else _memo_without_disk
         self._snapshot: Snapshot | None = None
         self._nr_plain = self._nr_checked = 0
+        # The columns that came from the prefix cache, in every row.
+        self._nr_matched = 0
         # Inside generate() or prefill(), one snapshot serves all passes.
         self._in_call = False
         self._latest: Snapshot | None = None
@@ -91,6 +93,7 @@ class Reuse:
     def begin_call(self, nr_columns: int) -> bool:
         """For a prompt that ends at that column. Says whether the model has changed."""
         self._in_call, self._prompt_columns, self.obstacle = True, nr_columns, None
+        self._nr_matched = 0
         self._look()
         earlier, latest = self._snapshot, self._latest
         return bool(earlier and latest and earlier.identity != latest.identity)
@@ -132,7 +135,8 @@ class Reuse:
 
     def adopt(self, nr_columns: int) -> None:
         """Rows that were matched up to that column have replaced the store's."""
-        self._snapshot, self._nr_plain, self._nr_checked = self._latest, nr_columns, nr_columns
+        self._snapshot = self._latest
+        self._nr_plain = self._nr_checked = self._nr_matched = nr_columns
 
     def before_step(
         self, store: "Store", inputs: Mapping[str, Any], nr_columns: int, long_rope: bool
@@ -218,6 +222,8 @@ class Reuse:
     def _forget_beyond(self, nr_columns: int) -> None:
         self._nr_plain = min(self._nr_plain, nr_columns)
         self._nr_checked = min(self._nr_checked, nr_columns)
+        if nr_columns < self._nr_matched:
+            self._nr_matched = 0
 
     def _bind(self, store: "Store", long_rope: bool) -> None:
         self._snapshot = None
@@ -246,6 +252,8 @@ class Reuse:
             return
         plain = plain_columns(store.history.prefix(self._nr_plain), store.geometry)
         counts, earlier = plain.sum(1), plain[:, : self._nr_checked].sum(1)
+        # A match that ends inside a page found all of that page.
+        earlier = earlier.maximum(plain[:, : self._nr_matched].sum(1) + PAGE_TOKENS - 1)
         if not (counts // PAGE_TOKENS > earlier // PAGE_TOKENS).any():
             return
         expected = self._snapshot
