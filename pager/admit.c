@@ -17,9 +17,9 @@ static int exhausted(const struct kvp_pager *pager, const char *purpose, uint64_
 }
 
 static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t capacity,
-			     uint64_t metadata_bytes)
+			     const struct kvp_demand *demand)
 {
-	uint64_t host_bytes = kvp_host_capacity(pager, metadata_bytes);
+	uint64_t host_bytes = kvp_host_capacity(pager, kvp_demand_ram_bytes(demand));
 	uint64_t spare_bytes = (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
 	uint64_t homeless_bytes =
 		kvp_excess(stored, capacity + kvp_excess(host_bytes, spare_bytes));
@@ -34,7 +34,8 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 				kvp_size_format(homeless_bytes).text);
 	/* The file costs nothing until the tiers above it are about to fill. */
 	if (!pager->swap || kvp_cache_has_idle(pager) ||
-	    stored + metadata_bytes <= kvp_max(kvp_watermark_start(pager), host_bytes / 2))
+	    stored + kvp_demand_top_bytes(pager, demand) <=
+		    kvp_max(kvp_watermark_start(pager), host_bytes / 2))
 		return 0;
 	/* With a slot for every page, clean pages can keep theirs and are written only once. */
 	return kvp_swap_space_grow(pager, homeless_bytes, stored);
@@ -64,9 +65,7 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 					       "what cannot go to RAM (tables, buffers and pins)",
 				 pinned + pager->plan.largest_frame_bytes - capacity,
 				 "raise it or free a sequence");
-	return pager->spills ? check_lower_tiers(pager, stored, capacity,
-						 demand->metadata_bytes + demand->cache_bytes) :
-			       0;
+	return pager->spills ? check_lower_tiers(pager, stored, capacity, demand) : 0;
 }
 
 int kvp_budget_check_stored(struct kvp_pager *pager)
@@ -90,7 +89,7 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 		kvp_cache_await_way(pager, demand);
 		err = check_capacity(pager, demand);
 		if (!err && pager->host)
-			err = kvp_ram_admit(pager, demand->metadata_bytes + demand->cache_bytes);
+			err = kvp_ram_admit(pager, kvp_demand_ram_bytes(demand));
 		/* The heap outlasts its last user, since it is slow to get again. */
 		if (err < 0 && (kvp_dma_trim(pager) || kvp_cache_give_way(pager, may_wait)))
 			continue;

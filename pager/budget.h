@@ -42,7 +42,12 @@ static inline bool kvp_demand_may_wait(const struct kvp_demand *demand)
 	return !demand->for_cache && !demand->cache_bytes && !demand->holds_scratch;
 }
 
-/* What @demand takes of the top tier beside pages. */
+/* What @demand takes beside pages: of RAM, and of the top tier. */
+static inline uint64_t kvp_demand_ram_bytes(const struct kvp_demand *demand)
+{
+	return demand->metadata_bytes + demand->cache_bytes;
+}
+
 static inline uint64_t kvp_demand_top_bytes(const struct kvp_pager *pager,
 					    const struct kvp_demand *demand)
 {

@@ -10,7 +10,7 @@
 static uint64_t shortfall(const struct kvp_pager *pager, const struct kvp_demand *demand)
 {
 	uint64_t top_bytes = kvp_demand_top_bytes(pager, demand);
-	uint64_t ram_bytes = demand->metadata_bytes + demand->cache_bytes;
+	uint64_t ram_bytes = kvp_demand_ram_bytes(demand);
 	int64_t room = kvp_budget_capacity(pager, top_bytes);
 	int64_t ram_short_bytes = 0, short_bytes;
 
