@@ -12,6 +12,7 @@ TCase *kvp_loss_case(void);
 TCase *kvp_load_case(void);
 TCase *kvp_load_failures_case(void);
 TCase *kvp_trace_files_case(void);
+TCase *kvp_trace_load_case(void);
 TCase *kvp_bench_case(void);
 TCase *kvp_device_case(void);
 TCase *kvp_no_device_case(void);

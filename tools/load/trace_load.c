@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "blockstore/store/store.h"
 #include "tools/commands.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/report.h"
@@ -67,7 +68,7 @@ static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *e
 		{ "disk", "DIR", "folder for a temporary store (default no disk tier)",
 		  .string = &config->disk_dir },
 		{ "disk-size", "SIZE", "most that the store may grow to",
-		  .size = &config->disk_bytes, .min = 1 },
+		  .size = &config->disk_bytes, .min = KVP_STORE_MIN_BYTES },
 		{ "warm", NULL, "use and keep the folder's own store, evicting from it as needed",
 		  .flag = &config->warm },
 		{ "replacement", "NAME", "what is evicted first", .string = &config->replacement,

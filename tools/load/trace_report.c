@@ -131,6 +131,7 @@ static bool add_counts(json_t *object, const struct kvp_trace_run *run)
 		{ "capacity_blocks", run->usable.capacity_blocks },
 		{ "ram_capacity_blocks", run->ram_blocks },
 		{ "store_capacity_blocks", run->store_blocks },
+		{ "unwritten_blocks", run->unwritten_blocks },
 		{ "nominal_capacity_blocks", run->nominal.capacity_blocks },
 		{ "replay_hit_blocks", run->usable.counts.hit_blocks },
 		{ "budget_bytes", stats->budget_bytes },

@@ -86,6 +86,9 @@ static int sample(struct kvp_trace_run *run)
 	run->stats.size = sizeof(run->stats);
 	err = kvp_pager_stats(run->pager, &run->stats);
 	run->ram_blocks = kvp_max(run->ram_blocks, run->stats.cache_blocks);
+	run->nr_samples++;
+	run->sampled_blocks += run->stats.cache_blocks;
+	run->sampled_idle_bytes += run->stats.cache_bytes;
 	snprintf(status, sizeof(status),
 		 "%" PRIu64 " of %" PRIu64 " requests, %.1f%% hit, %" PRIu64 " blocks verified",
 		 run->requests, run->trace->nr_requests,
@@ -173,13 +176,21 @@ static void find_capacities(struct kvp_trace_run *run)
 {
 	const struct kvp_stats *stats = &run->stats;
 	uint64_t block_bytes = run->config->block_bytes;
+	/* After the flush, all that is in RAM is idle. */
+	uint64_t entry_bytes =
+		kvp_max(stats->cache_bytes / kvp_max(stats->cache_blocks, 1), block_bytes);
 
-	if (!stats->blocks_evicted && !run->declined_blocks && stats->cache_blocks)
-		run->ram_blocks += kvp_excess(stats->budget_bytes, stats->resident_bytes) /
-				   kvp_max(stats->cache_bytes / stats->cache_blocks, block_bytes);
+	if (!stats->blocks_evicted && !run->declined_blocks)
+		run->ram_blocks +=
+			kvp_excess(stats->budget_bytes, stats->resident_bytes) / entry_bytes;
 	run->store_blocks = stats->store_capacity_bytes / block_bytes;
-	/* The store has a copy of what is in RAM, so the two do not add up. */
-	run->usable.capacity_blocks = kvp_max(run->ram_blocks, run->store_blocks);
+	if (run->config->disk_dir)
+		run->unwritten_blocks =
+			kvp_excess(run->sampled_blocks, run->sampled_idle_bytes / entry_bytes) /
+			run->nr_samples;
+	/* The store has a copy of the rest of RAM, so the two do not add up. */
+	run->usable.capacity_blocks =
+		kvp_max(run->ram_blocks, run->store_blocks + run->unwritten_blocks);
 	run->nominal.capacity_blocks =
 		kvp_max(stats->budget_bytes, stats->store_size_bytes) / block_bytes;
 }

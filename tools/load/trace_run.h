@@ -54,6 +54,9 @@ struct kvp_trace_run {
 	struct kvp_histogram fetch_ns; /* a request's probe and gets */
 	struct kvp_histogram put_ns;
 
+	/* Sums over the first client's samples of RAM. */
+	uint64_t nr_samples, sampled_blocks, sampled_idle_bytes;
+
 	/* The outcome. */
 	struct kvp_first_error failure;
 	bool started;
@@ -61,6 +64,7 @@ struct kvp_trace_run {
 	uint64_t serving_ns, flush_ns;
 	uint64_t ram_blocks; /* the most that RAM held or, if it never filled, would hold */
 	uint64_t store_blocks; /* that the store has room for */
+	uint64_t unwritten_blocks; /* the mean number in RAM that were waiting for the store */
 	uint64_t cached_blocks; /* in any tier, at the end */
 	struct kvp_stats stats; /* after the flush */
 	struct kvp_trace_yardstick usable; /* what the tiers can hold */
