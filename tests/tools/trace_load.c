@@ -29,7 +29,7 @@ static void remove_files(void)
 	require(!rmdir(store_dir) || errno == ENOENT);
 }
 
-/* All share a system prompt. Half ask once; the others go on, and each turn ends mid-block. */
+/* All share a system prompt. A third ask once; the others go on, and each turn ends mid-block. */
 static void write_conversations(uint32_t nr_requests, uint64_t seed)
 {
 	struct {
@@ -42,12 +42,12 @@ static void write_conversations(uint32_t nr_requests, uint64_t seed)
 	for (uint32_t i = 0; i < nr_requests; i++) {
 		uint32_t at = kvp_random_below(&random, NR_CONVERSATIONS), number = i, nr_blocks;
 
-		if (kvp_random_below(&random, 2)) {
+		if (!kvp_random_below(&random, 3)) {
 			nr_blocks = 2 + kvp_random_below(&random, 12);
 		} else {
 			if (!open[at].nr_blocks || open[at].nr_blocks > MAX_TURN_BLOCKS) {
 				open[at].number = i;
-				open[at].nr_blocks = 4;
+				open[at].nr_blocks = 10;
 			}
 			number = open[at].number;
 			nr_blocks = open[at].nr_blocks += 1 + kvp_random_below(&random, 3);
@@ -110,7 +110,7 @@ START_TEST(test_hit_ratio_is_within_two_points_of_replay)
 	struct kvp_child child = { 0 };
 	double capacity, expected;
 
-	write_conversations(1500, 1);
+	write_conversations(1200, 1);
 	run(&child, 0, "--json --replacement %s %s", _i & 1 ? "lru" : "learned",
 	    has_disk ? "--ram 3M --disk DIR --disk-size 8M" : "--ram 8M");
 	capacity = number(&child, "capacity_blocks");
@@ -123,7 +123,7 @@ START_TEST(test_hit_ratio_is_within_two_points_of_replay)
 	ck_assert_double_eq_tol(number(&child, "replay_hit_ratio"), expected, 1e-5);
 	ck_assert_double_eq_tol(number(&child, "hit_ratio"), expected, 0.02);
 
-	ck_assert_double_eq(number(&child, "requests"), 1500);
+	ck_assert_double_eq(number(&child, "requests"), 1200);
 	ck_assert_double_gt(number(&child, "verified"), number(&child, "hit_blocks"));
 	ck_assert_double_ge(number(&child, "blocks_hit_memory") +
 				    number(&child, "blocks_hit_store"),
@@ -222,6 +222,17 @@ START_TEST(test_trace_of_lengths_is_stored_and_read_back)
 }
 END_TEST
 
+START_TEST(test_store_that_ram_cannot_index_is_explained)
+{
+	struct kvp_child child = { 0 };
+
+	write_conversations(600, 1);
+	run(&child, 0, "--json --ram 1M --disk DIR --disk-size 32M");
+	assert_contains(child.err, "raise --ram");
+	ck_assert_double_lt(number(&child, "capacity_blocks"), 4096);
+}
+END_TEST
+
 START_TEST(test_clients_share_the_first_requests)
 {
 	struct kvp_child child = { 0 };
@@ -273,6 +284,7 @@ TCase *kvp_trace_load_case(void)
 	tcase_add_test(tcase, test_run_that_caches_nothing_fails);
 	tcase_add_test(tcase, test_only_a_warm_run_touches_the_folders_store);
 	tcase_add_test(tcase, test_trace_of_lengths_is_stored_and_read_back);
+	tcase_add_test(tcase, test_store_that_ram_cannot_index_is_explained);
 	tcase_add_test(tcase, test_clients_share_the_first_requests);
 	tcase_add_loop_test(tcase, test_misuse_is_named_and_prints_no_report, 0,
 			    ARRAY_SIZE(misuses));

@@ -1,6 +1,6 @@
 /* trace_load.c - the command line and exit status of kvpager load --trace. */
 #include <errno.h>
-#include <stdlib.h>
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -96,6 +96,19 @@ static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *e
 	return !*exit_status;
 }
 
+static void hint_at_index(const struct kvp_trace_run *run)
+{
+	/* The most that one can take, with its padding. */
+	uint64_t block_bytes = kvp_round_up(run->config->block_bytes, KVP_STORE_ALIGN_BYTES);
+	uint64_t nr_fitting = run->stats.store_capacity_bytes / block_bytes;
+
+	if (run->store_blocks < nr_fitting * 9 / 10)
+		fprintf(stderr,
+			"kvpager load: hint: the store has room for %" PRIu64
+			" blocks, but its share of RAM indexes only %" PRIu64 "; raise --ram\n",
+			nr_fitting, run->store_blocks);
+}
+
 static int conclude(const struct kvp_trace_run *run)
 {
 	const char *failure = kvp_trace_run_failure(run);
@@ -108,8 +121,10 @@ static int conclude(const struct kvp_trace_run *run)
 		kvp_trace_report_print(run, stdout);
 	/* The cause goes last, where a terminal shows it. */
 	fflush(stdout);
-	if (!failure)
+	if (!failure) {
+		hint_at_index(run);
 		return KVP_EXIT_OK;
+	}
 	kvp_complain("load", failure);
 	return KVP_EXIT_FAILURE;
 }

@@ -86,6 +86,7 @@ static int sample(struct kvp_trace_run *run)
 	run->stats.size = sizeof(run->stats);
 	err = kvp_pager_stats(run->pager, &run->stats);
 	run->ram_blocks = kvp_max(run->ram_blocks, run->stats.cache_blocks);
+	run->store_blocks = kvp_max(run->store_blocks, run->stats.store_blocks);
 	run->nr_samples++;
 	run->sampled_blocks += run->stats.cache_blocks;
 	run->sampled_idle_bytes += run->stats.cache_bytes;
@@ -183,7 +184,9 @@ static void find_capacities(struct kvp_trace_run *run)
 	if (!stats->blocks_evicted && !run->declined_blocks)
 		run->ram_blocks +=
 			kvp_excess(stats->budget_bytes, stats->resident_bytes) / entry_bytes;
-	run->store_blocks = stats->store_capacity_bytes / block_bytes;
+	/* Padding, or too little RAM for its index, may fill a store sooner than its size does. */
+	if (!stats->store_evictions || run->config->warm)
+		run->store_blocks = stats->store_capacity_bytes / block_bytes;
 	if (run->config->disk_dir)
 		run->unwritten_blocks =
 			kvp_excess(run->sampled_blocks, run->sampled_idle_bytes / entry_bytes) /

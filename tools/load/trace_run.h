@@ -63,7 +63,7 @@ struct kvp_trace_run {
 	bool interrupted;
 	uint64_t serving_ns, flush_ns;
 	uint64_t ram_blocks; /* the most that RAM held or, if it never filled, would hold */
-	uint64_t store_blocks; /* that the store has room for */
+	uint64_t store_blocks; /* the same for the store */
 	uint64_t unwritten_blocks; /* the mean number in RAM that were waiting for the store */
 	uint64_t cached_blocks; /* in any tier, at the end */
 	struct kvp_stats stats; /* after the flush */
