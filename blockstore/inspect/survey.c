@@ -88,15 +88,16 @@ static void judge_states(struct kvp_survey *survey, uint32_t index)
 {
 	struct kvp_image *image = survey->image;
 	struct kvp_image_region region;
+	bool lost;
 
 	kvp_image_read_states(image, index, &region);
+	lost = region.copy < 0 && !kvp_disk_is_blank(region.pages[1]);
 	if (!is_suspect(image, &region) || (survey->interrupted && may_be_torn(image, &region)))
 		return;
-	kvp_survey_report(
-		survey,
-		&(struct kvp_damage){ region.copy < 0 ? KVP_DAMAGE_REGION : KVP_DAMAGE_STATE,
-				      kvp_disk_state_offset(&image->root, index, region.copy == 0),
-				      .region = index });
+	kvp_survey_report(survey, &(struct kvp_damage){ lost ? KVP_DAMAGE_REGION : KVP_DAMAGE_STATE,
+							kvp_disk_state_offset(&image->root, index,
+									      region.copy == 0),
+							.region = index });
 }
 
 /* Suspects are judged afterwards, since any region may hold the sign of a crash. */

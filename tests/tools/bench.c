@@ -1,6 +1,9 @@
 /* bench.c - kvpager bench, end to end. Its figures are not judged here, only its report. */
+#include <signal.h>
+
 #include "tests/tools/cases.h"
-#include "tests/tools/child.h"
+#include "tests/tools/stock.h"
+#include "tools/bench/fio.h"
 
 START_TEST(test_rows_name_their_baseline_ratio_and_target)
 {
@@ -30,6 +33,55 @@ START_TEST(test_streaming_is_measured_on_the_given_disk)
 
 	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only streaming --disk DIR");
 	assert_contains(child.out, "raw sequential read");
+}
+END_TEST
+
+START_TEST(test_the_store_races_fio_or_says_that_it_is_missing)
+{
+	struct kvp_child child = { 0 };
+	json_t *report, *row;
+
+	if (_i)
+		ck_assert(!setenv("PATH", "/nonexistent", 1));
+	kvp_child_run(&child, 0,
+		      _i ? "bench --json --only 256K --disk DIR" :
+			   "bench --json --rounds 1 --working-set 1M --only 2M --disk DIR");
+	report = kvp_child_json(&child);
+	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 2);
+	row = json_array_get(json_object_get(report, "rows"), 1);
+	ck_assert_str_eq(kvp_json_text(row, "name"), _i ? "store write 256K" : "store write 2M");
+	if (!_i && kvp_fio_is_installed()) {
+		ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+		assert_contains(kvp_json_text(row, "note"), "fio's");
+	} else {
+		ck_assert_str_eq(kvp_json_text(row, "skipped"), "fio is not on the PATH");
+		ck_assert(json_is_null(json_object_get(row, "ratio")));
+	}
+	json_decref(report);
+}
+END_TEST
+
+START_TEST(test_reopening_is_measured_on_a_store_of_its_own)
+{
+	struct stock *stock = stock_filled();
+	struct stock_bytes before = stock_read_file(stock);
+
+	stock_run(stock, 0, "bench --rounds 1 --working-set 1M --only reopen --disk");
+	assert_contains(stock->child.out, "2048 blocks of 4 KiB");
+	stock_require_unchanged(stock, before);
+	stock_destroy(stock);
+}
+END_TEST
+
+START_TEST(test_an_interrupted_bench_removes_its_store)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_start(&child, "bench --rounds 10000 --working-set 1M --only reopen --disk DIR");
+	kvp_child_await(&child, "measuring");
+	ck_assert(!kill(child.pid, SIGINT));
+	kvp_child_finish(&child, 1);
+	assert_contains(child.err, "interrupted");
 }
 END_TEST
 
@@ -63,6 +115,9 @@ TCase *kvp_bench_case(void)
 
 	tcase_add_test(tcase, test_rows_name_their_baseline_ratio_and_target);
 	tcase_add_test(tcase, test_streaming_is_measured_on_the_given_disk);
+	tcase_add_loop_test(tcase, test_the_store_races_fio_or_says_that_it_is_missing, 0, 2);
+	tcase_add_test(tcase, test_reopening_is_measured_on_a_store_of_its_own);
+	tcase_add_test(tcase, test_an_interrupted_bench_removes_its_store);
 	tcase_add_test(tcase, test_lossy_policies_have_rows);
 	tcase_add_test(tcase, test_bad_usage_names_the_choices);
 	return tcase;

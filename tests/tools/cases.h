@@ -14,6 +14,10 @@ TCase *kvp_load_failures_case(void);
 TCase *kvp_trace_files_case(void);
 TCase *kvp_trace_load_case(void);
 TCase *kvp_bench_case(void);
+TCase *kvp_stat_case(void);
+TCase *kvp_fsck_case(void);
+TCase *kvp_purge_case(void);
+TCase *kvp_survey_case(void);
 TCase *kvp_device_case(void);
 TCase *kvp_no_device_case(void);
 
