@@ -229,7 +229,8 @@ struct kvp_store {
 	uint32_t streams[KVP_NR_STREAMS]; /* the regions being filled */
 	uint64_t full_ns; /* when the file system last refused space, or 0 */
 
-	uint64_t limit_bytes;
+	uint64_t limit_bytes; /* in effect */
+	uint64_t asked_bytes; /* lower, until the writer can act on it */
 	bool memory_stale; /* the limit or a wish has changed since the writer planned */
 	uint64_t space_bytes;
 	struct kvp_chunk *chunks; /* of cells, the newest first */

@@ -25,6 +25,7 @@ struct file {
 	int fd;
 	int lock_fd; /* -1 if lock_map holds the lock */
 	void *lock_map;
+	bool has_synced;
 	char path[];
 };
 
@@ -41,7 +42,13 @@ static void file_submit(struct kvp_medium *medium, struct kvp_io_req *req)
 
 static int file_sync(struct kvp_medium *medium)
 {
-	return fdatasync(file_of(medium)->fd) ? -errno : 0;
+	struct file *file = file_of(medium);
+
+	/* This allocates nothing, but waits for the direct writes of an owner that was killed. */
+	if (!file->has_synced)
+		fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, 1);
+	file->has_synced = true;
+	return fdatasync(file->fd) ? -errno : 0;
 }
 
 static int grow(int fd, uint64_t from_bytes, uint64_t to_bytes)
@@ -190,8 +197,7 @@ int kvp_medium_open(const char *dir, struct kvp_io *io, struct kvp_medium **out)
 	}
 	if (!file->medium.len_bytes)
 		sync_folder(dir);
-	else /* Changes nothing, but waits for the direct writes of an owner that was killed. */
-		fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, 1);
+
 	file->medium.direct_err = kvp_file_go_direct(file->fd, &align_bytes);
 	*out = &file->medium;
 	return 0;

@@ -42,10 +42,14 @@ static uint64_t planned_bytes(const struct kvp_store *store)
 	       lane_bytes(store->writer.lane.planned) + HEADROOM_BYTES;
 }
 
+static uint64_t taken_bytes(const struct kvp_store *store)
+{
+	return kvp_max(planned_bytes(store), kvp_store_memory(store));
+}
+
 uint64_t kvp_store_spare(const struct kvp_store *store)
 {
-	return kvp_excess(store->limit_bytes,
-			  kvp_max(planned_bytes(store), kvp_store_memory(store)));
+	return kvp_excess(store->limit_bytes, taken_bytes(store));
 }
 
 bool kvp_store_is_cramped(const struct kvp_store *store)
@@ -164,8 +168,8 @@ void kvp_store_fit_memory(struct kvp_store *store)
 	uint64_t limit_bytes;
 
 	do {
-		limit_bytes = store->limit_bytes;
 		kvp_store_drain(store);
+		limit_bytes = store->limit_bytes = store->asked_bytes;
 		fit_table(store);
 		kvp_store_plan_lanes(store);
 		kvp_store_fit_index(store);
@@ -179,7 +183,7 @@ void kvp_store_fit_memory(struct kvp_store *store)
 		while (kvp_store_memory(store) > store->limit_bytes &&
 		       !kvp_lane_is_planned(read_lane))
 			pthread_cond_wait(&writer->wake, &store->lock);
-	} while (limit_bytes != store->limit_bytes);
+	} while (limit_bytes != store->asked_bytes);
 	store->memory_stale = false;
 	pthread_cond_broadcast(&store->settled);
 }
@@ -228,19 +232,21 @@ void kvp_lane_free(struct kvp_lane *lane)
 
 void kvp_store_limit_memory(struct kvp_store *store, uint64_t memory_bytes)
 {
+	bool must_wait;
+
 	memory_bytes = kvp_max(memory_bytes, KVP_STORE_MIN_MEMORY_BYTES);
 	pthread_mutex_lock(&store->lock);
-	if (memory_bytes != store->limit_bytes) {
-		bool lower = memory_bytes < store->limit_bytes;
-
-		store->limit_bytes = memory_bytes;
+	must_wait = memory_bytes <= store->asked_bytes;
+	if (memory_bytes != store->asked_bytes) {
+		store->asked_bytes = memory_bytes;
 		store->memory_stale = true;
 		pthread_cond_signal(&store->writer.wake);
-		while (lower && store->memory_stale &&
-		       (kvp_store_is_cramped(store) ||
-			kvp_store_memory(store) > store->limit_bytes))
-			pthread_cond_wait(&store->settled, &store->lock);
 	}
+	if (memory_bytes >= kvp_min(store->limit_bytes, taken_bytes(store)))
+		store->limit_bytes = memory_bytes;
+	while (must_wait && store->memory_stale &&
+	       kvp_max(store->limit_bytes, taken_bytes(store)) > store->asked_bytes)
+		pthread_cond_wait(&store->settled, &store->lock);
 	pthread_mutex_unlock(&store->lock);
 }
 

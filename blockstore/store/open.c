@@ -60,6 +60,7 @@ static void init(struct kvp_store *store)
 	for (int i = 0; i < KVP_NR_STREAMS; i++)
 		store->streams[i] = NO_REGION;
 	store->limit_bytes = kvp_max(store->config.memory_bytes, KVP_STORE_MIN_MEMORY_BYTES);
+	store->asked_bytes = store->limit_bytes;
 	store->stats.file_bytes = store->medium->len_bytes;
 	pthread_mutex_init(&store->lock, NULL);
 	pthread_condattr_init(&monotonic);
@@ -183,18 +184,23 @@ static uint64_t choose_size(const struct kvp_store *store, bool exists)
 static int open_root(struct kvp_store *store)
 {
 	bool twins = true;
-	int copy = read_root(store, &twins), err;
-	uint64_t size_bytes = choose_size(store, copy >= 0);
+	int copy = read_root(store, &twins), err = 0;
+	uint64_t size_bytes;
 
+	/* It is ours. What a killed process wrote must have landed before anything is built on it.
+	 */
+	if (copy >= 0) {
+		err = kvp_store_sync(store);
+		copy = read_root(store, &twins);
+	}
 	if (copy < 0 && copy != -ENODATA)
 		return copy;
+	size_bytes = choose_size(store, copy >= 0);
 	if (size_bytes < KVP_STORE_MIN_BYTES && !store->tuning.region_bytes)
 		return kvp_fail(-EINVAL, "a store needs at least 1 MiB, not %s",
 				kvp_size_format(size_bytes).text);
 	if (copy < 0)
 		return create(store, size_bytes);
-	/* What a killed process wrote must be durable before anything is built on it. */
-	err = kvp_store_sync(store);
 	if (!err && !twins) {
 		kvp_store_log(store, "the store's superblocks differed, after a crash or damage");
 		err = write_root_and_sync(store, !copy);

@@ -5,6 +5,11 @@
 #include <check.h>
 
 void store_add_values(TCase *tcase);
+void store_add_space(TCase *tcase);
+void store_add_faults(TCase *tcase);
+void store_add_file(TCase *tcase);
+void store_add_threads(TCase *tcase);
+void store_add_fixture(TCase *tcase);
 void store_add_cuts(TCase *tcase);
 
 #endif
