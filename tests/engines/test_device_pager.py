@@ -104,7 +104,7 @@ def test_a_padded_batch_generates_alike(emulated_plugin, family, device):
 @pytest.mark.parametrize("host_tier", [True, False])
 def test_a_cache_larger_than_the_device_and_ram(wide, tmp_path, host_tier):
     with Pager(SMALL, tmp_path, device_mem=SMALL, host_tier=host_tier) as pager:
-        cache = PagedCache(wide, pager=pager, chunk_tokens=360)
+        cache = PagedCache(wide, pager=pager, chunk_tokens=360, reuse=False)
         assert_generates_alike(wide, cache, random_ids(1, 400), max_new_tokens=2)
         stats = pager.stats()
     for name in "pages_offloaded", "pages_onloaded", "pages_spilled", "pages_faulted":
@@ -117,7 +117,8 @@ def test_a_cache_larger_than_the_device_and_ram(wide, tmp_path, host_tier):
 def test_auto_attends_to_what_it_kept_in_three_tiers(emulated_plugin, tmp_path):
     model, ids = wide_model(8), random_ids(1, 301)
     # Little more than the buffers that a lossy policy needs.
-    with PagedCache(model, "2400K", tmp_path, "auto:ratio=1.5", device_mem="1300K") as cache:
+    budgets = {"ram": "2400K", "device_mem": "1300K"}
+    with PagedCache(model, disk=tmp_path, policy="auto:ratio=1.5", reuse=False, **budgets) as cache:
         generate(model, ids[:, :300], cache, max_new_tokens=1)
         assert cache.stats()["pages_quantized"] > 0
         assert tiers(cache) >= {"ram", "disk"}

@@ -11,18 +11,21 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gpus import CUDA
 from kvpager import Pager, StoreBusyError
 from kvpager.transformers import PagedCache, _fingerprint
 from reuse import NEW_TOKENS, generate_counting, reused
 from support import (
     REAL_MODELS,
     SMALL_RAM,
+    TWO_LAYERS,
     assert_generates_alike,
     generate,
     random_ids,
     real_text,
     run_python,
     save_model,
+    tiny_model,
     tiny_tokenizer,
 )
 
@@ -46,6 +49,14 @@ def test_a_prompt_may_be_larger_than_ram(llama, tmp_path):
             assert generate_counting(llama, cache, ids)[1:] == (2502 - expected, expected)
             stats = cache.stats()
         assert stats["resident_peak_bytes"] <= stats["budget_bytes"] < stats["logical_bytes"] / 2
+
+
+def test_a_gpu_and_the_cpu_read_each_others_prefixes(gpu, tmp_path):
+    model = tiny_model("llama", **TWO_LAYERS)
+    assert reused_from(tmp_path, model, IDS[:, :40]) == 0
+    with Pager(disk=tmp_path, device_mem="32M") as pager:
+        assert reused(model.to(CUDA), pager, IDS[:, :66].to(CUDA)) == 32
+    assert reused_from(tmp_path, model.cpu()) == 64
 
 
 def test_a_lossy_cache_stores_its_exact_prompt(llama, tmp_path):
