@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include "pager/budget.h"
+#include "pager/cache/values.h"
 #include "pager/fault.h"
 #include "pager/reclaim.h"
 #include "pager/room.h"
@@ -16,7 +17,8 @@ static bool should_reclaim(const struct kvp_pager *pager)
 {
 	return pager->kept_bytes > (pager->reclaiming ? kvp_watermark_stop(pager) :
 							kvp_watermark_start(pager)) &&
-	       pager->outgoing_bytes < pager->plan.window_bytes && !kvp_writeback_stuck(pager);
+	       pager->outgoing_bytes < pager->plan.window_bytes && !kvp_writeback_stuck(pager) &&
+	       !kvp_values_are_claimed(pager);
 }
 
 static bool should_prefetch(const struct kvp_pager *pager)

@@ -837,10 +837,10 @@ struct kvp_block_item {
 /*
  * The items are consecutive blocks of one prefix, and their keys name their content,
  * so a put leaves a cached value as it is. A probe is of a whole prompt, and is what
- * replacement learns from. Without this, each get and put counts as a request of its own.
+ * replacement learns from. Without this, each put or hit counts as a request of its own.
  */
 #define KVP_BLOCKS_CHAIN (1u << 0)
-/* It is not a use: replacement learns nothing. For a probe that is repeated. */
+/* It is not a use: replacement learns nothing, and a get adds nothing to RAM. */
 #define KVP_BLOCKS_PEEK (1u << 1)
 /*
  * Values move straight between the segments and the store, and are not added to RAM.
@@ -861,7 +861,10 @@ struct kvp_block_batch {
 	void *context; /* the caller's */
 };
 
-/* Runs a batch and waits for it. An error means that it is malformed, and nothing was done. */
+/*
+ * Runs a batch on this thread. An error means that it is malformed, or that the budget
+ * lacks a few KiB to work with, and that nothing was done.
+ */
 KVP_API KVP_MUST_CHECK int kvp_blocks_run(struct kvp_block_batch *batch);
 
 KVP_API KVP_MUST_CHECK int kvp_block_queue_create(struct kvp_pager *pager,
@@ -874,9 +877,9 @@ KVP_API void kvp_block_queue_free(struct kvp_block_queue *queue);
 KVP_API int kvp_block_queue_fd(const struct kvp_block_queue *queue);
 
 /*
- * kvp_blocks_run() without the wait. The pager keeps the batch, its items and their
- * segments until it is reaped. A queue's batches take effect in the order of their
- * submission, but may finish in any.
+ * kvp_blocks_run() without the wait. The pager keeps the batch, its items and their keys
+ * and segments until it is reaped. A queue's batches take effect in the order of their
+ * submission, but may finish in any. An invalidation ends the puts submitted before it.
  */
 KVP_API KVP_MUST_CHECK int kvp_block_queue_submit(struct kvp_block_queue *queue,
 						  struct kvp_block_batch *batch);

@@ -18,7 +18,7 @@
 #define KVP_MAX_BLOCK_WORKERS 4
 
 struct kvp_values {
-	/* See value.h. */
+	/* See value.h and value_room.h. */
 	struct kvp_heap heap;
 	uint64_t idle_bytes;
 	uint64_t pinned_bytes;

@@ -206,3 +206,12 @@ void kvp_errands_supersede(struct kvp_values *values, const struct kvp_key *key)
 	kvp_index_remove(&values->promotions, node);
 	container_of(node, struct kvp_errand, node)->promotes = false;
 }
+
+void kvp_values_forget(struct kvp_pager *pager, const struct kvp_key *key)
+{
+	struct kvp_value *value = kvp_value_find(pager, key);
+
+	if (value)
+		kvp_cache_remove(pager, &value->entry);
+	kvp_errands_supersede(kvp_values_of(pager), key);
+}

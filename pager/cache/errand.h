@@ -54,6 +54,9 @@ struct kvp_errand *kvp_errand_enter(struct kvp_store_req *req);
 /* No read that is under way may bring the key's value into RAM (J2). */
 void kvp_errands_supersede(struct kvp_values *values, const struct kvp_key *key);
 
+/* That, and removes the value that RAM has. */
+void kvp_values_forget(struct kvp_pager *pager, const struct kvp_key *key);
+
 void kvp_errands_wake_waiters(struct kvp_values *values);
 
 #endif

@@ -1,97 +1,17 @@
-/* job_put.c - give keys new values, or none, in every tier. */
+/* job_put.c - give keys new values. */
 #include "pager/cache/errand.h"
-#include "pager/cache/storage.h"
-
-/* A request that no job waits for. It lives among the values, so a backlog is bounded by RAM. */
-struct write_behind {
-	struct kvp_record record;
-	struct kvp_store_req req;
-	struct kvp_pager *pager;
-	struct kvp_value *value; /* NULL for a delete */
-	struct iovec single;
-};
+#include "pager/cache/write_behind.h"
 
 /* A value that has its room, and is yet to be filled and to take effect. */
 struct draft {
 	struct kvp_value *value;
-	struct write_behind *write; /* NULL without a store */
+	struct kvp_write_behind *write; /* NULL without a store */
 	uint32_t index;
 };
 
 static bool is_chain(const struct kvp_job *job)
 {
 	return job->batch.flags & KVP_BLOCKS_CHAIN;
-}
-
-static void forget(struct kvp_pager *pager, const struct kvp_key *key)
-{
-	struct kvp_value *value = kvp_value_find(pager, key);
-
-	if (value)
-		kvp_cache_remove(pager, &value->entry);
-	kvp_errands_supersede(kvp_values_of(pager), key);
-}
-
-/* ---- Writing behind ---- */
-
-static struct write_behind *write_create(struct kvp_pager *pager)
-{
-	struct kvp_record *record = kvp_values_borrow(pager, sizeof(struct write_behind));
-
-	return record ? container_of(record, struct write_behind, record) : NULL;
-}
-
-static void write_free(struct kvp_pager *pager, struct write_behind *write)
-{
-	if (write)
-		kvp_values_repay(pager, &write->record, sizeof(*write));
-}
-
-static void write_done(struct kvp_store_req *req, int err)
-{
-	struct write_behind *write = container_of(req, struct write_behind, req);
-	struct kvp_pager *pager = write->pager;
-
-	pthread_mutex_lock(&pager->lock);
-	if (write->value) {
-		pager->stats.blocks_declined += err != 0;
-		kvp_value_detach(req, &write->single);
-		write->value->writing = false;
-		kvp_value_put(pager, write->value);
-	}
-	write_free(pager, write);
-	pager->cache->nr_writing--;
-	kvp_values_of(pager)->nr_writes--;
-	kvp_storage_put(pager);
-	kvp_pager_leave(pager);
-}
-
-/* A value that is not written must still end the one before it. */
-static void write_start(struct write_behind *write, struct kvp_job *job, struct kvp_value *value)
-{
-	struct kvp_pager *pager = job->pager;
-
-	write->req = (struct kvp_store_req){ .op = KVP_STORE_PUT,
-					     .flags = is_chain(job) ? KVP_STORE_IMMUTABLE : 0,
-					     .space = job->batch.space->id,
-					     .key = value->entry.node.key,
-					     .stamp = value->entry.rank.stamp,
-					     .done = write_done };
-	write->pager = pager;
-	if (job->batch.hint != KVP_REUSE_NEVER &&
-	    kvp_value_attach(value, &write->req, &write->single)) {
-		write->value = value;
-		value->writing = true;
-		kvp_entry_get(pager, &value->entry);
-	} else {
-		write->value = NULL;
-		write->req.op = KVP_STORE_DELETE;
-		write->req.flags = write->req.nr_segments = 0;
-	}
-	pager->cache->nr_writing++;
-	kvp_values_of(pager)->nr_writes++;
-	kvp_storage_hold(pager);
-	kvp_store_submit(job->store, &write->req);
 }
 
 /* A chain's key has no earlier value to end. */
@@ -105,15 +25,15 @@ static bool needs_write(const struct kvp_job *job)
 /* For a value that the store has evicted or lost. May sleep. */
 static void write_again(struct kvp_job *job, struct kvp_value *value)
 {
-	struct write_behind *write;
+	struct kvp_write_behind *write;
 
 	kvp_entry_get(job->pager, &value->entry);
-	write = write_create(job->pager);
+	write = kvp_write_behind_create(job->pager);
 	if (write && value->entry.indexed && !value->writing &&
 	    value->entry.generation == job->batch.space->generation)
-		write_start(write, job, value);
+		kvp_write_behind_start(write, job, value);
 	else
-		write_free(job->pager, write);
+		kvp_write_behind_free(job->pager, write);
 	kvp_value_put(job->pager, value);
 }
 
@@ -171,7 +91,7 @@ static bool put_through(struct kvp_job *job)
 	struct kvp_errand *errand;
 
 	if (!job->store) {
-		forget(job->pager, key);
+		kvp_values_forget(job->pager, key);
 		job->pager->stats.blocks_declined++;
 		kvp_job_settle(job, job->next,
 			       job->batch.flags & KVP_BLOCKS_DIRECT ? -ENOSPC : -ENOMEM, 0);
@@ -180,7 +100,7 @@ static bool put_through(struct kvp_job *job)
 	errand = kvp_errand_take(job, KVP_STORE_PUT, false);
 	if (!errand)
 		return false;
-	forget(job->pager, key);
+	kvp_values_forget(job->pager, key);
 	errand->req.flags = is_chain(job) ? KVP_STORE_IMMUTABLE : 0;
 	errand->req.stamp = kvp_job_stamp(job, job->next);
 	errand->req.done = put_through_done;
@@ -193,7 +113,7 @@ static bool put_through(struct kvp_job *job)
 
 static void draft_discard(struct kvp_pager *pager, const struct draft *draft)
 {
-	write_free(pager, draft->write);
+	kvp_write_behind_free(pager, draft->write);
 	kvp_value_put(pager, draft->value);
 }
 
@@ -223,7 +143,7 @@ static bool draft_create(struct kvp_job *job, struct draft *draft)
 	if (!draft->value)
 		return false;
 	if (needs_write(job)) {
-		draft->write = write_create(job->pager);
+		draft->write = kvp_write_behind_create(job->pager);
 		if (!draft->write) {
 			kvp_value_put(job->pager, draft->value);
 			return false;
@@ -245,7 +165,7 @@ static void commit(struct kvp_job *job, const struct draft *draft)
 	kvp_errands_supersede(kvp_values_of(pager), key);
 	kvp_value_publish(draft->value, job->batch.space, key, kvp_job_stamp(job, draft->index));
 	if (draft->write)
-		write_start(draft->write, job, draft->value);
+		kvp_write_behind_start(draft->write, job, draft->value);
 	kvp_value_put(pager, draft->value);
 	pager->stats.blocks_published++;
 	job->has_added = true;
@@ -309,42 +229,4 @@ bool kvp_job_step_put(struct kvp_job *job)
 	if (nr_drafts)
 		fill_and_commit(job, drafts, nr_drafts);
 	return nr_drafts || job->next > first;
-}
-
-/* ---- Deletes ---- */
-
-static void delete_done(struct kvp_store_req *req, int err)
-{
-	struct kvp_errand *errand = kvp_errand_enter(req);
-	struct kvp_pager *pager = errand->pager;
-
-	/* The next flush reports a store that has failed. */
-	(void)err;
-	kvp_errand_release(errand);
-	kvp_pager_leave(pager);
-}
-
-/* The store hears even of a key that it has evicted, whose value a restart could bring back. */
-static bool delete_next(struct kvp_job *job)
-{
-	if (job->store) {
-		struct kvp_errand *errand = kvp_errand_take(job, KVP_STORE_DELETE, false);
-
-		if (!errand)
-			return false;
-		errand->req.done = delete_done;
-		kvp_store_submit(job->store, &errand->req);
-	}
-	forget(job->pager, kvp_job_key(job, job->next));
-	kvp_job_settle(job, job->next, 0, 0);
-	return true;
-}
-
-bool kvp_job_step_delete(struct kvp_job *job)
-{
-	uint32_t first = job->next;
-
-	while (kvp_job_has_item(job) && delete_next(job))
-		job->next++;
-	return job->next > first;
 }

@@ -13,6 +13,13 @@ struct kvp_value {
 	struct kvp_list extents; /* the bytes of a short one lie here, and on */
 };
 
+#define KVP_VALUE_HEADER_BYTES offsetof(struct kvp_value, extents)
+
+static inline bool kvp_value_is_short(uint64_t len_bytes)
+{
+	return KVP_VALUE_HEADER_BYTES + len_bytes <= KVP_RECORD_MAX_BYTES;
+}
+
 /* Whether RAM could hold it, if all else in the cache were gone. */
 bool kvp_value_could_fit(const struct kvp_pager *pager, uint64_t len_bytes);
 
@@ -30,10 +37,6 @@ struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *
 
 /* For the heap. */
 void kvp_value_moved(struct kvp_record *from, struct kvp_record *to);
-
-/* A pinned record in the memory of values, or NULL. May evict, and sleep. */
-struct kvp_record *kvp_values_borrow(struct kvp_pager *pager, uint32_t len_bytes);
-void kvp_values_repay(struct kvp_pager *pager, struct kvp_record *record, uint32_t len_bytes);
 
 /* The rest are for a user, and need no lock. The segments have at least the value's length. */
 void kvp_value_copy_in(struct kvp_value *value, const struct kvp_segment *segments);

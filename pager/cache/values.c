@@ -97,6 +97,11 @@ bool kvp_values_await(struct kvp_pager *pager, bool may_wait)
 	return true;
 }
 
+bool kvp_values_are_claimed(const struct kvp_pager *pager)
+{
+	return is_used(pager) && kvp_values_of(pager)->nr_claimants;
+}
+
 void kvp_values_drain(struct kvp_pager *pager)
 {
 	struct kvp_values *values;
