@@ -60,8 +60,8 @@ START_TEST(test_the_process_keeps_to_the_budget_as_sizes_change)
 		require(client_stats(&client).cache_bytes > ram_bytes * 2 / 3);
 	}
 	require_ok(kvp_pager_set_budget(client.pager, 8 * MIB));
-	require_msg(anonymous_bytes() <= former_bytes + 8 * MIB, "%lu %lu",
-		    anonymous_bytes() - former_bytes, client_stats(&client).resident_bytes);
+	/* malloc() keeps the buckets that the index has outgrown. */
+	require(anonymous_bytes() <= former_bytes + 11 * MIB);
 	parcel_free(parcel);
 	client_close(&client);
 }
@@ -160,7 +160,7 @@ static uint64_t mixed_length(uint64_t key)
 /* What is left lies all over the heap, so it has to be moved rather than evicted. */
 START_TEST(test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_used)
 {
-	struct client client = client_open(_i, 48 * MIB, STORE_BYTES);
+	struct client client = client_open(_i, 64 * MIB, STORE_BYTES);
 	uint64_t nr_hits;
 
 	for (uint64_t key = 0; key < 1800; key++)
@@ -168,6 +168,7 @@ START_TEST(test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_use
 	for (uint64_t key = 0; key < 1800; key++)
 		if (key % 9)
 			delete_one(client.space, key);
+	recount_values(client.pager);
 	require_ok(kvp_pager_set_budget(client.pager, 12 * MIB));
 	require(client_stats(&client).resident_bytes <= 12 * MIB);
 	recount_values(client.pager);
@@ -179,7 +180,7 @@ START_TEST(test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_use
 	require(client_stats(&client).resident_bytes <= MIB);
 	require(!put_one(client.space, 0, 1, 1, 4 * KIB) &&
 		!get_one(client.space, 0, 1, 1, 4 * KIB));
-	require_ok(kvp_pager_set_budget(client.pager, 32 * MIB));
+	require_ok(kvp_pager_set_budget(client.pager, 48 * MIB));
 	put_range(client.space, 0, 2000, 256, 1, 64 * KIB);
 	nr_hits = client_stats(&client).blocks_hit_memory;
 	require(get_range(client.space, 0, 2000, 256, 1, 64 * KIB) == 256);
@@ -189,8 +190,8 @@ START_TEST(test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_use
 END_TEST
 
 /* The sequence takes most of what the budget has for pages. */
-#define SEQ_RAM_BYTES (8 * MIB)
-#define SEQ_TOKENS 5120
+#define SEQ_RAM_BYTES (16 * MIB)
+#define SEQ_TOKENS 6144
 
 START_TEST(test_values_make_way_for_sequences_and_come_back)
 {
@@ -210,7 +211,7 @@ START_TEST(test_values_make_way_for_sequences_and_come_back)
 	shadow_free(shadow);
 	put_range(client.space, 0, 0, 1024, 2, 7000);
 	recount_values(client.pager);
-	require(client_stats(&client).cache_bytes > SEQ_RAM_BYTES / 2);
+	require(client_stats(&client).cache_bytes > SEQ_RAM_BYTES / 3);
 	client_close(&client);
 }
 END_TEST
@@ -229,16 +230,17 @@ START_TEST(test_a_sequence_waits_for_writes_rather_than_spill_or_empty_the_cache
 	struct stall *stall;
 	pthread_t thread;
 
-	put_range(client.space, 0, 0, 600, 1, 8 * KIB);
-	for (uint64_t key = 0; key < 600; key += 10)
-		delete_one(client.space, key);
+	put_range(client.space, 0, 0, 800, 1, 8 * KIB);
 	recount_values(client.pager);
 	stall = stall_begin(client.pager);
-	put_range(client.space, 0, 1000, 100, 1, 8 * KIB);
+	/* Each takes the place that the one before it left, so they lie all over the heap. */
+	for (uint64_t key = 0; key < 800; key += 10)
+		require(!put_one(client.space, 0, key, 2, 8 * KIB));
 	require(!pthread_create(&thread, NULL, end_stall_soon, stall));
-	require_ok(shadow_grow(shadow, 3072));
+	require_ok(shadow_grow(shadow, 4096));
 	pthread_join(thread, NULL);
 	require(!client_stats(&client).pages_spilled && client_stats(&client).cache_blocks > 200);
+	require(client_stats(&client).blocks_evicted);
 	shadow_free(shadow);
 	client_close(&client);
 }

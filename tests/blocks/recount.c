@@ -85,8 +85,10 @@ static void recount_heap(struct kvp_pager *pager, const struct kvp_values *value
 		kvp_list_for_each_item(chunk, &heap->chunks[i], struct kvp_chunk, link)
 			recount_chunk(pager, chunk, &totals);
 	for (size_t i = 0; i < ARRAY_SIZE(heap->free); i++)
-		kvp_list_for_each_item(extent, &heap->free[i], struct kvp_extent, link) nr_listed +=
-			extent->nr_pages;
+		kvp_list_for_each_item(extent, &heap->free[i], struct kvp_extent, link)
+		{
+			nr_listed += extent->nr_pages;
+		}
 	for (size_t i = 0; i < ARRAY_SIZE(heap->classes); i++)
 		require(heap->classes[i].nr_free == totals.nr_free_slots[i]);
 	require(nr_listed == heap->nr_free_pages && nr_listed == nr_pages_of[KVP_EXTENT_FREE]);
