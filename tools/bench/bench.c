@@ -104,6 +104,8 @@ static int run_on_cpu(struct kvp_bench *bench)
 		bench->config.working_set_bytes = CPU_WORKING_SET_BYTES;
 	err = kvp_bench_decode(bench);
 	if (!err)
+		err = kvp_bench_blocks(bench);
+	if (!err)
 		err = kvp_bench_quantized(bench);
 	if (!err)
 		err = kvp_bench_scoring(bench);

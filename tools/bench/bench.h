@@ -68,6 +68,7 @@ int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct 
 /* The groups of rows. Errors are left in kvp_last_error(). */
 int kvp_bench_decode(struct kvp_bench *bench);
 int kvp_bench_quantized(struct kvp_bench *bench);
+int kvp_bench_blocks(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
 int kvp_bench_store_transfers(struct kvp_bench *bench);
