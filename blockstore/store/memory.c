@@ -165,12 +165,13 @@ void kvp_store_fit_memory(struct kvp_store *store)
 {
 	struct kvp_store_writer *writer = &store->writer;
 	struct kvp_lane *read_lane = &store->reader.lane;
-	uint64_t limit_bytes;
+	uint64_t limit_bytes, wanted_bytes;
 
 	do {
 		kvp_store_drain(store);
 		limit_bytes = store->limit_bytes = store->asked_bytes;
 		fit_table(store);
+		wanted_bytes = read_lane->wanted_bytes;
 		kvp_store_plan_lanes(store);
 		kvp_store_fit_index(store);
 		if (!kvp_lane_is_planned(&writer->lane)) {
@@ -183,7 +184,7 @@ void kvp_store_fit_memory(struct kvp_store *store)
 		while (kvp_store_memory(store) > store->limit_bytes &&
 		       !kvp_lane_is_planned(read_lane))
 			pthread_cond_wait(&writer->wake, &store->lock);
-	} while (limit_bytes != store->asked_bytes);
+	} while (limit_bytes != store->asked_bytes || wanted_bytes != read_lane->wanted_bytes);
 	store->memory_stale = false;
 	pthread_cond_broadcast(&store->settled);
 }

@@ -95,7 +95,12 @@ static void take_get(struct kvp_store *store, struct kvp_store_req *req, uint64_
 		holder.put->work.change.nr_readers++;
 	else
 		holder.entry->nr_readers++;
+	/* That drops the lock, and the get may be done before it is back: closing must wait for us.
+	 */
+	store->nr_requests++;
 	kvp_store_begin_get(store, req);
+	if (!--store->nr_requests)
+		pthread_cond_broadcast(&store->settled);
 }
 
 void kvp_store_check_put(struct kvp_store *store, struct kvp_store_req *req, uint64_t len_bytes)

@@ -44,7 +44,10 @@ struct kvp_store_config {
 	void *log_context;
 };
 
-/* -EBUSY if it is open elsewhere; -EEXIST if the file is not ours; -ENOTSUP if it is too new. */
+/*
+ * -EBUSY if it is open elsewhere; -EEXIST if the file is not ours; -ENOTSUP if it is too new;
+ * -EBADMSG if both its superblocks are damaged. What does not fit its limits is evicted for good.
+ */
 int kvp_store_open(const struct kvp_store_config *config, struct kvp_store **out);
 
 /* Completes all requests and flushes first. Returns the flush's error. */

@@ -95,6 +95,15 @@ static void write_piece(struct kvp_store *store, struct kvp_piece *piece,
 	piece->checksum = checksum;
 }
 
+/* A page can be added to only between its writes. For a tiny value that is worth the wait. */
+static void await_begun_page(struct kvp_store *store, uint32_t len_bytes)
+{
+	struct kvp_store_writer *writer = &store->writer;
+
+	if (!writer->open && len_bytes <= -writer->end_offset % DISK_PAGE)
+		kvp_store_drain(store);
+}
+
 /* Finds a cell and room for the next piece of @req, from @start_bytes on. */
 static int prepare_piece(struct kvp_store *store, struct kvp_store_req *req, uint32_t start_bytes,
 			 struct kvp_place *place)
@@ -181,6 +190,7 @@ static bool is_redundant(struct kvp_store *store, struct kvp_store_req *req)
 static void make_entry(struct kvp_store *store, struct kvp_store_req *req)
 {
 	admit(store, req);
+	await_begun_page(store, req->work.len_bytes);
 	if (kvp_store_is_cramped(store)) {
 		kvp_store_drain(store);
 		kvp_store_fit_index(store);

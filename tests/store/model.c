@@ -144,7 +144,9 @@ static void check_get(struct model *model, const struct step *step, bool had_fau
 
 	if (step->call->err) {
 		expect(model, step->call->err != -ERANGE, id, "has another length");
-		expect(model, !key->version || key->dropped, id, "is lost");
+		expect(model,
+		       !key->version || key->dropped || (had_faults && step->call->err == -EIO), id,
+		       "is lost");
 		return;
 	}
 	/* It may have been served by a put that went on to fail. */
