@@ -3,12 +3,16 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/error.h"
+#include "base/pages.h"
 #include "base/random.h"
 #include "base/util.h"
 
 #define MIN_BUCKETS 16
+/* From here on the buckets get huge pages, or each look-up would miss the TLB as well. */
+#define MAPPED_BYTES (2 * MIB)
 
 static struct kvp_index_node **bucket_of(const struct kvp_index *index, const struct kvp_key *key)
 {
@@ -27,6 +31,21 @@ uint64_t kvp_index_ideal_buckets(const struct kvp_index *index, uint64_t nr_entr
 	return nr_buckets;
 }
 
+static struct kvp_index_node **allocate_buckets(uint64_t nr_buckets)
+{
+	uint64_t len_bytes = kvp_index_bytes(nr_buckets);
+
+	return len_bytes < MAPPED_BYTES ? calloc(1, len_bytes) : kvp_pages_map(len_bytes);
+}
+
+static void free_buckets(struct kvp_index *index)
+{
+	if (kvp_index_bytes(index->nr_buckets) < MAPPED_BYTES)
+		free(index->buckets);
+	else
+		munmap(index->buckets, kvp_index_bytes(index->nr_buckets));
+}
+
 int kvp_index_resize(struct kvp_index *index, uint64_t nr_buckets)
 {
 	struct kvp_index resized = { .nr_buckets = nr_buckets };
@@ -34,7 +53,7 @@ int kvp_index_resize(struct kvp_index *index, uint64_t nr_buckets)
 	if (nr_buckets == index->nr_buckets)
 		return 0;
 	if (nr_buckets) {
-		resized.buckets = calloc(nr_buckets, sizeof(void *));
+		resized.buckets = allocate_buckets(nr_buckets);
 		if (!resized.buckets)
 			return kvp_fail(-ENOMEM, "the system refused memory for an index");
 		resized.multiplier = kvp_mix64(kvp_now_ns() ^ (uintptr_t)resized.buckets) | 1;
@@ -45,7 +64,7 @@ int kvp_index_resize(struct kvp_index *index, uint64_t nr_buckets)
 			kvp_index_add(&resized, node);
 		}
 	}
-	free(index->buckets);
+	free_buckets(index);
 	*index = resized;
 	return 0;
 }

@@ -8,6 +8,8 @@
 
 #define MIN_CHUNK_BYTES (16 * KIB)
 #define MAX_CHUNK_BYTES (2 * MIB)
+/* Recovery takes cells faster than the processor fetches them by itself. */
+#define PREFETCH_CELLS 16
 
 struct kvp_chunk {
 	struct kvp_chunk *older;
@@ -48,13 +50,24 @@ bool kvp_store_add_cells(struct kvp_store *store, uint64_t max_bytes)
 	return true;
 }
 
+static struct kvp_stored *touch_next(struct kvp_chunk *chunk)
+{
+	struct kvp_stored *cell = &chunk->cells[chunk->nr_touched++];
+
+	if (chunk->nr_touched + PREFETCH_CELLS < cells_in(chunk->len_bytes)) {
+		__builtin_prefetch(&cell[PREFETCH_CELLS], 1);
+		__builtin_prefetch((char *)&cell[PREFETCH_CELLS] + sizeof(*cell) / 2, 1);
+	}
+	return cell;
+}
+
 struct kvp_stored *kvp_store_take_cell(struct kvp_store *store)
 {
 	struct kvp_stored *cell;
 
 	store->nr_free_cells--;
 	if (kvp_list_empty(&store->free_cells))
-		return &store->chunks->cells[store->chunks->nr_touched++];
+		return touch_next(store->chunks);
 	cell = kvp_list_first(&store->free_cells, struct kvp_stored, piece.link);
 	kvp_list_remove(&cell->piece.link);
 	return cell;

@@ -32,8 +32,10 @@ struct kvp_store_space *kvp_store_find_space(struct kvp_store *store, const stru
 
 static struct kvp_store_space *get_space(struct kvp_store *store, const struct kvp_space_id *id)
 {
-	struct kvp_store_space *space = kvp_store_find_space(store, id);
+	struct kvp_store_space *space = store->last_space;
 
+	if (!space || space->invalidated || memcmp(&space->id, id, sizeof(*id)) != 0)
+		space = kvp_store_find_space(store, id);
 	if (!space) {
 		space = malloc(sizeof(*space));
 		if (!space)
@@ -44,7 +46,7 @@ static struct kvp_store_space *get_space(struct kvp_store *store, const struct k
 		kvp_store_fit_buckets(store, &store->spaces, store->spaces.nr_entries);
 	}
 	space->nr_entries++;
-	return space;
+	return store->last_space = space;
 }
 
 static void put_space(struct kvp_store *store, struct kvp_store_space *space)
@@ -53,6 +55,7 @@ static void put_space(struct kvp_store *store, struct kvp_store_space *space)
 		return;
 	if (!space->invalidated)
 		kvp_index_remove(&store->spaces, &space->node);
+	store->last_space = NULL;
 	store->space_bytes -= sizeof(*space);
 	free(space);
 }

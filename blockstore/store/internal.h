@@ -211,6 +211,7 @@ struct kvp_store {
 
 	struct kvp_index index;
 	struct kvp_index spaces;
+	struct kvp_store_space *last_space; /* of the newest entry, or NULL */
 	struct kvp_ranking *ranking;
 	struct kvp_list graveyard; /* ended entries without readers */
 	uint64_t nr_ended; /* with readers or without */
@@ -261,6 +262,20 @@ static inline uint32_t kvp_piece_weight(const struct kvp_piece *piece)
 	return KVP_DISK_RECORD_BYTES + (kvp_disk_is_packed(piece->value_bytes) ?
 						piece->len_bytes :
 						kvp_round_up(piece->len_bytes, DISK_PAGE));
+}
+
+/* Links a piece in at the place that was taken for it. Inline, for the sake of recovery. */
+static inline void kvp_store_attach(struct kvp_store *store, struct kvp_piece *piece,
+				    struct kvp_place place)
+{
+	struct kvp_region *region = &store->regions[place.region];
+
+	piece->region = place.region;
+	piece->offset_bytes = place.offset_bytes;
+	piece->len_bytes = place.len_bytes;
+	piece->record = UNPAGED;
+	kvp_list_add_tail(&region->pieces, &piece->link);
+	region->live_bytes += kvp_piece_weight(piece);
 }
 
 static inline bool kvp_stored_is_visible(const struct kvp_stored *entry)
@@ -362,8 +377,7 @@ bool kvp_store_may_grow(const struct kvp_store *store);
 /* Waits. Takes room for @len_bytes, or for some pages of them. -EAGAIN: clean first. */
 int kvp_store_place(struct kvp_store *store, enum kvp_stream stream, uint32_t len_bytes,
 		    bool packed, struct kvp_place *out);
-/* Links a piece in at the place that was taken for it, and out again. */
-void kvp_store_attach(struct kvp_store *store, struct kvp_piece *piece, struct kvp_place place);
+/* Undoes kvp_store_attach(). */
 void kvp_store_detach(struct kvp_store *store, struct kvp_piece *piece);
 
 /* clean.c. Both wait. */

@@ -7,9 +7,11 @@
  */
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "blockstore/store/internal.h"
 
 #define MAX_JOB_BYTES (512 * KIB)
+#define KEYS_PER_FILTER_WORD 8
 
 /* A read of some of a region's pages, counted down from its second state, which is page 0. */
 struct job {
@@ -24,6 +26,12 @@ struct recovery {
 	uint64_t nr_records; /* that their states call live */
 	uint32_t nr_damaged; /* pages */
 	bool repaired;
+	/*
+	 * Optional: a Bloom filter of the keys so far. Nearly all are new, and finding that
+	 * out from the index would take a cache miss for each entry in the key's bucket.
+	 */
+	uint64_t *filter;
+	uint32_t nr_filter_words;
 
 	/* The region that is being loaded. */
 	struct kvp_disk_state state;
@@ -113,11 +121,61 @@ static bool fits_beside(const struct kvp_stored *entry, const struct kvp_disk_re
 	return true;
 }
 
-/* The entry that @record is a further piece of, or a new one, or NULL. */
-static struct kvp_stored *entry_for(struct recovery *recovery, const struct kvp_disk_record *record)
+/* Only where it takes nothing that the entries need. */
+static void create_filter(struct recovery *recovery)
 {
 	struct kvp_store *store = recovery->store;
-	struct kvp_stored *entry = kvp_store_find(store, &record->key);
+	uint64_t nr_words = recovery->nr_records / KEYS_PER_FILTER_WORD + 1;
+
+	if (nr_words > UINT32_MAX ||
+	    kvp_store_spare(store) / 9 * 8 < (recovery->nr_records + 1) * sizeof(struct kvp_stored))
+		return;
+	recovery->filter = calloc(nr_words, sizeof(uint64_t));
+	recovery->nr_filter_words = recovery->filter ? nr_words : 0;
+	store->space_bytes += recovery->nr_filter_words * sizeof(uint64_t);
+}
+
+static void destroy_filter(struct recovery *recovery)
+{
+	recovery->store->space_bytes -= recovery->nr_filter_words * sizeof(uint64_t);
+	free(recovery->filter);
+}
+
+static uint64_t *filter_word(const struct recovery *recovery, const struct kvp_key *key)
+{
+	return &recovery->filter[(kvp_mix64(kvp_key_hash(key)) >> 32) * recovery->nr_filter_words >>
+				 32];
+}
+
+static void prefetch_key(const struct recovery *recovery, const struct kvp_key *key)
+{
+	kvp_index_prefetch_bucket(&recovery->store->index, key);
+	if (recovery->filter)
+		__builtin_prefetch(filter_word(recovery, key));
+}
+
+/* Notes the key, and tells whether it surely had not come before. */
+static bool is_new_key(struct recovery *recovery, const struct kvp_key *key)
+{
+	uint64_t hash = kvp_mix64(kvp_key_hash(key)), *word, bits = 0;
+	bool is_new;
+
+	if (!recovery->filter)
+		return false;
+	word = filter_word(recovery, key);
+	for (int i = 0; i < 4; i++)
+		bits |= UINT64_C(1) << (hash >> 6 * i & 63);
+	is_new = (*word & bits) != bits;
+	*word |= bits;
+	return is_new;
+}
+
+/* The entry that @record is a further piece of, or a new one, or NULL. */
+static struct kvp_stored *entry_for(struct recovery *recovery, const struct kvp_disk_record *record,
+				    bool is_new)
+{
+	struct kvp_store *store = recovery->store;
+	struct kvp_stored *entry = is_new ? NULL : kvp_store_find(store, &record->key);
 
 	if (entry && entry->sequence >= record->sequence)
 		return fits_beside(entry, record) ? entry : NULL;
@@ -146,10 +204,10 @@ static bool make_room(struct kvp_store *store, uint64_t *space_bytes)
 }
 
 static void load_record(struct recovery *recovery, const struct kvp_disk_record *record,
-			uint16_t number)
+			uint16_t number, bool is_new)
 {
 	struct kvp_store *store = recovery->store;
-	struct kvp_stored *entry = entry_for(recovery, record);
+	struct kvp_stored *entry = entry_for(recovery, record, is_new);
 	struct kvp_place place = { recovery->state.region, record->offset_bytes,
 				   record->len_bytes };
 	struct kvp_piece *piece;
@@ -178,6 +236,7 @@ static void load_records(struct recovery *recovery, const void *page, uint32_t f
 	struct kvp_store *store = recovery->store;
 	struct kvp_disk_record records[KVP_DISK_PAGE_RECORDS];
 	uint16_t numbers[KVP_DISK_PAGE_RECORDS];
+	bool is_new[KVP_DISK_PAGE_RECORDS];
 	uint64_t space_bytes = 0;
 	uint32_t count = 0;
 
@@ -187,13 +246,16 @@ static void load_records(struct recovery *recovery, const void *page, uint32_t f
 		    kvp_disk_record_decode(&store->root, &recovery->state, page, i,
 					   &records[count]) &&
 		    !kvp_disk_is_invalidated(&store->root, &records[count]))
-			kvp_index_prefetch_bucket(&store->index, &records[count++].key);
+			prefetch_key(recovery, &records[count++].key);
+	}
+	for (uint32_t i = 0; i < count; i++) {
+		is_new[i] = is_new_key(recovery, &records[i].key);
+		if (!is_new[i])
+			kvp_index_prefetch_node(&store->index, &records[i].key);
 	}
 	for (uint32_t i = 0; i < count; i++)
-		kvp_index_prefetch_node(&store->index, &records[i].key);
-	for (uint32_t i = 0; i < count; i++)
 		if (make_room(store, &space_bytes))
-			load_record(recovery, &records[i], numbers[i]);
+			load_record(recovery, &records[i], numbers[i], is_new[i]);
 }
 
 /* @page is NULL if it could not be read. */
@@ -344,7 +406,9 @@ int kvp_store_recover(struct kvp_store *store)
 	kvp_store_fit_buckets(
 		store, &store->index,
 		kvp_min(recovery.nr_records, kvp_store_spare(store) / sizeof(struct kvp_stored)));
+	create_filter(&recovery);
 	read_directories(&recovery);
+	destroy_filter(&recovery);
 	end_incomplete(&recovery);
 	resume_streams(&recovery);
 	if (recovery.nr_damaged) {

@@ -207,18 +207,6 @@ int kvp_store_place(struct kvp_store *store, enum kvp_stream stream, uint32_t le
 	return 0;
 }
 
-void kvp_store_attach(struct kvp_store *store, struct kvp_piece *piece, struct kvp_place place)
-{
-	struct kvp_region *region = &store->regions[place.region];
-
-	piece->region = place.region;
-	piece->offset_bytes = place.offset_bytes;
-	piece->len_bytes = place.len_bytes;
-	piece->record = UNPAGED;
-	kvp_list_add_tail(&region->pieces, &piece->link);
-	region->live_bytes += kvp_piece_weight(piece);
-}
-
 void kvp_store_detach(struct kvp_store *store, struct kvp_piece *piece)
 {
 	store->regions[piece->region].nr_unpaged -= piece->record == UNPAGED;
