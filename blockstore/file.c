@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,6 +16,8 @@
 
 /* Enough for every common disk, and the most that frames are aligned to. */
 #define SAFE_ALIGN_BYTES 4096
+#define LOCK_PATIENCE_NS UINT64_C(2000000000)
+#define LOCK_RETRY_US 2000
 #define NAME_TEMPLATE "/.kvpager-swap-XXXXXX"
 
 static int make_folders(char *path)
@@ -74,6 +77,21 @@ int kvp_file_open_private(const char *dir, int *fd)
 		return kvp_fail(result, "cannot create a swap file in \"%.300s\": %s", dir,
 				kvp_strerror(result));
 	*fd = result;
+	return 0;
+}
+
+int kvp_file_lock(int fd)
+{
+	uint64_t start_ns = kvp_now_ns();
+
+	while (flock(fd, LOCK_EX | LOCK_NB)) {
+		if (errno != EWOULDBLOCK || flock(fd, LOCK_SH | LOCK_NB))
+			return -errno;
+		flock(fd, LOCK_UN);
+		if (kvp_now_ns() - start_ns > LOCK_PATIENCE_NS)
+			return -EWOULDBLOCK;
+		usleep(LOCK_RETRY_US);
+	}
 	return 0;
 }
 

@@ -56,16 +56,19 @@ static int open_file(struct kvp_image *image, const char *path, int flags)
 
 static int lock(struct kvp_image *image)
 {
-	if (!flock(image->fd, (image->access == KVP_IMAGE_WRITE ? LOCK_EX : LOCK_SH) | LOCK_NB)) {
-		if (image->access == KVP_IMAGE_PEEK)
-			flock(image->fd, LOCK_UN);
+	int err = 0;
+
+	if (image->access == KVP_IMAGE_WRITE)
+		err = kvp_file_lock(image->fd);
+	else if (flock(image->fd, LOCK_SH | LOCK_NB))
+		err = -errno;
+	if (image->access == KVP_IMAGE_PEEK) {
+		image->in_use = err == -EWOULDBLOCK;
+		flock(image->fd, LOCK_UN);
 		return 0;
 	}
-	image->in_use = errno == EWOULDBLOCK;
-	if (image->access == KVP_IMAGE_PEEK)
-		return 0;
-	if (!image->in_use)
-		return fail(image, -errno, "lock");
+	if (err != -EWOULDBLOCK)
+		return err ? fail(image, err, "lock") : 0;
 	return kvp_fail(-EBUSY,
 			"the store \"%.300s\" is in use by another process: stop that one first",
 			image->path);

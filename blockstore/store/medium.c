@@ -5,7 +5,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -131,13 +130,15 @@ static int lock(struct file *file)
 {
 	struct stat data, locked;
 	void *map;
+	int err;
 
 	file->lock_fd = open(file->path, O_RDWR | OPEN_FLAGS);
 	if (file->lock_fd < 0)
 		return refuse(file, -errno);
-	if (flock(file->lock_fd, LOCK_EX | LOCK_NB)) {
-		if (errno != EWOULDBLOCK)
-			return refuse(file, -errno);
+	err = kvp_file_lock(file->lock_fd);
+	if (err) {
+		if (err != -EWOULDBLOCK)
+			return refuse(file, err);
 		return kvp_fail(-EBUSY,
 				"the store \"%.300s\" is in use by another process or pager: "
 				"close that one, or choose another folder",
