@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <linux/capability.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -95,6 +96,54 @@ START_TEST(test_a_store_in_use_is_shown_but_neither_checked_nor_purged)
 	}
 	stock_close(stock);
 	ck_assert_uint_eq(stock_count(stock, NULL), STOCK_BLOCKS);
+	stock_destroy(stock);
+}
+END_TEST
+
+static void *close_soon(void *fd)
+{
+	usleep(20000);
+	close(*(int *)fd);
+	return NULL;
+}
+
+/* stat learns whether a store is in use by taking its lock for a moment. */
+START_TEST(test_a_pager_that_starts_during_a_look_is_not_refused)
+{
+	struct stock *stock = stock_filled();
+	int fd = open(stock->path, O_RDONLY);
+	pthread_t thread;
+
+	require(!flock(fd, LOCK_SH) && !pthread_create(&thread, NULL, close_soon, &fd));
+	stock_open(stock, 0);
+	require(!pthread_join(thread, NULL));
+	stock_destroy(stock);
+}
+END_TEST
+
+/* It holds keys 0 to 119 in 4 namespaces, less key 4 and all but one of the last namespace's. */
+START_TEST(test_a_store_of_version_1_is_counted_checked_and_purged)
+{
+	struct stock *stock = stock_create("");
+	char command[128];
+	json_t *report, *spaces;
+
+	require(!setenv("COPY", stock->path, 1));
+	require(!system("gzip -dc tests/store/fixtures/v1.store.gz >\"$COPY\""));
+	report = stock_report(stock, 0, "stat");
+	spaces = json_object_get(report, "namespaces");
+	ck_assert_double_eq(kvp_json_number(report, "version"), 1);
+	ck_assert_double_eq(kvp_json_number(report, "size_bytes"), MIB);
+	ck_assert_double_eq(kvp_json_number(report, "blocks"), 90);
+	ck_assert_double_eq(kvp_json_number(json_array_get(spaces, 3), "blocks"), 1);
+	ck_assert_uint_eq(stock_figure(stock, 0, "fsck", "checked_bytes"),
+			  kvp_json_number(report, "bytes"));
+	snprintf(command, sizeof(command), "purge --namespace %s",
+		 kvp_json_text(json_array_get(spaces, 0), "id"));
+	ck_assert_uint_eq(stock_figure(stock, 0, command, "blocks"), 29);
+	stock_open(stock, 0);
+	ck_assert_uint_eq(stock_stats(stock).store_blocks, 61);
+	json_decref(report);
 	stock_destroy(stock);
 }
 END_TEST
@@ -233,6 +282,8 @@ TCase *kvp_stat_case(void)
 
 	tcase_add_test(tcase, test_counts_are_those_of_the_opened_store);
 	tcase_add_test(tcase, test_a_store_in_use_is_shown_but_neither_checked_nor_purged);
+	tcase_add_test(tcase, test_a_pager_that_starts_during_a_look_is_not_refused);
+	tcase_add_test(tcase, test_a_store_of_version_1_is_counted_checked_and_purged);
 	tcase_add_test(tcase, test_a_store_is_named_by_its_folder_or_its_file);
 	tcase_add_test(tcase, test_a_missing_store_is_not_created);
 	tcase_add_test(tcase, test_a_foreign_file_is_left_as_it_is);

@@ -48,7 +48,7 @@ static void print_table(const struct kvp_bench *bench)
 			printf("%-28s skipped: %s\n", row->name, row->skipped);
 			continue;
 		}
-		printf("%-28s %6.1f  %-22s %6.1f %6.2f", row->name, row->ours_gb_s, row->baseline,
+		printf("%-28s %6.2f  %-22s %6.2f %6.2f", row->name, row->ours_gb_s, row->baseline,
 		       row->baseline_gb_s, row->ratio);
 		if (row->target)
 			printf(" %6.2f%s", row->target, row->ratio < row->target ? "  short" : "");
