@@ -352,6 +352,14 @@ def test_the_fingerprint_is_remembered_and_a_damaged_memo_is_harmless(tmp_path, 
     assert (start(), list(tmp_path.iterdir())) == (expected, [path])
 
 
+def test_a_new_folder_learns_what_the_process_knows(tmp_path, digests):
+    tensors, process = [torch.arange(1000.0)], Memo(None)
+    memos = Memo(str(tmp_path / "missing"), process), Memo(str(tmp_path), process)
+    results = {_fingerprint.fingerprint(tensors, memo) for memo in memos}
+    assert results == {_fingerprint.fingerprint(tensors, Memo(str(tmp_path)))}
+    assert len(digests) == 1
+
+
 def test_the_fingerprint_depends_on_neither_threads_nor_seed_and_on_every_piece(monkeypatch):
     monkeypatch.setattr(_fingerprint, "_PIECE_BYTES", 64)
     tensors, results = [torch.arange(100.0), torch.empty(0), torch.tensor(True)], set()

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpus import CUDA
 from kvpager import Pager, StoreBusyError
-from kvpager.transformers import PagedCache, _fingerprint
+from kvpager.transformers import PagedCache, _fingerprint, _reuse
+from kvpager.transformers._memo import Memo
 from reuse import NEW_TOKENS, generate_counting, reused
 from support import (
     REAL_MODELS,
@@ -183,6 +184,8 @@ def test_another_process_reuses_what_one_left_without_closing(llama, tmp_path, m
     result = run_python("-W", "ignore", "-c", UNTIDY_ENDS, *arguments, cwd=Path(__file__).parent)
     assert (result.returncode, result.stdout) == (0, f"{-signal.SIGKILL}\n"), result.stderr
 
+    # The fingerprints must come from the folders.
+    monkeypatch.setattr(_reuse, "_process_memo", Memo(None))
     monkeypatch.delattr(_fingerprint, "_digest")
     assert reused_from(tmp_path / "killed", llama) == reused_from(tmp_path / "stuck", llama) == 96
     model = AutoModelForCausalLM.from_pretrained(REAL_MODELS[0], dtype="float32")

@@ -47,7 +47,7 @@ def _digest(tensors: Sequence[torch.Tensor]) -> bytes:
 
 
 def _checksum(tensors: Sequence[torch.Tensor], seed: int) -> bytes:
-    layout = repr([(tensor.nbytes, tensor.is_cpu) for tensor in tensors]).encode()
+    layout = repr((seed, [(tensor.nbytes, tensor.is_cpu) for tensor in tensors])).encode()
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     if on_device := [tensor for tensor in tensors if not tensor.is_cpu]:
         on_host.append(_fold(on_device, seed))

@@ -9,7 +9,6 @@ import hashlib
 import os
 import secrets
 import tempfile
-import threading
 
 FILE_NAME = "fingerprints"
 _HEADER = "kvpager-fingerprints-1"
@@ -18,27 +17,31 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 class Memo:
-    """Without a folder, or with one that cannot be written, it lasts as long as the process."""
+    """It shares its entries with `parent`, which therefore serves a new or unwritable folder."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._folder = folder
-        self._lock = threading.Lock()
-        self.seed = secrets.randbits(64)
+    def __init__(self, folder: str | None, parent: "Memo | None" = None) -> None:
+        self._folder, self._parent = folder, parent
+        self.seed: int = parent.seed if parent else secrets.randbits(64)
         self._entries: dict[bytes, bytes] = {}
         if folder is not None:
             with contextlib.suppress(OSError, ValueError):
                 self._load(os.path.join(folder, FILE_NAME))
 
     def get(self, checksum: bytes) -> bytes | None:
-        return self._entries.get(checksum)
+        digest = self._entries.get(checksum)
+        if not digest and self._parent and (digest := self._parent.get(checksum)):
+            self.put(checksum, digest)
+        return digest
 
     def put(self, checksum: bytes, digest: bytes) -> None:
-        with self._lock:
-            entries = [*self._entries.items(), (checksum, digest)]
-            self._entries = dict(entries[-_MAX_ENTRIES:])
-            if self._folder is not None:
-                with contextlib.suppress(OSError):
-                    self._save(self._folder)
+        """Of two threads' entries one may be lost, which costs only time."""
+        entries = [*self._entries.items(), (checksum, digest)]
+        self._entries = dict(entries[-_MAX_ENTRIES:])
+        if self._parent:
+            self._parent.put(checksum, digest)
+        if self._folder is not None:
+            with contextlib.suppress(OSError):
+                self._save(self._folder)
 
     def _load(self, path: str) -> None:
         # Not blocking, in case it is a pipe.

@@ -43,7 +43,7 @@ _HARMLESS_INPUTS = KNOWN_INPUTS | {
     "use_cache",
 }
 _logger = logging.getLogger("kvpager")
-_memo_without_disk = Memo(None)
+_process_memo = Memo(None)
 
 
 def plain_columns(history: History, geometry: Geometry) -> torch.Tensor:
@@ -75,7 +75,7 @@ class Reuse:
         self._reported: set[str] = set()
         self._model, self._pager = model, pager
         self._tenant, self._salt = c_bytes("tenant", tenant), c_bytes("salt", salt)
-        self._memo = Memo(pager._store.path) if pager._store.path else _memo_without_disk
+        self._memo = Memo(pager._store.path, _process_memo)
         self._snapshot: Snapshot | None = None
         self._nr_plain = self._nr_checked = 0
         # The columns that came from the prefix cache, in every row.
