@@ -20,7 +20,7 @@ static size_t relay_bytes(uint32_t nr_slots)
 
 static uint64_t cost(uint32_t nr_slots, uint64_t memory_bytes)
 {
-	return kvp_metadata_cost(relay_bytes(nr_slots)) + memory_bytes;
+	return relay_bytes(nr_slots) + memory_bytes;
 }
 
 static uint32_t slots_to_take(const struct kvp_pager *pager, uint64_t pitch_bytes)
@@ -40,7 +40,7 @@ int kvp_relay_create(struct kvp_pager *pager, uint64_t block_bytes, uint32_t nr_
 	void *memory;
 	int err;
 
-	nr_slots = kvp_min(nr_slots, slots_to_take(pager, pitch_bytes));
+	nr_slots = kvp_clamp(nr_slots, 1, slots_to_take(pager, pitch_bytes));
 	while ((err = kvp_cache_charge(pager, cost(nr_slots, nr_slots * pitch_bytes))))
 		if (!(nr_slots /= 2))
 			return err;

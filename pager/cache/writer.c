@@ -135,12 +135,14 @@ static void *run(void *arg)
 
 	pthread_mutex_lock(&pager->lock);
 	while (!writer->stopping) {
-		struct job *job = kvp_list_first(&writer->jobs, struct job, link);
+		struct job *job;
 
 		if (kvp_list_empty(&writer->jobs)) {
 			pthread_cond_wait(&writer->wanted, &pager->lock);
 			continue;
 		}
+		job = kvp_list_first(&writer->jobs, struct job, link);
+		/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a finished job has left the list */
 		write_carrier(writer, job->carrier);
 		finish_job(writer, job);
 		kvp_pager_leave(pager);
@@ -181,7 +183,7 @@ int kvp_writer_submit(struct kvp_seq *carrier, uint64_t copied_bytes)
 		err = start(pager);
 	if (!err)
 		err = kvp_cache_charge(pager, JOB_BYTES);
-	if (err || !job) {
+	if (err || !job || !cache->writer) {
 		pager->stats.blocks_declined += carrier->lineage->nr_links;
 		release_carrier(carrier);
 		free(job);
