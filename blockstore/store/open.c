@@ -177,7 +177,7 @@ static uint64_t choose_size(const struct kvp_store *store, bool exists)
 	uint64_t size_bytes = config->size_bytes ? config->size_bytes : config->default_bytes;
 
 	if (exists && !config->size_bytes)
-		size_bytes = kvp_min(store->root.size_bytes, size_bytes ? size_bytes : UINT64_MAX);
+		size_bytes = store->root.size_bytes;
 	return kvp_min(size_bytes, MAX_SIZE_BYTES);
 }
 

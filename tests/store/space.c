@@ -222,14 +222,14 @@ START_TEST(test_resizing_keeps_the_values_that_are_worth_most)
 	nr_kept = shelf_stats(shelf).capacity_bytes / value.len_bytes;
 	require(shelf_stats(shelf).file_bytes <= 2 * MIB);
 	require(shelf_count(shelf, (struct value){ 600 - nr_kept, 1, 8192 }, nr_kept) == nr_kept);
-	/* Without a size it keeps its own, within the default. */
+	/* Without a size it keeps its own, whatever the default. */
 	shelf->config.size_bytes = 0;
 	shelf->config.default_bytes = 3 * MIB;
 	shelf_reopen(shelf);
 	require(shelf_stats(shelf).size_bytes == 2 * MIB);
 	shelf->config.default_bytes = MIB;
 	shelf_reopen(shelf);
-	require(shelf_stats(shelf).size_bytes == MIB);
+	require(shelf_stats(shelf).size_bytes == 2 * MIB);
 	shelf_destroy(shelf);
 }
 END_TEST
