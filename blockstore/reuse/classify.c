@@ -10,7 +10,7 @@
 #define HABIT_MEMORY 1024
 #define TAIL_MEMORY 16
 /* A request adds few or many blocks if it is this many octaves from the usual. */
-#define UNUSUAL_GROWTH 0.75f
+#define UNUSUAL_GROWTH 1.0f
 
 /* The part of a request that the history has. */
 struct trail {

@@ -18,14 +18,17 @@
 #define RATIO_PRIOR 2.0f
 #define BAND_PRIOR 32.0f
 /* However many reuses a band has seen, they count for no more than this in other bands. */
-#define MAX_SAY 32.0f
+#define MAX_SAY 64.0f
 #define LIKELY_RATIO 16.0f
 #define MAX_CHANCE 0.98f
 
 /* Doubt, in octaves: DOUBT over the root of the reuses seen, less what is not worth minding. */
 #define DOUBT 3.5f
 #define PETTY_DOUBT 0.2f
+/* Times the square of the distrust, so that a false alarm costs little. */
 #define DOUBT_OF_DISTRUST 16.0f
+/* Enough to fall back to LRU. */
+#define DOUBT_OF_DRIFT 8.0f
 
 #define LEAST_WORTH_LOG2 (-36)
 #define TINY 0x1p-60f
@@ -178,12 +181,13 @@ static uint8_t quantize(float octaves)
 static struct kvp_worth appraise(const struct fit *fit, unsigned class, const struct stay *stay)
 {
 	float distrust = fit->table ? fit->table->distrust : 0;
+	float drift = fit->table ? fit->table->drift : 0;
 	float worth = log2f(stay->hits / stay->requests + TINY);
 	float doubt = DOUBT / sqrtf(stay->support / (stay->hits + TINY) + 1) - PETTY_DOUBT;
 
 	if (doubt > 0 && is_likely(class))
 		worth += 2 * doubt;
-	doubt += distrust * distrust * DOUBT_OF_DISTRUST;
+	doubt += distrust * distrust * DOUBT_OF_DISTRUST + drift * DOUBT_OF_DRIFT;
 	if (doubt < 0)
 		doubt = 0;
 	return (struct kvp_worth){ quantize(worth - doubt), quantize(worth + doubt) };

@@ -296,9 +296,9 @@ void kvp_learner_request(struct kvp_learner *learner, const uint64_t *blocks, ui
 		request_from(learner, 0, blocks, nr_blocks, hint, stamps);
 }
 
-static bool may_go_on(const struct kvp_use *use)
+static bool ends_request(const struct kvp_use *use)
 {
-	return use->from_end < KVP_USE_FAR_FROM_END || use->exclusive;
+	return use->from_end < KVP_USE_FAR_FROM_END;
 }
 
 /*
@@ -312,9 +312,9 @@ static bool were_foreseen(const struct kvp_learner *learner, const struct kvp_us
 		const struct kvp_use *use = kvp_history_find(&learner->history, blocks[i]);
 
 		if (use)
-			return i == nr_blocks - 1 || may_go_on(use);
+			return i == nr_blocks - 1 || ends_request(use);
 	}
-	return parent && may_go_on(parent);
+	return parent && ends_request(parent);
 }
 
 static struct kvp_use reply_after(struct kvp_use before)

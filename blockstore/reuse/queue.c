@@ -14,7 +14,7 @@ static struct kvp_rank *rank_of(struct kvp_list *link)
 /* A child in a tree never points back. */
 static bool is_listed(const struct kvp_rank *rank)
 {
-	return rank->link.next && rank->link.next->prev == &rank->link;
+	return !rank->stamp.depth && rank->link.next && rank->link.next->prev == &rank->link;
 }
 
 static bool is_older(const struct kvp_rank *rank, const struct kvp_rank *other, uint32_t now)
@@ -53,7 +53,7 @@ void kvp_rank_queue_add(struct kvp_rank_queue *queue, struct kvp_rank *rank, uin
 
 void kvp_rank_queue_remove(struct kvp_rank_queue *queue, struct kvp_rank *rank)
 {
-	if (!rank->stamp.depth && is_listed(rank)) {
+	if (is_listed(rank)) {
 		kvp_list_remove(&rank->link);
 		return;
 	}
@@ -62,6 +62,16 @@ void kvp_rank_queue_remove(struct kvp_rank_queue *queue, struct kvp_rank *rank)
 		queue->oldest = NULL;
 	if (queue->youngest == rank)
 		queue->youngest = NULL;
+}
+
+void kvp_rank_queue_move(struct kvp_rank_queue *queue, struct kvp_rank *from, struct kvp_rank *to,
+			 uint32_t now)
+{
+	if (is_listed(from))
+		kvp_list_add(&from->link, &to->link);
+	else
+		kvp_rank_queue_add(queue, to, now);
+	kvp_rank_queue_remove(queue, from);
 }
 
 struct kvp_rank *kvp_rank_queue_oldest(struct kvp_rank_queue *queue, uint32_t now)

@@ -29,6 +29,8 @@ static inline bool kvp_rank_queue_empty(const struct kvp_rank_queue *queue)
 
 void kvp_rank_queue_add(struct kvp_rank_queue *queue, struct kvp_rank *rank, uint32_t now);
 void kvp_rank_queue_remove(struct kvp_rank_queue *queue, struct kvp_rank *rank);
+void kvp_rank_queue_move(struct kvp_rank_queue *queue, struct kvp_rank *from, struct kvp_rank *to,
+			 uint32_t now);
 
 /* The deepest block of the greatest age, or of the least. The queue must not be empty. */
 struct kvp_rank *kvp_rank_queue_oldest(struct kvp_rank_queue *queue, uint32_t now);

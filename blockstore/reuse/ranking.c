@@ -8,6 +8,8 @@
 #include "blockstore/reuse/forecast.h"
 #include "blockstore/reuse/queue.h"
 
+/* Steps of worth by which LRU must be wrong. Where all are worth the same, some look worse. */
+#define LRU_MARGIN 2
 /* How many runs may have been written in turns, and still be put back together. */
 #define NR_OPEN_RUNS 32
 
@@ -109,6 +111,16 @@ void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank)
 		ranking->occupied &= ~(1u << rank->stamp.class);
 }
 
+void kvp_ranking_move(struct kvp_ranking *ranking, struct kvp_rank *from, struct kvp_rank *to)
+{
+	if (!is_recovered(from)) {
+		kvp_rank_queue_move(&ranking->queues[from->stamp.class], from, to, now_of(ranking));
+		return;
+	}
+	kvp_list_add(&from->link, &to->link);
+	kvp_ranking_remove(ranking, from);
+}
+
 static bool by_age_alone(const struct kvp_ranking *ranking)
 {
 	return !ranking->forecast || ranking->forecast->by_age_alone;
@@ -156,17 +168,28 @@ static unsigned find_candidates(struct kvp_ranking *ranking, struct candidate *c
 	return count;
 }
 
+/* The oldest of those that may be worth as little as @worth; NULL if there is none. */
+static struct candidate *oldest_within(struct candidate *candidates, unsigned count, unsigned worth)
+{
+	struct candidate *oldest = NULL;
+
+	for (unsigned i = 0; i < count; i++)
+		if (candidates[i].worth.low <= worth &&
+		    (!oldest || candidates[i].seniority > oldest->seniority))
+			oldest = &candidates[i];
+	return oldest;
+}
+
 /* The oldest goes, unless another is surely worth less. */
 struct kvp_rank *kvp_ranking_victim(struct kvp_ranking *ranking)
 {
-	struct candidate candidates[2 * KVP_NR_CLASSES], *victim = NULL;
+	struct candidate candidates[2 * KVP_NR_CLASSES], *victim;
 	unsigned count = find_candidates(ranking, candidates), least = UINT8_MAX;
 
 	for (unsigned i = 0; i < count; i++)
 		least = kvp_min(least, candidates[i].worth.high);
-	for (unsigned i = 0; i < count; i++)
-		if (candidates[i].worth.low <= least &&
-		    (!victim || candidates[i].seniority > victim->seniority))
-			victim = &candidates[i];
+	victim = oldest_within(candidates, count, UINT8_MAX);
+	if (victim && victim->worth.low > least + LRU_MARGIN)
+		victim = oldest_within(candidates, count, least);
 	return victim ? victim->rank : NULL;
 }

@@ -31,6 +31,9 @@ void kvp_ranking_add(struct kvp_ranking *ranking, struct kvp_rank *rank);
 void kvp_ranking_recover(struct kvp_ranking *ranking, struct kvp_rank *rank);
 void kvp_ranking_remove(struct kvp_ranking *ranking, struct kvp_rank *rank);
 
+/* @to, which has the same stamp, takes the place of @from. */
+void kvp_ranking_move(struct kvp_ranking *ranking, struct kvp_rank *from, struct kvp_rank *to);
+
 /* The block that is worth least, still ranked; NULL if there is none. */
 struct kvp_rank *kvp_ranking_victim(struct kvp_ranking *ranking);
 

@@ -13,6 +13,9 @@
 #define SURPRISE 3.0f
 /* Less counts as none, since denormals are slow. */
 #define LEAST_COUNT 0x1p-10f
+/* Likewise for more reuse in all classes and bands, when evicting young blocks is riskiest. */
+#define DRIFT 2.6f
+#define DRIFT_HALF_LIFE 256
 #define RUN_MEMORY 256
 
 static unsigned weight_of(unsigned lightness)
@@ -118,10 +121,21 @@ static struct comparison compare(struct kvp_tally recent, struct kvp_tally earli
 				    fabsf(recent.reused - due) };
 }
 
+static void add(struct comparison *sum, struct comparison more)
+{
+	sum->seen += more.seen;
+	sum->due += more.due;
+}
+
 /* The root of a count of rare events has a standard deviation of a half. */
+static float deviations_of(struct comparison comparison)
+{
+	return 2 * (sqrtf(comparison.seen) - sqrtf(comparison.due));
+}
+
 static bool is_surprise(struct comparison comparison)
 {
-	return 2 * fabsf(sqrtf(comparison.seen) - sqrtf(comparison.due)) > SURPRISE;
+	return fabsf(deviations_of(comparison)) > SURPRISE;
 }
 
 static void drain(float *recent, float *earlier, float recent_kept, float earlier_kept)
@@ -132,8 +146,12 @@ static void drain(float *recent, float *earlier, float recent_kept, float earlie
 	*earlier = (*earlier > LEAST_COUNT ? *earlier * earlier_kept : 0) + drained;
 }
 
-/* Returns the band's recent reuse. A change may show in one class, or only in all together. */
-static float fade_band(struct kvp_survival *table, unsigned band, float half_lives)
+/*
+ * Returns the band's recent reuse. A change may show in one class, or only in all together,
+ * or only in all bands: @overall gets what has not shown here.
+ */
+static float fade_band(struct kvp_survival *table, unsigned band, float half_lives,
+		       struct comparison *overall)
 {
 	float recent_kept = exp2f(-half_lives * RECENT_HASTE), earlier_kept = exp2f(-half_lives);
 	float misjudged = table->misjudged[band] * recent_kept, reused = 0;
@@ -153,8 +171,7 @@ static float fade_band(struct kvp_survival *table, unsigned band, float half_liv
 			misjudged += own.error;
 			kept = 0;
 		} else {
-			together.seen += own.seen;
-			together.due += own.due;
+			add(&together, own);
 		}
 		drain(&table->recent.reused[band][class], &table->earlier.reused[band][class],
 		      recent_kept, kept);
@@ -163,6 +180,8 @@ static float fade_band(struct kvp_survival *table, unsigned band, float half_liv
 	}
 	if (is_surprise(together))
 		misjudged = fmaxf(misjudged, fabsf(together.seen - together.due));
+	else
+		add(overall, together);
 	table->misjudged[band] = misjudged > LEAST_COUNT ? misjudged : 0;
 	return reused;
 }
@@ -170,14 +189,20 @@ static float fade_band(struct kvp_survival *table, unsigned band, float half_liv
 void kvp_survival_fade(struct kvp_survival *table, uint32_t now)
 {
 	float elapsed = (float)(now - table->faded_at), reused = 0, misjudged = 0;
+	struct comparison overall = { 0 };
 
 	table->faded_at = now;
 	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
 		float age = exp2f((float)band / KVP_OCTAVE_BANDS + KVP_OCTAVE_SHIFT - 1);
 
 		reused += fade_band(table, band,
-				    elapsed / fmaxf(age * HALF_LIFE_AGES, MIN_HALF_LIFE));
+				    elapsed / fmaxf(age * HALF_LIFE_AGES, MIN_HALF_LIFE), &overall);
 		misjudged += table->misjudged[band];
 	}
+	table->drift = deviations_of(overall) > DRIFT ?
+			       1 :
+			       table->drift * exp2f(-elapsed / DRIFT_HALF_LIFE);
+	if (table->drift < LEAST_COUNT)
+		table->drift = 0;
 	table->distrust = misjudged / (misjudged + reused + 1);
 }

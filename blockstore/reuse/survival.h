@@ -25,6 +25,7 @@ struct kvp_survival {
 	float runs_per_weight[KVP_NR_CLASSES];
 	float misjudged[KVP_NR_BANDS]; /* runs that did not do as the earlier ones had */
 	float distrust; /* their share of recent reuse, from 0 to 1 */
+	float drift; /* 1 while all reuse together is rising; then it fades */
 	uint32_t faded_at;
 };
 
