@@ -35,6 +35,7 @@ int main(int argc, char **argv)
 	kvp_add_backend_suites(runner);
 	srunner_add_suite(runner, kvp_slots_suite());
 	srunner_add_suite(runner, kvp_swap_suite());
+	srunner_add_suite(runner, kvp_reuse_suite());
 	srunner_add_suite(runner, kvp_store_suite());
 	srunner_add_suite(runner, kvp_arguments_suite());
 	srunner_add_suite(runner, kvp_sequence_suite());

@@ -14,6 +14,7 @@ Suite *kvp_rope_suite(void);
 void kvp_add_backend_suites(SRunner *runner);
 Suite *kvp_slots_suite(void);
 Suite *kvp_swap_suite(void);
+Suite *kvp_reuse_suite(void);
 Suite *kvp_store_suite(void);
 Suite *kvp_arguments_suite(void);
 Suite *kvp_sequence_suite(void);
