@@ -54,8 +54,7 @@ static double check_gains(const enum traffic_kind *kinds, int nr_kinds, uint32_t
 			 (unsigned)nr_blocks, gain);
 		if (getenv("KVP_TEST_GAINS"))
 			dprintf(1, "%s\n", text);
-		else
-			require_msg(gain >= -tolerance, "%s", text);
+		require_msg(gain >= -tolerance, "%s", text);
 		best = fmax(best, gain);
 	}
 	traffic_free(&trace);
