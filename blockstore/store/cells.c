@@ -6,8 +6,6 @@
 #include "blockstore/reuse/forecast.h"
 #include "blockstore/store/internal.h"
 
-#define MIN_CHUNK_BYTES (16 * KIB)
-#define MAX_CHUNK_BYTES (2 * MIB)
 /* Recovery takes cells faster than the processor fetches them by itself. */
 #define PREFETCH_CELLS 16
 
@@ -29,17 +27,14 @@ static void list_as_free(struct kvp_store *store, struct kvp_stored *cell)
 	kvp_list_add(&store->free_cells, &cell->piece.link);
 }
 
-bool kvp_store_add_cells(struct kvp_store *store, uint64_t max_bytes)
+struct iovec kvp_store_add_cells(struct kvp_store *store, uint32_t len_bytes)
 {
-	uint64_t page_bytes = sysconf(_SC_PAGESIZE);
-	uint64_t len_bytes = kvp_clamp(store->chunk_bytes / 2, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES);
 	struct kvp_chunk *chunk, *older = store->chunks;
 
-	len_bytes =
-		kvp_min(kvp_round_up(len_bytes, page_bytes), max_bytes / page_bytes * page_bytes);
+	len_bytes -= len_bytes % sysconf(_SC_PAGESIZE);
 	chunk = len_bytes ? kvp_pages_map(len_bytes) : NULL;
 	if (!chunk)
-		return false;
+		return (struct iovec){ 0 };
 	while (older && older->nr_touched < cells_in(older->len_bytes))
 		list_as_free(store, &older->cells[older->nr_touched++]);
 	*chunk = (struct kvp_chunk){ .older = older, .len_bytes = len_bytes };
@@ -47,7 +42,7 @@ bool kvp_store_add_cells(struct kvp_store *store, uint64_t max_bytes)
 	store->chunk_bytes += len_bytes;
 	store->nr_cells += cells_in(len_bytes);
 	store->nr_free_cells += cells_in(len_bytes);
-	return true;
+	return (struct iovec){ chunk, len_bytes };
 }
 
 static struct kvp_stored *touch_next(struct kvp_chunk *chunk)

@@ -410,8 +410,8 @@ bool kvp_store_evict(struct kvp_store *store);
 void kvp_store_trim(struct kvp_store *store, uint64_t cost_bytes);
 
 /* cells.c */
-/* Adds a chunk of at most @max_bytes. False if that is too little, or the system refuses. */
-bool kvp_store_add_cells(struct kvp_store *store, uint64_t max_bytes);
+/* Adds a chunk of at most @len_bytes. It is empty if that is too little, or the system refuses. */
+struct iovec kvp_store_add_cells(struct kvp_store *store, uint32_t len_bytes);
 struct kvp_stored *kvp_store_take_cell(struct kvp_store *store);
 void kvp_store_free_cell(struct kvp_store *store, struct kvp_stored *cell);
 /* Gives back at most @len_bytes, rounded up, if cells are free. No put may be under way. */

@@ -1,15 +1,20 @@
 /* memory.c - divide the store's memory among its table of regions, its lanes and its index. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/pages.h"
 #include "blockstore/store/internal.h"
 
 #define MIN_BUFFER_BYTES (32 * KIB)
 #define MAX_BUFFER_BYTES (8 * MIB)
+#define MIN_CHUNK_BYTES (16 * KIB)
+#define MAX_CHUNK_BYTES (2 * MIB)
 #define MIN_TRANSFERS 4
-#define MAX_TRANSFERS 32
-#define LIMIT_PER_TRANSFER_BYTES (32 * KIB)
+#define MAX_TRANSFERS 60
+#define LIMIT_PER_TRANSFER_BYTES (24 * KIB)
+/* Asked for beyond the need: room for a burst of entries, and for most of the transfers. */
+#define SLACK_BYTES MIB
 /* Recovery also sorts the regions' numbers. */
 #define SLOT_BYTES (sizeof(struct kvp_region) + 2 * sizeof(uint32_t))
 #define TABLE_SHARE 4
@@ -79,9 +84,13 @@ void kvp_store_fit_buckets(struct kvp_store *store, struct kvp_index *index, uin
 
 static bool grow_index(struct kvp_store *store)
 {
+	uint64_t len_bytes =
+		kvp_round_up(kvp_clamp(store->chunk_bytes / 2, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES),
+			     sysconf(_SC_PAGESIZE));
+
 	if (store->nr_cells > store->index.nr_buckets)
 		kvp_store_fit_buckets(store, &store->index, store->nr_cells);
-	return kvp_store_add_cells(store, kvp_store_spare(store));
+	return kvp_store_add_cells(store, kvp_min(len_bytes, kvp_store_spare(store))).iov_len;
 }
 
 /* Frees a cell or waits for one, unless nothing holds any that it could give up. */
@@ -261,5 +270,5 @@ uint64_t kvp_store_ideal_memory(struct kvp_store *store)
 			      size_regions(store) * SLOT_BYTES * TABLE_SHARE);
 	pthread_mutex_unlock(&store->lock);
 	/* In steps, so that the owner seldom has to act on it. */
-	return kvp_round_up(ideal_bytes + MAX_TRANSFERS * LIMIT_PER_TRANSFER_BYTES, MIB / 4);
+	return kvp_round_up(ideal_bytes + SLACK_BYTES, MIB / 4);
 }

@@ -6,11 +6,18 @@
  * the directories, oldest region first. Both keep reads in flight while they decode.
  */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/random.h"
 #include "blockstore/store/internal.h"
 
 #define MAX_JOB_BYTES (512 * KIB)
+#define MIN_PREFAULT_BYTES (8 * MIB)
+#define MAX_PREFAULT_BYTES (2 * GIB)
+#define PREFAULT_STEP_BYTES (2 * MIB)
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
 #define KEYS_PER_FILTER_WORD 8
 
 /* A read of some of a region's pages, counted down from its second state, which is page 0. */
@@ -26,6 +33,9 @@ struct recovery {
 	uint64_t nr_records; /* that their states call live */
 	uint32_t nr_damaged; /* pages */
 	bool repaired;
+	uint64_t space_bytes; /* when memory was last checked */
+	struct iovec prefaulted; /* by that thread, if it is not empty */
+	pthread_t prefaulter;
 	/*
 	 * Optional: a Bloom filter of the keys so far. Nearly all are new, and finding that
 	 * out from the index would take a cache miss for each entry in the key's bucket.
@@ -128,7 +138,7 @@ static void create_filter(struct recovery *recovery)
 	uint64_t nr_words = recovery->nr_records / KEYS_PER_FILTER_WORD + 1;
 
 	if (nr_words > UINT32_MAX ||
-	    kvp_store_spare(store) / 9 * 8 < (recovery->nr_records + 1) * sizeof(struct kvp_stored))
+	    kvp_store_spare(store) / 7 * 6 < (recovery->nr_records + 1) * sizeof(struct kvp_stored))
 		return;
 	recovery->filter = calloc(nr_words, sizeof(uint64_t));
 	recovery->nr_filter_words = recovery->filter ? nr_words : 0;
@@ -193,14 +203,55 @@ static struct kvp_stored *entry_for(struct recovery *recovery, const struct kvp_
 	return entry;
 }
 
-static bool make_room(struct kvp_store *store, uint64_t *space_bytes)
+/* The kernel takes a third of a recovery's time to clear new memory, unless another core does. */
+static void *prefault(void *arg)
 {
-	if (store->space_bytes != *space_bytes) {
+	const struct iovec *memory = arg;
+
+	for (size_t at = 0; at < memory->iov_len; at += PREFAULT_STEP_BYTES)
+		if (madvise((char *)memory->iov_base + at,
+			    kvp_min(PREFAULT_STEP_BYTES, memory->iov_len - at),
+			    MADV_POPULATE_WRITE))
+			break;
+	return NULL;
+}
+
+static void size_index(struct recovery *recovery)
+{
+	struct kvp_store *store = recovery->store;
+	uint64_t nr_fitting = kvp_store_spare(store) / sizeof(struct kvp_stored);
+	uint64_t len_bytes = recovery->nr_records * sizeof(struct kvp_stored);
+
+	kvp_store_fit_buckets(store, &store->index, kvp_min(recovery->nr_records, nr_fitting));
+	if (len_bytes < MIN_PREFAULT_BYTES || len_bytes > kvp_store_spare(store))
+		return;
+	recovery->prefaulted = kvp_store_add_cells(store, kvp_min(len_bytes, MAX_PREFAULT_BYTES));
+	if (recovery->prefaulted.iov_len &&
+	    kvp_thread_start(&recovery->prefaulter, "kvp-store-open", prefault,
+			     &recovery->prefaulted))
+		recovery->prefaulted.iov_len = 0;
+}
+
+static void await_prefaulter(struct recovery *recovery)
+{
+	if (recovery->prefaulted.iov_len)
+		pthread_join(recovery->prefaulter, NULL);
+	recovery->prefaulted.iov_len = 0;
+}
+
+/* For one more cell, and one more namespace. */
+static bool make_room(struct recovery *recovery)
+{
+	struct kvp_store *store = recovery->store;
+
+	if (store->space_bytes != recovery->space_bytes && kvp_store_is_cramped(store)) {
+		await_prefaulter(recovery);
 		kvp_store_fit_index(store);
-		*space_bytes = store->space_bytes;
+		if (kvp_store_is_cramped(store))
+			return false;
 	}
-	return store->nr_free_cells ||
-	       (!kvp_store_is_cramped(store) && !kvp_store_need_cells(store, 1));
+	recovery->space_bytes = store->space_bytes;
+	return store->nr_free_cells || !kvp_store_need_cells(store, 1);
 }
 
 static void load_record(struct recovery *recovery, const struct kvp_disk_record *record,
@@ -237,7 +288,6 @@ static void load_records(struct recovery *recovery, const void *page, uint32_t f
 	struct kvp_disk_record records[KVP_DISK_PAGE_RECORDS];
 	uint16_t numbers[KVP_DISK_PAGE_RECORDS];
 	bool is_new[KVP_DISK_PAGE_RECORDS];
-	uint64_t space_bytes = 0;
 	uint32_t count = 0;
 
 	for (uint32_t i = 0; i < nr_records; i++) {
@@ -254,7 +304,7 @@ static void load_records(struct recovery *recovery, const void *page, uint32_t f
 			kvp_index_prefetch_node(&store->index, &records[i].key);
 	}
 	for (uint32_t i = 0; i < count; i++)
-		if (make_room(store, &space_bytes))
+		if (make_room(recovery))
 			load_record(recovery, &records[i], numbers[i], is_new[i]);
 }
 
@@ -403,11 +453,10 @@ int kvp_store_recover(struct kvp_store *store)
 	if (recovery.repaired && !store->failure)
 		kvp_store_give_up(store, kvp_store_sync(store));
 	qsort_r(recovery.order, recovery.nr_used, sizeof(uint32_t), by_generation, store->regions);
-	kvp_store_fit_buckets(
-		store, &store->index,
-		kvp_min(recovery.nr_records, kvp_store_spare(store) / sizeof(struct kvp_stored)));
 	create_filter(&recovery);
+	size_index(&recovery);
 	read_directories(&recovery);
+	await_prefaulter(&recovery);
 	destroy_filter(&recovery);
 	end_incomplete(&recovery);
 	resume_streams(&recovery);

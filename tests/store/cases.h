@@ -4,6 +4,12 @@
 
 #include <check.h>
 
+#ifdef __SANITIZE_THREAD__
+#define HUNTS_RACES 1
+#else
+#define HUNTS_RACES 0
+#endif
+
 void store_add_values(TCase *tcase);
 void store_add_space(TCase *tcase);
 void store_add_faults(TCase *tcase);

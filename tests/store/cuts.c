@@ -13,11 +13,7 @@
 #define CUTS_PER_DISK 10
 #define MAX_OPS_BEFORE_CUT 500
 #define MAX_OPS_OF_OPENING 120
-#ifdef __SANITIZE_THREAD__
-#define QUICK_CUTS 60
-#else
-#define QUICK_CUTS 180
-#endif
+#define QUICK_CUTS (HUNTS_RACES ? 60 : 180)
 
 struct tally {
 	uint64_t nr_cuts, nr_in_opening, nr_strays, nr_flushes, nr_verified, nr_evicted;

@@ -310,8 +310,27 @@ START_TEST(test_namespaces_count_against_its_memory)
 }
 END_TEST
 
+START_TEST(test_reopening_reads_only_directories)
+{
+	struct shelf *shelf = shelf_start(IN_MEMORY, 32 * MIB);
+	struct kvp_store_stats stats;
+
+	shelf_put_many(shelf, (struct value){ 0, 1, 200 }, 60000);
+	shelf_reopen(shelf);
+	stats = shelf_stats(shelf);
+	require(stats.nr_values == 60000 && stats.read_bytes < stats.nr_values * 130);
+	require(shelf_count(shelf, (struct value){ 59000, 1, 200 }, 1000) == 1000);
+	/* Its index is one chunk now, which must still shrink by parts. */
+	kvp_store_limit_memory(shelf->store, 6 * MIB);
+	require(shelf_stats(shelf).nr_values > 30000);
+	shelf_validate(shelf);
+	shelf_destroy(shelf);
+}
+END_TEST
+
 void store_add_space(TCase *tcase)
 {
+	tcase_add_test(tcase, test_reopening_reads_only_directories);
 	tcase_add_loop_test(tcase, test_most_of_the_size_is_capacity, 0, 5);
 	tcase_add_loop_test(tcase, test_it_holds_exactly_what_an_ideal_cache_of_its_capacity_would,
 			    0, 2);
