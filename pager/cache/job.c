@@ -192,6 +192,8 @@ bool kvp_job_step(struct kvp_job *job)
 	notice_store(job);
 	if (job->window && job->next == job->window->end && job->next < job->batch.nr_items)
 		kvp_job_look_ahead(job);
+	if (kvp_job_has_item(job) && job->next == job->window->first)
+		kvp_values_prefetch(job->pager, job->window->keys, job->window->end - job->next);
 	progressed = step_operation(job);
 	if (job->window && job->next == job->batch.nr_items) {
 		job->window = NULL;

@@ -147,6 +147,31 @@ struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *
 	return entry ? value_of(entry) : NULL;
 }
 
+static void prefetch_value(const struct kvp_value *value)
+{
+	__builtin_prefetch(value->record.slab);
+	__builtin_prefetch(value->entry.rank.link.next, 1);
+	__builtin_prefetch(value->entry.rank.link.prev, 1);
+	if (!kvp_value_is_short(value->len_bytes))
+		__builtin_prefetch(value->extents.next);
+}
+
+void kvp_values_prefetch(struct kvp_pager *pager, const struct kvp_key *keys, uint32_t nr_keys)
+{
+	const struct kvp_index *index = &pager->cache->index;
+
+	for (uint32_t i = 0; i < nr_keys; i++)
+		kvp_index_prefetch_bucket(index, &keys[i]);
+	for (uint32_t i = 0; i < nr_keys; i++)
+		kvp_index_prefetch_node(index, &keys[i]);
+	for (uint32_t i = 0; i < nr_keys; i++) {
+		struct kvp_index_node *node = kvp_index_find(index, &keys[i]);
+
+		if (node)
+			prefetch_value(container_of(node, struct kvp_value, entry.node));
+	}
+}
+
 static void take_place(struct kvp_list *from, struct kvp_list *to)
 {
 	kvp_list_add(from, to);

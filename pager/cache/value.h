@@ -35,6 +35,9 @@ void kvp_value_put(struct kvp_pager *pager, struct kvp_value *value);
 
 struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *key);
 
+/* Asks for what using their values will touch, so that the cache misses overlap. */
+void kvp_values_prefetch(struct kvp_pager *pager, const struct kvp_key *keys, uint32_t nr_keys);
+
 /* For the heap. */
 void kvp_value_moved(struct kvp_record *from, struct kvp_record *to);
 

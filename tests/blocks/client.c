@@ -48,6 +48,11 @@ void add_with_store(TCase *tcase, const TTest *test)
 	tcase_add_loop_test(tcase, test, 0, PLACE_RAM_ONLY);
 }
 
+void add_heavy(TCase *tcase, const TTest *test, enum place end)
+{
+	tcase_add_loop_test(tcase, test, 0, IS_SANITIZED ? 1 : end);
+}
+
 struct client client_open_bare(enum place place, uint64_t ram_bytes, uint64_t store_bytes)
 {
 	struct client client = { .place = place,

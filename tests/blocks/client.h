@@ -41,6 +41,8 @@ static inline bool has_store(const struct client *client)
 TCase *client_case(Suite *suite, const char *name);
 void add_everywhere(TCase *tcase, const TTest *test);
 void add_with_store(TCase *tcase, const TTest *test);
+/* For the places before @end or, under a sanitizer, for the first alone. */
+void add_heavy(TCase *tcase, const TTest *test, enum place end);
 
 /* Without a namespace, and so with no store open. @store_bytes is ignored in PLACE_RAM_ONLY. */
 struct client client_open_bare(enum place place, uint64_t ram_bytes, uint64_t store_bytes);

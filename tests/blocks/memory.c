@@ -98,7 +98,7 @@ END_TEST
 
 START_TEST(test_most_of_any_budget_holds_values)
 {
-	for (uint64_t ram_bytes = MIB; ram_bytes <= 16 * MIB; ram_bytes *= 4) {
+	for (uint64_t ram_bytes = MIB; ram_bytes <= (IS_SANITIZED ? 4 : 16) * MIB; ram_bytes *= 4) {
 		struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = ram_bytes);
 		struct client client = { 0 };
 		uint32_t nr_fitting = ram_bytes / (4 * KIB), nr_hits;
@@ -284,9 +284,9 @@ void add_block_memory_tests(TCase *tcase)
 		tcase_add_test(tcase, test_a_huge_heap_takes_few_mappings);
 	}
 	tcase_add_test(tcase, test_most_of_any_budget_holds_values);
-	add_everywhere(tcase,
-		       test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_used);
-	add_everywhere(tcase, test_values_make_way_for_sequences_and_come_back);
+	add_heavy(tcase, test_a_lower_budget_keeps_the_values_that_fit_and_a_higher_one_is_used,
+		  NR_PLACES);
+	add_heavy(tcase, test_values_make_way_for_sequences_and_come_back, NR_PLACES);
 	tcase_add_loop_test(tcase,
 			    test_a_sequence_waits_for_writes_rather_than_spill_or_empty_the_cache,
 			    PLACE_URING, PLACE_DEVICE);

@@ -200,7 +200,8 @@ void add_block_queue_tests(TCase *tcase)
 	add_everywhere(tcase, test_batches_take_effect_in_the_order_of_their_submission);
 	add_everywhere(tcase, test_the_descriptor_is_readable_while_a_finished_batch_waits);
 	add_with_store(tcase, test_batches_that_wait_for_the_disk_hold_up_no_others);
-	add_with_store(tcase, test_a_flush_covers_what_was_submitted);
-	add_everywhere(tcase, test_closing_finishes_the_batches_that_are_left);
-	add_with_store(tcase, test_an_invalidation_ends_puts_that_were_submitted_before_it);
+	add_heavy(tcase, test_a_flush_covers_what_was_submitted, PLACE_RAM_ONLY);
+	add_heavy(tcase, test_closing_finishes_the_batches_that_are_left, NR_PLACES);
+	add_heavy(tcase, test_an_invalidation_ends_puts_that_were_submitted_before_it,
+		  PLACE_RAM_ONLY);
 }

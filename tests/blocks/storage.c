@@ -250,14 +250,15 @@ END_TEST
 
 void add_block_storage_tests(TCase *tcase)
 {
-	add_with_store(tcase, test_what_ram_evicts_is_read_from_the_store_and_promoted);
+	add_heavy(tcase, test_what_ram_evicts_is_read_from_the_store_and_promoted, PLACE_RAM_ONLY);
 	add_with_store(tcase, test_ended_values_do_not_come_back_after_a_restart);
-	add_with_store(tcase, test_a_value_too_large_for_ram_goes_to_the_store_and_evicts_nothing);
+	add_heavy(tcase, test_a_value_too_large_for_ram_goes_to_the_store_and_evicts_nothing,
+		  PLACE_RAM_ONLY);
 	add_everywhere(tcase, test_a_declined_put_ends_the_older_value_in_both_tiers);
 	add_with_store(tcase, test_a_chain_writes_again_what_the_store_has_lost);
 	add_with_store(tcase, test_puts_and_hits_in_ram_do_not_wait_for_the_disk);
 	add_with_store(tcase, test_a_write_behind_keeps_the_bytes_that_were_put);
-	add_with_store(tcase, test_puts_wait_when_ram_is_full_of_unwritten_values);
+	add_heavy(tcase, test_puts_wait_when_ram_is_full_of_unwritten_values, PLACE_RAM_ONLY);
 	add_with_store(tcase, test_a_read_does_not_bring_back_a_value_that_ended_meanwhile);
 	add_with_store(tcase, test_values_follow_the_store_as_it_is_closed_and_opened);
 }

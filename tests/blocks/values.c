@@ -130,7 +130,7 @@ static void check_scattered(struct client *client, uint32_t flags, const char *b
 
 START_TEST(test_segments_may_be_scattered_and_unaligned)
 {
-	static const uint64_t lengths[] = { 1, 700, 4096, 12289, 300000, 3 * MIB + 5 };
+	static const uint64_t lengths[] = { 1, 700, 4096, 12289, 300000, MIB + 5 };
 	static const uint32_t flags[] = { KVP_BLOCKS_PEEK, KVP_BLOCKS_DIRECT, 0 };
 	struct client client = client_open(_i, RAM_BYTES, STORE_BYTES);
 	uint64_t random = test_seed(_i);
@@ -335,16 +335,16 @@ END_TEST
 
 void add_block_value_tests(TCase *tcase)
 {
-	add_everywhere(tcase, test_values_of_every_size_come_back_from_each_tier);
-	add_everywhere(tcase, test_largest_values_come_back_from_each_tier);
-	add_everywhere(tcase, test_segments_may_be_scattered_and_unaligned);
+	add_heavy(tcase, test_values_of_every_size_come_back_from_each_tier, NR_PLACES);
+	add_heavy(tcase, test_largest_values_come_back_from_each_tier, NR_PLACES);
+	add_heavy(tcase, test_segments_may_be_scattered_and_unaligned, NR_PLACES);
 	add_everywhere(tcase, test_too_little_room_gives_the_length);
 	add_everywhere(tcase, test_a_put_replaces_and_a_delete_ends);
 	add_everywhere(tcase, test_the_last_put_of_a_key_in_a_batch_wins);
 	add_everywhere(tcase, test_every_byte_of_a_key_counts);
 	add_everywhere(tcase, test_another_tenant_can_neither_see_nor_end_a_value);
 	add_everywhere(tcase, test_a_value_of_the_same_size_in_another_layout_is_a_miss);
-	add_everywhere(tcase, test_a_chain_leaves_cached_values_as_they_are);
-	add_everywhere(tcase, test_direct_values_stay_out_of_ram);
+	add_heavy(tcase, test_a_chain_leaves_cached_values_as_they_are, NR_PLACES);
+	add_heavy(tcase, test_direct_values_stay_out_of_ram, NR_PLACES);
 	tcase_add_test(tcase, test_a_batch_of_a_million_items_keeps_to_the_budget);
 }

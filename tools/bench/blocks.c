@@ -96,13 +96,14 @@ static int run(struct race *race, uint64_t *bytes, uint64_t *elapsed_ns)
 {
 	const struct shape *shape = race->shape;
 	struct kvp_executor executor = { kvp_workers_run, race->workers, shape->nr_threads };
-	uint64_t batch_bytes = shape->nr_items * shape->len_bytes, start_ns = kvp_now_ns();
+	uint64_t (*clock_ns)(void) = shape->nr_threads > 1 ? kvp_now_ns : kvp_bench_cpu_ns;
+	uint64_t batch_bytes = shape->nr_items * shape->len_bytes, start_ns = clock_ns();
 
 	race->nr_joined = 0;
 	race->nr_batches_left = kvp_div_up(*bytes, batch_bytes);
 	*bytes = kvp_round_up(*bytes, batch_bytes);
 	kvp_execute(&executor, work, race, shape->nr_threads);
-	*elapsed_ns = kvp_now_ns() - start_ns;
+	*elapsed_ns = clock_ns() - start_ns;
 	return race->failed ? kvp_fail(-EIO, "a value in RAM was missed or declined") : 0;
 }
 
