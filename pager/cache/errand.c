@@ -82,26 +82,26 @@ int kvp_errands_start(struct kvp_pager *pager)
 	return err;
 }
 
-static struct kvp_errand *pop_spare(struct kvp_values *values)
+static struct kvp_errand *take_spare(struct kvp_values *values, struct kvp_list *link)
 {
-	struct kvp_errand *errand = kvp_list_first(&values->spare_errands, struct kvp_errand, link);
-
-	kvp_list_remove(&errand->link);
+	kvp_list_remove(link);
 	values->nr_spare_errands--;
-	return errand;
+	return container_of(link, struct kvp_errand, link);
 }
 
 static bool shrink_pool(struct kvp_pager *pager, uint32_t nr_errands)
 {
 	struct kvp_values *values = kvp_values_of(pager);
-	uint32_t nr_freed = 0;
+	uint32_t nr_former = values->nr_errands;
 
-	for (; values->nr_errands > nr_errands && values->nr_spare_errands; nr_freed++) {
-		free(pop_spare(values));
+	kvp_list_for_each_safe(at, &values->spare_errands) {
+		if (values->nr_errands <= nr_errands)
+			break;
+		free(take_spare(values, at));
 		values->nr_errands--;
+		kvp_cache_uncharge(pager, ERRAND_BYTES);
 	}
-	kvp_cache_uncharge(pager, nr_freed * ERRAND_BYTES);
-	return nr_freed;
+	return values->nr_errands < nr_former;
 }
 
 bool kvp_errands_trim(struct kvp_pager *pager)
@@ -140,7 +140,7 @@ struct kvp_errand *kvp_errand_take(struct kvp_job *job, enum kvp_store_op op, bo
 		kvp_list_add_tail(&values->errand_waiters, &job->wait_link);
 		return NULL;
 	}
-	errand = pop_spare(values);
+	errand = take_spare(values, values->spare_errands.next);
 	*errand = (struct kvp_errand){
 		.req = { .op = op,
 			 .space = job->batch.space->id,

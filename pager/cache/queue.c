@@ -177,14 +177,6 @@ static void retire(struct kvp_block_queue *queue, struct task *task)
 	queue->nr_spare++;
 }
 
-static struct task *pop(struct kvp_list *tasks)
-{
-	struct task *task = kvp_list_first(tasks, struct task, link);
-
-	kvp_list_remove(&task->link);
-	return task;
-}
-
 static int submit(struct kvp_block_queue *queue, const struct kvp_job *job)
 {
 	struct task *task;
@@ -192,7 +184,8 @@ static int submit(struct kvp_block_queue *queue, const struct kvp_job *job)
 
 	if (err)
 		return err;
-	task = pop(&queue->spare);
+	task = kvp_list_first(&queue->spare, struct task, link);
+	kvp_list_remove(&task->link);
 	queue->nr_spare--;
 	*task = (struct task){ .job = *job, .queue = queue };
 	task->job.resume = resume_task;
@@ -260,11 +253,14 @@ int kvp_block_queue_reap(struct kvp_block_queue *queue, struct kvp_block_batch *
 		return err;
 	if (timeout_ms)
 		await_first(queue, timeout_ms);
-	while ((uint32_t)nr_reaped < max_batches && !kvp_list_empty(&queue->finished)) {
-		struct task *task = pop(&queue->finished);
+	kvp_list_for_each_safe(at, &queue->finished) {
+		struct task *task = container_of(at, struct task, link);
 
+		kvp_list_remove(at);
 		batches[nr_reaped++] = task->job.theirs;
 		retire(queue, task);
+		if ((uint32_t)nr_reaped == max_batches)
+			break;
 	}
 	if (nr_reaped && kvp_list_empty(&queue->finished))
 		eventfd_read(queue->fd, &count);
