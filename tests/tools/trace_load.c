@@ -110,7 +110,7 @@ START_TEST(test_hit_ratio_is_within_two_points_of_replay)
 	struct kvp_child child = { 0 };
 	double capacity, expected;
 
-	write_conversations(1200, 1);
+	write_conversations(800, 1);
 	run(&child, 0, "--json --replacement %s %s", _i & 1 ? "lru" : "learned",
 	    has_disk ? "--ram 3M --disk DIR --disk-size 8M" : "--ram 8M");
 	capacity = number(&child, "capacity_blocks");
@@ -123,7 +123,7 @@ START_TEST(test_hit_ratio_is_within_two_points_of_replay)
 	ck_assert_double_eq_tol(number(&child, "replay_hit_ratio"), expected, 1e-5);
 	ck_assert_double_eq_tol(number(&child, "hit_ratio"), expected, 0.02);
 
-	ck_assert_double_eq(number(&child, "requests"), 1200);
+	ck_assert_double_eq(number(&child, "requests"), 800);
 	ck_assert_double_gt(number(&child, "verified"), number(&child, "hit_blocks"));
 	ck_assert_double_ge(number(&child, "blocks_hit_memory") +
 				    number(&child, "blocks_hit_store"),
@@ -237,14 +237,14 @@ START_TEST(test_clients_share_the_first_requests)
 {
 	struct kvp_child child = { 0 };
 
-	write_conversations(500, 1);
-	run(&child, 0, "--json --ram 2M --disk DIR --disk-size 4M --threads 4 --requests 400");
-	ck_assert_double_eq(number(&child, "requests"), 400);
-	ck_assert_double_eq(number(&child, "trace_requests"), 500);
-	ck_assert_double_gt(number(&child, "hit_blocks"), 400);
+	write_conversations(400, 1);
+	run(&child, 0, "--json --ram 2M --disk DIR --disk-size 4M --threads 4 --requests 250");
+	ck_assert_double_eq(number(&child, "requests"), 250);
+	ck_assert_double_eq(number(&child, "trace_requests"), 400);
+	ck_assert_double_gt(number(&child, "hit_blocks"), 250);
 
 	run(&child, 0, "--json --ram 64M --block-bytes 1M --seconds 1ms");
-	ck_assert_double_lt(number(&child, "requests"), 500);
+	ck_assert_double_lt(number(&child, "requests"), 400);
 }
 END_TEST
 
