@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpus import CUDA
 from kvpager import Pager, StoreBusyError
+from kvpager.cli import bench_prefix
 from kvpager.transformers import PagedCache, _fingerprint, _reuse
 from kvpager.transformers._memo import Memo
 from reuse import NEW_TOKENS, generate_counting, reused
@@ -43,11 +44,11 @@ def test_a_new_pager_reads_the_prefix_from_disk(model, tmp_path):
     assert [reused_from(tmp_path, model) for _ in range(2)] == [0, 96]
 
 
-def test_a_prompt_may_be_larger_than_ram(llama, tmp_path):
-    ids = random_ids(1, 2500)
-    for expected in 0, 2496:
-        with PagedCache(llama, ram=SMALL_RAM, disk=tmp_path) as cache:
-            assert generate_counting(llama, cache, ids)[1:] == (2502 - expected, expected)
+def test_a_prompt_may_be_larger_than_ram(tmp_path):
+    model, ids = tiny_model("llama", "sdpa", head_dim=64), random_ids(1, 900)
+    for expected in 0, 896:
+        with PagedCache(model, ram=SMALL_RAM, disk=tmp_path) as cache:
+            assert generate_counting(model, cache, ids)[1:] == (902 - expected, expected)
             stats = cache.stats()
         assert stats["resident_peak_bytes"] <= stats["budget_bytes"] < stats["logical_bytes"] / 2
 
@@ -213,6 +214,8 @@ def test_the_command_reuses_a_prompt_only_with_a_folder_of_the_users(
 
 def test_the_benchmark_reports_a_hit_and_a_miss(command, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    # Its children would each take seconds to import torch.
+    monkeypatch.setattr(bench_prefix, "_in_child", bench_prefix._measure)
     folder = save_model(tmp_path / "model", tiny_tokenizer(), "llama")
     arguments = "--only", "prefix", "--quick", "--rounds", 1, "--model", folder, "--json"
     status, out, err = command("bench", *arguments)
