@@ -11,12 +11,12 @@
 #define RECENT_HASTE 16
 /* The standard deviations between recent and earlier outcomes that show a change of traffic. */
 #define SURPRISE 3.0f
-/* Less counts as none, since denormals are slow. */
-#define LEAST_COUNT 0x1p-10f
 /* Likewise for more reuse in all classes and bands, when evicting young blocks is riskiest. */
 #define DRIFT 2.6f
 #define DRIFT_HALF_LIFE 256
 #define RUN_MEMORY 256
+/* Less counts as none, since denormals are slow. */
+#define LEAST_COUNT 0x1p-10f
 
 static unsigned weight_of(unsigned lightness)
 {
@@ -79,10 +79,10 @@ static struct kvp_tally recent_tally(const struct kvp_survival *table, unsigned 
 	uint32_t stretch = 1u << kvp_band_level(band);
 	float progress = (float)((table->faded_at & (stretch - 1)) + 1) / (float)stretch;
 	float reused = table->recent.reused[band][class], scale = table->runs_per_weight[class];
+	float at_risk = reused + table->recent.passed[band][class] +
+			(float)table->waiting[band][class] * progress;
 
-	return (struct kvp_tally){ reused * scale, (reused + table->recent.passed[band][class] +
-						    (float)table->waiting[band][class] * progress) *
-							   scale };
+	return (struct kvp_tally){ reused * scale, at_risk * scale };
 }
 
 static struct kvp_tally earlier_tally(const struct kvp_survival *table, unsigned class,
