@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "base/pages.h"
-#include "blockstore/reuse/forecast.h"
 #include "blockstore/store/internal.h"
 
 /* Recovery takes cells faster than the processor fetches them by itself. */
@@ -74,19 +73,6 @@ void kvp_store_free_cell(struct kvp_store *store, struct kvp_stored *cell)
 	store->nr_free_cells++;
 }
 
-static void move_rank(struct kvp_store *store, struct kvp_rank *from, struct kvp_rank *to)
-{
-	struct kvp_list *before = from->stamp.class >= KVP_CLASS_RECOVERED ? from->link.prev : NULL;
-
-	kvp_ranking_remove(store->ranking, from);
-	kvp_ranking_add(store->ranking, to);
-	/* Only its place on a list tells a recovered block's age. */
-	if (before) {
-		kvp_list_remove(&to->link);
-		kvp_list_add(before, &to->link);
-	}
-}
-
 static void move_entry(struct kvp_store *store, struct kvp_stored *from, struct kvp_stored *to)
 {
 	for (struct kvp_piece *piece = to->piece.next; piece; piece = piece->next)
@@ -96,7 +82,7 @@ static void move_entry(struct kvp_store *store, struct kvp_stored *from, struct 
 		kvp_index_add(&store->index, &to->node);
 	}
 	if (to->piece.kind == KVP_CELL_LIVE)
-		move_rank(store, &from->rank, &to->rank);
+		kvp_ranking_move(store->ranking, &from->rank, &to->rank);
 	if (!to->nr_readers)
 		return;
 	kvp_list_for_each(at, &store->reader.gets) {
