@@ -13,6 +13,7 @@
 #define SURPRISE 3.0f
 /* Likewise for more reuse in all classes and bands, when evicting young blocks is riskiest. */
 #define DRIFT 2.6f
+#define LEAST_DRIFT_RATIO 1.1f /* heavy traffic makes any trifle significant */
 #define DRIFT_HALF_LIFE 256
 #define RUN_MEMORY 256
 /* Less counts as none, since denormals are slow. */
@@ -199,9 +200,10 @@ void kvp_survival_fade(struct kvp_survival *table, uint32_t now)
 				    elapsed / fmaxf(age * HALF_LIFE_AGES, MIN_HALF_LIFE), &overall);
 		misjudged += table->misjudged[band];
 	}
-	table->drift = deviations_of(overall) > DRIFT ?
-			       1 :
-			       table->drift * exp2f(-elapsed / DRIFT_HALF_LIFE);
+	if (deviations_of(overall) > DRIFT && overall.seen > overall.due * LEAST_DRIFT_RATIO)
+		table->drift = 1;
+	else
+		table->drift *= exp2f(-elapsed / DRIFT_HALF_LIFE);
 	if (table->drift < LEAST_COUNT)
 		table->drift = 0;
 	table->distrust = misjudged / (misjudged + reused + 1);
