@@ -11,6 +11,7 @@
 #define RECENT_HASTE 16
 /* The standard deviations between recent and earlier outcomes that show a change of traffic. */
 #define SURPRISE 3.0f
+#define LEAST_SURPRISE_RATIO 1.5f
 /* Likewise for more reuse in all classes and bands, when evicting young blocks is riskiest. */
 #define DRIFT 2.6f
 #define LEAST_DRIFT_RATIO 1.1f /* heavy traffic makes any trifle significant */
@@ -136,7 +137,9 @@ static float deviations_of(struct comparison comparison)
 
 static bool is_surprise(struct comparison comparison)
 {
-	return fabsf(deviations_of(comparison)) > SURPRISE;
+	return fabsf(deviations_of(comparison)) > SURPRISE &&
+	       (comparison.seen > comparison.due * LEAST_SURPRISE_RATIO ||
+		comparison.due > comparison.seen * LEAST_SURPRISE_RATIO);
 }
 
 static void drain(float *recent, float *earlier, float recent_kept, float earlier_kept)
