@@ -372,6 +372,8 @@ void kvp_store_set_regions(struct kvp_store *store, uint32_t nr_regions);
 void kvp_store_release_regions(struct kvp_store *store);
 /* Waits. Sets the file's length. */
 int kvp_store_resize_file(struct kvp_store *store, uint64_t len_bytes);
+/* Waits. By one region. If that is refused, the store lives within what it has. */
+int kvp_store_grow(struct kvp_store *store);
 /* Whether it is time to ask again for the space that the file system refused. */
 bool kvp_store_may_grow(const struct kvp_store *store);
 /* Waits. Takes room for @len_bytes, or for some pages of them. -EAGAIN: clean first. */

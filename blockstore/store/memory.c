@@ -182,14 +182,16 @@ void kvp_store_fit_memory(struct kvp_store *store)
 		fit_table(store);
 		wanted_bytes = read_lane->wanted_bytes;
 		kvp_store_plan_lanes(store);
+		/* Gets pause until the reader has followed the plan, and the next step may wait for
+		 * them. */
+		pthread_cond_signal(&store->reader.wake);
 		kvp_store_fit_index(store);
 		if (!kvp_lane_is_planned(&writer->lane)) {
 			kvp_lane_resize(&writer->lane);
 			writer->ring_head = writer->ring_tail = writer->end_offset = 0;
 		}
-		if (!store->reader.nr_busy && !store->nr_threads)
+		if (!store->nr_threads)
 			kvp_lane_resize(read_lane);
-		pthread_cond_signal(&store->reader.wake);
 		while (kvp_store_memory(store) > store->limit_bytes &&
 		       !kvp_lane_is_planned(read_lane))
 			pthread_cond_wait(&writer->wake, &store->lock);

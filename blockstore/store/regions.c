@@ -123,8 +123,7 @@ int kvp_store_resize_file(struct kvp_store *store, uint64_t len_bytes)
 	return err;
 }
 
-/* By one region. If that is refused, the store lives within what it has. */
-static int grow_file(struct kvp_store *store)
+int kvp_store_grow(struct kvp_store *store)
 {
 	uint32_t nr_regions = kvp_store_file_regions(store);
 	int err =
@@ -151,8 +150,6 @@ static int start_region(struct kvp_store *store, enum kvp_stream stream)
 	struct kvp_region *region;
 
 	store->streams[stream] = NO_REGION;
-	if (kvp_store_may_grow(store))
-		grow_file(store);
 	if (store->nr_used + nr_kept >= store->nr_regions)
 		return -EAGAIN;
 	while (store->regions[store->first_free].end_bytes)
@@ -160,7 +157,7 @@ static int start_region(struct kvp_store *store, enum kvp_stream stream)
 	/* The file has the reserve too, or a full file system would leave no room to clean. */
 	while (kvp_store_file_regions(store) <=
 	       kvp_max(store->first_free, store->nr_used + nr_kept))
-		if (grow_file(store))
+		if (kvp_store_grow(store))
 			return -EAGAIN;
 	region = &store->regions[store->first_free];
 	*region = (struct kvp_region){

@@ -116,12 +116,11 @@ void kvp_store_check_put(struct kvp_store *store, struct kvp_store_req *req, uin
 				   "the store takes no values since a sync failed");
 	else if (len_bytes / store->root.region_bytes > max_pieces)
 		kvp_store_req_fail(req, -EFBIG, "the store has too little memory for the value");
-	else if (kvp_store_cost(store, len_bytes) <= kvp_store_capacity(store))
+	else if (kvp_store_cost(store, len_bytes) <= kvp_store_capacity(store) ||
+		 kvp_store_may_grow(store))
 		req->work.len_bytes = len_bytes;
 	else if (!store->full_ns)
 		kvp_store_req_fail(req, -EFBIG, "the store is too small for the value");
-	else if (kvp_store_may_grow(store))
-		req->work.len_bytes = len_bytes;
 	else
 		kvp_store_req_fail(req, -ENOSPC, "the store cannot grow to hold the value");
 }

@@ -215,6 +215,8 @@ static void start_change(struct kvp_store *store, struct kvp_store_req *req)
 		finish_change(store, req);
 		return;
 	}
+	if (req->work.len_bytes && !store->failure && kvp_store_may_grow(store))
+		kvp_store_grow(store);
 	if (req->work.len_bytes)
 		kvp_store_check_put(store, req, req->work.len_bytes);
 	if (req->work.len_bytes && !req->work.err)

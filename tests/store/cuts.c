@@ -12,6 +12,7 @@
 
 #define CUTS_PER_DISK 10
 #define MAX_OPS_BEFORE_CUT 500
+#define MAX_SYNCS_BEFORE_CUT 30
 #define MAX_OPS_OF_OPENING 120
 #define QUICK_CUTS (HUNTS_RACES ? 60 : 180)
 
@@ -29,7 +30,7 @@ static uint64_t nr_cuts_wanted(void)
 
 static void restart(struct model *model)
 {
-	disk_cut(model->shelf->disk, 0);
+	disk_cut(model->shelf->disk);
 	shelf_close(model->shelf);
 	disk_restart(model->shelf->disk);
 	model->is_damaged |= model->shelf->disk->stray_len_bytes != 0;
@@ -56,7 +57,7 @@ static bool open_through_cuts(struct model *model, struct tally *tally)
 	while (!kvp_random_below(&model->random, 3)) {
 		uint32_t max_ops = disk->seen.len_bytes ? MAX_OPS_OF_OPENING : 8;
 
-		disk_cut(disk, 1 + kvp_random_below(&model->random, max_ops));
+		disk_cut_at(disk, DISK_ANY, 1 + kvp_random_below(&model->random, max_ops));
 		if (!reopen(model))
 			return false;
 		tally->nr_in_opening += disk_is_cut(disk);
@@ -70,16 +71,38 @@ static bool open_through_cuts(struct model *model, struct tally *tally)
 	return true;
 }
 
+/* The process dies in a commit, and its successor finds writes that are not durable yet. */
+static void kill_and_reopen(struct model *model)
+{
+	struct disk *disk = model->shelf->disk;
+
+	disk_fail(disk, DISK_SYNC, kvp_random_below(&model->random, 6), UINT64_MAX, DISK_KILLED);
+	while (!disk_faults(disk))
+		model_step(model);
+	shelf_close(model->shelf);
+	disk_fail(disk, 0, 0, 0, 0);
+	require_ok(shelf_open(model->shelf));
+	model_verify(model);
+}
+
 static void run_until_cut(struct model *model)
 {
 	struct disk *disk = model->shelf->disk;
 	uint64_t nr_flushes = model->nr_flushes + 1 + kvp_random_below(&model->random, 8);
-	bool after_flush = !kvp_random_below(&model->random, 8);
+	uint32_t dice = kvp_random_below(&model->random, 8);
 
+	if (dice < 2)
+		kill_and_reopen(model);
 	disk->misdirects = !kvp_random_below(&model->random, 8);
-	if (!after_flush)
-		disk_cut(disk, 1 + kvp_random_below(&model->random, MAX_OPS_BEFORE_CUT));
-	while (after_flush ? model->nr_flushes < nr_flushes : !disk_is_cut(disk))
+	/* Most is at stake just before a sync. The last case is just after a flush. */
+	if (dice < 5)
+		disk_cut_at(disk, DISK_SYNC,
+			    dice < 2 ? 1 :
+				       1 + kvp_random_below(&model->random, MAX_SYNCS_BEFORE_CUT));
+	else if (dice < 7)
+		disk_cut_at(disk, DISK_ANY,
+			    1 + kvp_random_below(&model->random, MAX_OPS_BEFORE_CUT));
+	while (dice < 7 ? !disk_is_cut(disk) : model->nr_flushes < nr_flushes)
 		model_step(model);
 	restart(model);
 	disk->misdirects = false;

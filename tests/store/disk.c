@@ -68,6 +68,7 @@ static void lose_power(struct disk *disk)
 	uint32_t whole_percent = kvp_random_below(&disk->random, 5) * 25;
 
 	disk->is_cut = true;
+	disk->cut_in = 0;
 	for (size_t i = 0; i < disk->nr_unsynced; i++)
 		if (!disk->unsynced[i].data && kvp_random_below(&disk->random, 4))
 			set_length(&disk->durable, disk->unsynced[i].len_bytes);
@@ -91,7 +92,7 @@ static void lose_power(struct disk *disk)
 /* Returns the operation's fault. */
 static int begin(struct disk *disk, enum disk_op op)
 {
-	if (disk->cut_in && !--disk->cut_in)
+	if (disk->cut_in && (disk->cut_ops & op) && !--disk->cut_in)
 		lose_power(disk);
 	if (!(disk->fault_ops & op))
 		return 0;
@@ -246,11 +247,18 @@ void disk_fail(struct disk *disk, unsigned int ops, uint64_t from, uint64_t to, 
 	pthread_mutex_unlock(&disk->lock);
 }
 
-void disk_cut(struct disk *disk, uint64_t nr_ops)
+void disk_cut_at(struct disk *disk, unsigned int ops, uint64_t nth)
 {
 	pthread_mutex_lock(&disk->lock);
-	disk->cut_in = disk->is_cut ? 0 : nr_ops;
-	if (!nr_ops && !disk->is_cut)
+	disk->cut_ops = ops;
+	disk->cut_in = nth;
+	pthread_mutex_unlock(&disk->lock);
+}
+
+void disk_cut(struct disk *disk)
+{
+	pthread_mutex_lock(&disk->lock);
+	if (!disk->is_cut)
 		lose_power(disk);
 	pthread_mutex_unlock(&disk->lock);
 }
@@ -277,7 +285,7 @@ uint64_t disk_faults(struct disk *disk)
 
 void disk_restart(struct disk *disk)
 {
-	disk_cut(disk, 0);
+	disk_cut(disk);
 	memcpy(disk->seen.bytes, disk->durable.bytes, disk->durable.len_bytes);
 	disk->medium.len_bytes = disk->seen.len_bytes = disk->durable.len_bytes;
 	disk->is_cut = false;

@@ -46,6 +46,7 @@ struct disk {
 	uint64_t nr_faults; /* since disk_fail() */
 
 	uint64_t cut_in; /* operations until the power goes. 0: it stays */
+	unsigned int cut_ops; /* the kinds that count for that */
 	bool is_cut; /* the store runs on, but nothing more becomes durable */
 	bool misdirects; /* one unsynced write may land elsewhere */
 	uint64_t stray_bytes, stray_len_bytes; /* where one did */
@@ -61,8 +62,9 @@ void disk_destroy(struct disk *disk);
 /* Operations @from to before @to, counted from now among @ops, fail with @err. */
 void disk_fail(struct disk *disk, unsigned int ops, uint64_t from, uint64_t to, int err);
 
-/* The power goes at the @nr_ops-th operation from now, or at once for 0. */
-void disk_cut(struct disk *disk, uint64_t nr_ops);
+/* The power goes just before the @nth of @ops from now. */
+void disk_cut_at(struct disk *disk, unsigned int ops, uint64_t nth);
+void disk_cut(struct disk *disk);
 bool disk_is_cut(struct disk *disk);
 uint64_t disk_faults(struct disk *disk);
 /* With the store closed. Reads see what survived. */

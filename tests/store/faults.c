@@ -99,6 +99,13 @@ START_TEST(test_a_failed_sync_is_final)
 }
 END_TEST
 
+static void let_time_pass(struct kvp_store *store)
+{
+	pthread_mutex_lock(&store->lock);
+	store->full_ns -= UINT64_C(60000000000);
+	pthread_mutex_unlock(&store->lock);
+}
+
 START_TEST(test_on_a_full_file_system_it_lives_within_what_it_has)
 {
 	struct shelf *shelf = shelf_start(IN_MEMORY, 8 * MIB);
@@ -113,11 +120,12 @@ START_TEST(test_on_a_full_file_system_it_lives_within_what_it_has)
 	require_error(shelf_put(shelf, (struct value){ 0, 1, 2 * MIB }), -ENOSPC, "cannot grow");
 	require_ok(shelf_do(shelf, KVP_STORE_DELETE, 999));
 	require_ok(shelf_do(shelf, KVP_STORE_FLUSH, 0));
-	/* Once there is room, and it has been a while. */
+	/* After a while it asks again, and evicts nothing for a value that still cannot fit. */
+	let_time_pass(shelf->store);
+	require(shelf_put(shelf, (struct value){ 0, 1, 2 * MIB }) == -ENOSPC);
+	require(shelf_stats(shelf).nr_values == nr_held - 1);
 	shelf->disk->max_bytes = 8 * MIB;
-	pthread_mutex_lock(&shelf->store->lock);
-	shelf->store->full_ns -= UINT64_C(60000000000);
-	pthread_mutex_unlock(&shelf->store->lock);
+	let_time_pass(shelf->store);
 	require_ok(shelf_put(shelf, (struct value){ 0, 1, 2 * MIB }));
 	shelf_validate(shelf);
 	shelf_destroy(shelf);

@@ -91,7 +91,7 @@ START_TEST(test_the_fixtures_content_can_be_written_today)
 	}
 	require_ok(shelf_do(shelf, KVP_STORE_FLUSH, 0));
 	end_some(shelf);
-	disk_cut(shelf->disk, 0);
+	disk_cut(shelf->disk);
 	if (path) {
 		FILE *file = fopen(path, "wb");
 

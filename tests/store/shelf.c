@@ -135,7 +135,7 @@ void shelf_reopen(struct shelf *shelf)
 
 void shelf_crash(struct shelf *shelf)
 {
-	disk_cut(shelf->disk, 0);
+	disk_cut(shelf->disk);
 	shelf_close(shelf);
 	disk_restart(shelf->disk);
 	require_ok(shelf_open(shelf));
