@@ -60,13 +60,13 @@ static void probe_widely(struct kvp_job *job, struct kvp_key *storage, uint32_t 
 /* Returns false if there is no memory for so wide a window. */
 static bool probe_long_request(struct kvp_job *job)
 {
-	uint32_t capacity = kvp_clamp(job->batch.nr_items, KVP_STEP_ITEMS, MAX_REQUEST_BLOCKS);
+	uint32_t capacity = kvp_min(job->batch.nr_items, MAX_REQUEST_BLOCKS);
 	uint64_t cost = kvp_metadata_cost(capacity * WINDOW_ITEM_BYTES);
 	struct kvp_key *storage;
 
 	if (kvp_cache_charge_spare(job->pager, cost))
 		return false;
-	storage = malloc(capacity * WINDOW_ITEM_BYTES);
+	storage = calloc(capacity, WINDOW_ITEM_BYTES);
 	if (storage)
 		probe_widely(job, storage, capacity);
 	free(storage);
