@@ -18,7 +18,7 @@ static bool should_reclaim(const struct kvp_pager *pager)
 	return pager->kept_bytes > (pager->reclaiming ? kvp_watermark_stop(pager) :
 							kvp_watermark_start(pager)) &&
 	       pager->outgoing_bytes < pager->plan.window_bytes && !kvp_writeback_stuck(pager) &&
-	       !kvp_values_are_claimed(pager);
+	       !kvp_values_can_yield(pager);
 }
 
 static bool should_prefetch(const struct kvp_pager *pager)

@@ -97,9 +97,9 @@ bool kvp_values_await(struct kvp_pager *pager, bool may_wait)
 	return true;
 }
 
-bool kvp_values_are_claimed(const struct kvp_pager *pager)
+bool kvp_values_can_yield(const struct kvp_pager *pager)
 {
-	return is_used(pager) && kvp_values_of(pager)->nr_claimants;
+	return !pager->host && is_used(pager) && kvp_values_of(pager)->heap.nr_pages;
 }
 
 void kvp_values_drain(struct kvp_pager *pager)

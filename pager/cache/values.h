@@ -19,8 +19,8 @@ bool kvp_values_are_held(const struct kvp_pager *pager);
  */
 bool kvp_values_await(struct kvp_pager *pager, bool may_wait);
 
-/* Whether a thread sleeps there, so that RAM is not as short as it looks. */
-bool kvp_values_are_claimed(const struct kvp_pager *pager);
+/* Whether they have memory of the top tier, which they give up before any page has to move. */
+bool kvp_values_can_yield(const struct kvp_pager *pager);
 
 /* Sleeps until the batches that were submitted so far have made their requests to the store. */
 void kvp_values_drain(struct kvp_pager *pager);

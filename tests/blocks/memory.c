@@ -216,6 +216,35 @@ START_TEST(test_values_make_way_for_sequences_and_come_back)
 }
 END_TEST
 
+static void publish_some(struct client *client, uint32_t nr_tokens)
+{
+	struct shadow *shadow = shadow_create(&client->rig->model, 0);
+	uint32_t nr_published;
+
+	require_ok(kvp_seq_set_namespace(shadow->seq, client->space));
+	require_ok(shadow_grow(shadow, nr_tokens));
+	require_ok(kvp_seq_publish(shadow->seq, UINT32_MAX, KVP_REUSE_UNKNOWN, &nr_published));
+	require(nr_published == nr_tokens);
+	shadow_free(shadow);
+}
+
+START_TEST(test_values_and_prefixes_take_memory_from_each_other)
+{
+	struct client client = client_open(PLACE_RAM_ONLY, 4 * MIB, 0);
+
+	for (uint32_t round = 0; round < 2; round++) {
+		for (int i = 0; i < 12; i++)
+			publish_some(&client, 512);
+		require(rig_committed_bytes(client.rig) > 2 * MIB);
+		put_range(client.space, 0, round * 1000, 400, 1, 32 * KIB);
+		require(get_range(client.space, KVP_BLOCKS_PEEK, round * 1000, 400, 1, 32 * KIB) >
+			64);
+		require(client_stats(&client).resident_peak_bytes <= 4 * MIB);
+	}
+	client_close(&client);
+}
+END_TEST
+
 static void *end_stall_soon(void *stall)
 {
 	usleep(30000);
@@ -290,5 +319,6 @@ void add_block_memory_tests(TCase *tcase)
 	tcase_add_loop_test(tcase,
 			    test_a_sequence_waits_for_writes_rather_than_spill_or_empty_the_cache,
 			    PLACE_URING, PLACE_DEVICE);
+	tcase_add_test(tcase, test_values_and_prefixes_take_memory_from_each_other);
 	add_on_cpu(tcase, test_values_are_served_or_declined_while_sequences_have_all_the_ram);
 }

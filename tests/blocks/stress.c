@@ -31,6 +31,7 @@ struct world {
 	_Atomic uint32_t nr_users_left;
 	_Atomic uint64_t nr_hits;
 	uint32_t nr_rounds;
+	bool store_comes_and_goes; /* it misses what is put meanwhile, so any version will do */
 };
 
 struct user {
@@ -111,7 +112,8 @@ static void write_some(struct user *user, enum kvp_block_op op, uint32_t nr_item
 		struct history *history = &keys[parcel->keys[i]];
 		int status = parcel->batch.items[i].status;
 
-		require(!status || (!has_store(&user->world->client) && op == KVP_BLOCK_PUT));
+		require(!status || (op == KVP_BLOCK_PUT && (!has_store(&user->world->client) ||
+							    user->world->store_comes_and_goes)));
 		if (parcel->keys[i] < NR_OWNED)
 			history->ended = history->begun;
 	}
@@ -128,6 +130,7 @@ static void read_some(struct user *user, uint32_t nr_items)
 
 		parcel->segments[i].len_bytes = MAX_BYTES;
 		oldest[i] = kvp_max(keys[key].ended, keys[key].invalidated + 1);
+		oldest[i] *= !user->world->store_comes_and_goes;
 	}
 	run(user, KVP_BLOCK_GET, nr_items);
 	for (uint32_t i = 0; i < nr_items; i++) {
@@ -183,6 +186,9 @@ static void disturb(struct world *world, uint64_t random)
 			client->pager, RAM_BYTES / 2 + kvp_random_below(&random, RAM_BYTES / 2)));
 		require_ok(shadow_check_read(shadow, 0, 0, shadow->nr_tokens));
 		shadow_free(shadow);
+		if (world->store_comes_and_goes)
+			require_ok((round % 3 ? kvp_pager_open_store :
+						kvp_pager_close_store)(client->pager));
 		if (round % 3 == 0)
 			require_ok(kvp_pager_flush(client->pager));
 		if (round % 5 == 0)
@@ -222,40 +228,54 @@ static void check_tiers_agree(struct user *user)
 	}
 }
 
-START_TEST(test_concurrent_users_never_see_an_ended_value)
+static void stress(enum place place, bool store_comes_and_goes)
 {
 	const char *rounds = getenv("KVP_TEST_BLOCK_ROUNDS");
 	struct world *world = test_alloc(0, sizeof(*world));
 	struct user users[NR_USERS];
 
-	world->client = client_open(_i, RAM_BYTES, 32 * MIB);
+	world->client = client_open(place, RAM_BYTES, 32 * MIB);
 	world->nr_rounds = rounds ? strtoul(rounds, NULL, 10) : 400;
 	world->nr_users_left = NR_USERS;
+	world->store_comes_and_goes = store_comes_and_goes;
 	for (uint32_t i = 0; i < NR_USERS; i++) {
 		users[i] = (struct user){ .world = world,
 					  .index = i,
-					  .random = test_seed(8 * _i + i) };
+					  .random = test_seed(8 * place + i) };
 		users[i].parcel =
 			parcel_create(world->client.space, KVP_BLOCK_GET, 0, MAX_ITEMS, MAX_BYTES);
 		if (i % 2)
 			require_ok(kvp_block_queue_create(world->client.pager, &users[i].queue));
 		require(!pthread_create(&users[i].thread, NULL, use, &users[i]));
 	}
-	disturb(world, test_seed(8 * _i + NR_USERS));
+	disturb(world, test_seed(8 * place + NR_USERS));
 	for (uint32_t i = 0; i < NR_USERS; i++)
 		pthread_join(users[i].thread, NULL);
 	require(world->nr_hits > world->nr_rounds);
 	require(client_stats(&world->client).resident_peak_bytes <= RAM_BYTES);
 	require(!client_stats(&world->client).pages_spilled);
-	check_tiers_agree(users);
+	if (!store_comes_and_goes)
+		check_tiers_agree(users);
 	client_close(&world->client);
 	for (uint32_t i = 0; i < NR_USERS; i++)
 		parcel_free(users[i].parcel);
 	free(world);
+}
+
+START_TEST(test_concurrent_users_never_see_an_ended_value)
+{
+	stress(_i, false);
+}
+END_TEST
+
+START_TEST(test_the_store_can_be_closed_and_opened_under_concurrent_users)
+{
+	stress(PLACE_URING, true);
 }
 END_TEST
 
 void add_block_stress_tests(TCase *tcase)
 {
 	add_everywhere(tcase, test_concurrent_users_never_see_an_ended_value);
+	tcase_add_test(tcase, test_the_store_can_be_closed_and_opened_under_concurrent_users);
 }
