@@ -45,16 +45,17 @@ START_TEST(test_the_store_races_fio_or_says_that_it_is_missing)
 		ck_assert(!setenv("PATH", "/nonexistent", 1));
 	kvp_child_run(&child, 0,
 		      _i ? "bench --json --only 256K --disk DIR" :
-			   "bench --json --rounds 1 --working-set 1M --only 2M --disk DIR");
+			   "bench --json --rounds 1 --working-set 1M --only 1M --disk DIR");
 	report = kvp_child_json(&child);
 	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 2);
 	row = json_array_get(json_object_get(report, "rows"), 1);
-	ck_assert_str_eq(kvp_json_text(row, "name"), _i ? "store write 256K" : "store write 2M");
-	if (!_i && kvp_fio_is_installed()) {
+	ck_assert_str_eq(kvp_json_text(row, "name"), _i ? "store write 256K" : "store write 1M");
+	if (!_i && !kvp_fio_obstacle()) {
 		ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
 		assert_contains(kvp_json_text(row, "note"), "fio's");
 	} else {
-		ck_assert_str_eq(kvp_json_text(row, "skipped"), "fio is not on the PATH");
+		ck_assert_str_eq(kvp_json_text(row, "skipped"),
+				 _i ? "fio is not on the PATH" : kvp_fio_obstacle());
 		ck_assert(json_is_null(json_object_get(row, "ratio")));
 	}
 	json_decref(report);

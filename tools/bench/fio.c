@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "blockstore/io.h"
 
 #define MAX_WORDS 32
 #define WORD_BYTES 48
@@ -165,12 +166,18 @@ static int finish(const struct process *process, char report[REPORT_BYTES])
 	return kvp_fail(-EIO, "fio failed: %.*s", (int)kvp_min(strcspn(report, "\n"), 256), report);
 }
 
-bool kvp_fio_is_installed(void)
+const char *kvp_fio_obstacle(void)
 {
 	char *argv[] = { "fio", "--version", NULL }, report[REPORT_BYTES];
-	struct process process;
+	struct process process = { 0 };
+	struct kvp_io *io;
 
-	return !start(&process, argv, -1) && !finish(&process, report);
+	if (start(&process, argv, -1) || finish(&process, report))
+		return "fio is not on the PATH";
+	if (kvp_io_open_uring(&io))
+		return "io_uring is not allowed here";
+	kvp_io_close(io);
+	return NULL;
 }
 
 static int parse(const char *report, bool write, uint64_t *bytes, uint64_t *elapsed_ns)
@@ -195,7 +202,7 @@ int kvp_fio_run(const struct kvp_fio_job *job, uint64_t *bytes, uint64_t *elapse
 {
 	struct words words = { .count = 0 };
 	char report[REPORT_BYTES];
-	struct process process;
+	struct process process = { 0 };
 	int err;
 
 	describe(job, &words);
@@ -233,7 +240,7 @@ int kvp_fio_gets_huge_pages(const struct kvp_fio_job *job, bool *out)
 {
 	struct words words = { .count = 0 };
 	char report[REPORT_BYTES];
-	struct process process;
+	struct process process = { 0 };
 	int err;
 
 	describe(job, &words);

@@ -15,8 +15,8 @@ struct kvp_fio_job {
 	uint32_t depth;
 };
 
-/* Whether it is on the PATH. */
-bool kvp_fio_is_installed(void);
+/* Why it cannot be run here, or NULL. */
+const char *kvp_fio_obstacle(void);
 
 /* The figures are fio's own, which leave out its start. */
 int kvp_fio_run(const struct kvp_fio_job *job, uint64_t *bytes, uint64_t *elapsed_ns);

@@ -102,12 +102,14 @@ static int add_page(struct raw_reader *reader, uint64_t offset_bytes)
 		last->len_bytes += KVP_DISK_PAGE_BYTES;
 		return 0;
 	}
-	if (reader->nr_extents == reader->capacity) {
+	if (!reader->extents || reader->nr_extents == reader->capacity) {
+		struct extent *extents;
+
 		reader->capacity = 2 * reader->capacity + 64;
-		last = reallocarray(reader->extents, reader->capacity, sizeof(*last));
-		if (!last)
+		extents = reallocarray(reader->extents, reader->capacity, sizeof(*extents));
+		if (!extents)
 			return kvp_fail(-ENOMEM, "out of memory for a list of directories");
-		reader->extents = last;
+		reader->extents = extents;
 	}
 	reader->extents[reader->nr_extents++] =
 		(struct extent){ offset_bytes, KVP_DISK_PAGE_BYTES };

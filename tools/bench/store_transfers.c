@@ -203,12 +203,11 @@ int kvp_bench_store_transfers(struct kvp_bench *bench)
 			 block_bytes < MIB ? 'K' : 'M');
 		if (!kvp_bench_wants(bench, &row))
 			continue;
-		if (kvp_fio_is_installed()) {
-			err = run_row(bench, row, write, block_bytes);
-		} else {
-			row.skipped = "fio is not on the PATH";
+		row.skipped = kvp_fio_obstacle();
+		if (row.skipped)
 			bench->rows[bench->nr_rows++] = row;
-		}
+		else
+			err = run_row(bench, row, write, block_bytes);
 	}
 	return err;
 }
