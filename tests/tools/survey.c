@@ -66,7 +66,7 @@ static void run_until_cut(struct model *model)
 {
 	struct disk *disk = model->shelf->disk;
 
-	disk_cut(disk, 1 + kvp_random_below(&model->random, 500));
+	disk_cut_at(disk, DISK_ANY, 1 + kvp_random_below(&model->random, 500));
 	while (!disk_is_cut(disk))
 		model_step(model);
 	shelf_close(model->shelf);
