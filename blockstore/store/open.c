@@ -217,6 +217,21 @@ static int open_root(struct kvp_store *store)
 	return 0;
 }
 
+/* Part of a region goes too: its state would count again once the file had grown over it. */
+static void cut_file(struct kvp_store *store, uint32_t nr_slots)
+{
+	uint32_t nr_regions = kvp_store_file_regions(store);
+	uint64_t len_bytes = kvp_disk_region_offset(&store->root, kvp_min(nr_regions, nr_slots));
+	int err;
+
+	if (store->stats.file_bytes <= len_bytes || store->failure)
+		return;
+	if (nr_regions > nr_slots)
+		kvp_store_log(store, "the store has too little memory for all its regions");
+	err = kvp_store_resize_file(store, len_bytes);
+	kvp_store_give_up(store, err ? err : kvp_store_sync(store));
+}
+
 /* The table first covers the file as it is, so that a smaller store keeps what is worth most. */
 static int load(struct kvp_store *store)
 {
@@ -227,11 +242,7 @@ static int load(struct kvp_store *store)
 	store->root.size_bytes = kvp_max(size_bytes, store->stats.file_bytes);
 	nr_slots = kvp_store_max_regions(store);
 	store->root.size_bytes = size_bytes;
-	if (kvp_store_file_regions(store) > nr_slots && !store->failure) {
-		kvp_store_log(store, "the store has too little memory for all its regions");
-		err = kvp_store_resize_file(store, kvp_disk_region_offset(&store->root, nr_slots));
-		kvp_store_give_up(store, err ? err : kvp_store_sync(store));
-	}
+	cut_file(store, nr_slots);
 	err = kvp_store_resize_table(store, nr_slots);
 	if (!err)
 		err = kvp_store_recover(store);

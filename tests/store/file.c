@@ -170,6 +170,26 @@ START_TEST(test_a_truncated_file_keeps_its_whole_regions)
 }
 END_TEST
 
+/* The region that was cut keeps its first state, and the file grows over it again. */
+START_TEST(test_what_a_truncation_took_does_not_come_back)
+{
+	struct shelf *shelf = shelf_start(ON_URING, MIB);
+	struct value value = { 0, 1, 4096 };
+
+	shelf_put_many(shelf, value, 20);
+	require_ok(shelf_close(shelf));
+	require(!truncate(shelf->path, KVP_DISK_HEAD_BYTES + 2 * 64 * KIB - DISK_PAGE));
+	require_ok(shelf_open(shelf));
+	for (uint32_t id = 0; id < 20; id++)
+		require_ok(shelf_do(shelf, KVP_STORE_DELETE, id));
+	shelf_reopen(shelf);
+	require_ok(shelf_put(shelf, (struct value){ 20, 1, 4096 }));
+	shelf_reopen(shelf);
+	require(!shelf_count(shelf, value, 20));
+	shelf_destroy(shelf);
+}
+END_TEST
+
 START_TEST(test_without_direct_io_or_fallocate_it_works_and_says_so)
 {
 	struct shelf *shelf = shelf_create(_i, 4 * MIB);
@@ -296,6 +316,7 @@ void store_add_file(TCase *tcase)
 	tcase_add_loop_test(tcase, test_a_creation_that_was_cut_short_is_begun_again, 0, 3);
 	tcase_add_test(tcase, test_bad_settings_name_their_cause);
 	tcase_add_test(tcase, test_a_truncated_file_keeps_its_whole_regions);
+	tcase_add_test(tcase, test_what_a_truncation_took_does_not_come_back);
 	tcase_add_loop_test(tcase, test_without_direct_io_or_fallocate_it_works_and_says_so, 0,
 			    IN_MEMORY);
 	tcase_add_loop_test(tcase, test_a_limit_on_the_file_size_is_lived_within, 0, 2);
