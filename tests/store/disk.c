@@ -110,7 +110,7 @@ static void note(struct disk *disk, uint64_t offset_bytes, uint64_t len_bytes, b
 
 	if (disk->is_cut)
 		return;
-	if (has_data) {
+	if (has_data && len_bytes) {
 		write.data = malloc(len_bytes);
 		require(write.data);
 		memcpy(write.data, disk->seen.bytes + offset_bytes, len_bytes);
