@@ -281,14 +281,17 @@ static int commit_and_release(struct kvp_store *store)
 static bool evict_more(struct kvp_store *store)
 {
 	uint64_t used_bytes = store->used_bytes;
-	bool was_moving = store->streams[KVP_STREAM_MOVED] != NO_REGION;
+	bool was_filling = false;
 
 	while (used_bytes - store->used_bytes < room_bytes(store) / 2 && kvp_store_evict(store))
 		continue;
 	if (used_bytes)
 		return true;
-	store->streams[KVP_STREAM_MOVED] = NO_REGION;
-	return was_moving;
+	for (int i = 0; i < KVP_NR_STREAMS; i++) {
+		was_filling |= store->streams[i] != NO_REGION;
+		store->streams[i] = NO_REGION;
+	}
+	return was_filling;
 }
 
 int kvp_store_reclaim(struct kvp_store *store)

@@ -97,10 +97,12 @@ struct kvp_region {
 	bool committing;
 };
 
-/* Survivors of cleaning are kept apart, because they tend to go on surviving. */
+/* Values that will go at about the same time share regions, which then need little cleaning. */
 enum kvp_stream {
 	KVP_STREAM_FRESH,
-	KVP_STREAM_MOVED,
+	KVP_STREAM_MOVED, /* survivors of cleaning */
+	KVP_STREAM_RETURNING, /* of prompts that have come before */
+	KVP_STREAM_FLEETING, /* not expected to be wanted again */
 	KVP_NR_STREAMS,
 };
 
@@ -364,6 +366,7 @@ uint64_t kvp_store_capacity(const struct kvp_store *store);
 uint64_t kvp_store_cost(const struct kvp_store *store, uint64_t value_bytes);
 /* For payloads, if the region were to take one more piece. */
 uint32_t kvp_store_room(const struct kvp_store *store, uint32_t region);
+enum kvp_stream kvp_store_stream_for(const struct kvp_store *store, struct kvp_stamp stamp);
 bool kvp_store_is_stream(const struct kvp_store *store, uint32_t region);
 /* Resizes the table. The regions beyond @nr_slots must be free. */
 int kvp_store_resize_table(struct kvp_store *store, uint32_t nr_slots);

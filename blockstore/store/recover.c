@@ -429,7 +429,7 @@ static void resume_streams(struct recovery *recovery)
 	struct kvp_store *store = recovery->store;
 	int stream = 0;
 
-	for (uint32_t i = recovery->nr_used; i-- && stream < KVP_NR_STREAMS;)
+	for (uint32_t i = recovery->nr_used; i-- && stream <= KVP_STREAM_MOVED;)
 		if (kvp_store_room(store, recovery->order[i]) >= store->root.region_bytes / 8)
 			store->streams[stream++] = recovery->order[i];
 }

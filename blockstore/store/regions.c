@@ -1,6 +1,7 @@
 /* regions.c - the store's geometry, and room in its regions. */
 #include <stdlib.h>
 
+#include "blockstore/reuse/forecast.h"
 #include "blockstore/store/internal.h"
 
 /* The part of the regions that values may fill. The rest is for directories and cheap cleaning. */
@@ -8,6 +9,10 @@
 #define PACKED_OVERHEAD_BYTES 128
 /* Nothing is cut for less than this share of a region, which keeps pieces large. */
 #define SLIVER_SHARE 64
+/* Beside the reserve: those that streams are filling, and one that a put has begun. */
+#define NR_UNFILLED_REGIONS 3
+/* With fewer, two more half-empty regions would cost more than sorting values saves. */
+#define MIN_SORTED_REGIONS 100
 #define RETRY_GROWTH_NS UINT64_C(10000000000)
 
 /* Enough regions that the idle few do not count, and large enough that their states do not. */
@@ -32,7 +37,7 @@ uint32_t kvp_store_reserve(const struct kvp_store *store)
 
 uint64_t kvp_store_capacity(const struct kvp_store *store)
 {
-	uint64_t nr_idle = kvp_store_reserve(store) + KVP_NR_STREAMS + 1;
+	uint64_t nr_idle = kvp_store_reserve(store) + NR_UNFILLED_REGIONS;
 	uint64_t room_bytes = store->root.region_bytes - 2 * DISK_PAGE;
 
 	return kvp_excess(store->nr_regions, nr_idle) * (room_bytes * FILL_PERMILLE / 1000) /
@@ -58,6 +63,15 @@ uint32_t kvp_store_room(const struct kvp_store *store, uint32_t index)
 		   kvp_div_up(kvp_excess(region->nr_unpaged + 1, KVP_DISK_STATE_RECORDS),
 			      KVP_DISK_PAGE_RECORDS);
 	return kvp_excess(store->root.region_bytes, (nr_pages + 1) * DISK_PAGE + region->end_bytes);
+}
+
+enum kvp_stream kvp_store_stream_for(const struct kvp_store *store, struct kvp_stamp stamp)
+{
+	if (store->nr_regions < MIN_SORTED_REGIONS || kvp_class_is_first(stamp.class))
+		return KVP_STREAM_FRESH;
+	if (stamp.class == KVP_CLASS_TAIL || stamp.class == KVP_CLASS_NEVER)
+		return KVP_STREAM_FLEETING;
+	return KVP_STREAM_RETURNING;
 }
 
 bool kvp_store_is_stream(const struct kvp_store *store, uint32_t region)

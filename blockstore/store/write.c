@@ -114,7 +114,8 @@ static int prepare_piece(struct kvp_store *store, struct kvp_store_req *req, uin
 		int err = start_bytes ? kvp_store_need_cells(store, 1) : 0;
 
 		if (!err)
-			err = kvp_store_place(store, KVP_STREAM_FRESH, len_bytes - start_bytes,
+			err = kvp_store_place(store, kvp_store_stream_for(store, req->stamp),
+					      len_bytes - start_bytes,
 					      kvp_disk_is_packed(len_bytes), place);
 		if (err != -EAGAIN)
 			return err;

@@ -1,4 +1,5 @@
 /* space.c - the store keeps within its size and its memory, and keeps the right values. */
+#include "blockstore/reuse/forecast.h"
 #include "tests/store/cases.h"
 #include "tests/store/shelf.h"
 
@@ -328,8 +329,34 @@ START_TEST(test_reopening_reads_only_directories)
 }
 END_TEST
 
+START_TEST(test_values_of_unlike_prospects_are_kept_apart_at_no_cost_in_capacity)
+{
+	static const uint8_t classes[] = { KVP_CLASS_TURN, KVP_CLASS_SHARED, KVP_CLASS_NEVER };
+	struct shelf *shelf = shelf_start(IN_MEMORY, 8 * MIB);
+	uint32_t nr_held = shelf_stats(shelf).capacity_bytes / 8192, count = 2 * nr_held;
+
+	for (uint32_t id = 0; id < count; id++) {
+		struct call *call = call_create(KVP_STORE_PUT, (struct value){ id, 1, 8192 });
+
+		call->req.stamp.class = classes[id % ARRAY_SIZE(classes)];
+		require_ok(call_finish(call_submit(shelf, call)));
+	}
+	shelf_reopen(shelf);
+	require(shelf_count(shelf, (struct value){ count - nr_held, 1, 8192 }, nr_held) == nr_held);
+	for (uint32_t id = count - 30; id + 1 < count; id++) {
+		struct kvp_key key = key_of(id), other = key_of(id + 1);
+
+		require(kvp_store_find(shelf->store, &key)->piece.region !=
+			kvp_store_find(shelf->store, &other)->piece.region);
+	}
+	shelf_destroy(shelf);
+}
+END_TEST
+
 void store_add_space(TCase *tcase)
 {
+	tcase_add_test(tcase,
+		       test_values_of_unlike_prospects_are_kept_apart_at_no_cost_in_capacity);
 	tcase_add_test(tcase, test_reopening_reads_only_directories);
 	tcase_add_loop_test(tcase, test_most_of_the_size_is_capacity, 0, 5);
 	tcase_add_loop_test(tcase, test_it_holds_exactly_what_an_ideal_cache_of_its_capacity_would,
