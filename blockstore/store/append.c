@@ -237,6 +237,20 @@ bool kvp_store_can_pack(struct kvp_store *store, uint64_t offset, uint32_t len_b
 	       offset + len_bytes <= kvp_round_up(offset, DISK_PAGE) + ring_left(writer);
 }
 
+void kvp_store_keep_packing(struct kvp_store *store, uint32_t len_bytes)
+{
+	struct kvp_store_writer *writer = &store->writer;
+	char *ring = writer->lane.buffer;
+
+	if (!(writer->end_offset % DISK_PAGE) ||
+	    kvp_store_can_pack(store, writer->end_offset, len_bytes))
+		return;
+	while (kvp_store_reap(store, true))
+		continue;
+	memmove(ring, ring + (writer->ring_head - DISK_PAGE) % ring_bytes(writer), DISK_PAGE);
+	writer->ring_head = writer->ring_tail = DISK_PAGE;
+}
+
 /* The page that @offset is in is still the ring's last, and may have to be written again. */
 static char *pack(struct kvp_store *store, uint64_t offset, uint32_t len_bytes)
 {

@@ -113,7 +113,8 @@ static void copy(struct cleaning *cleaning, struct move *move)
 			kvp_disk_checksum(salt, piece->start_bytes + at, run.iov_base, run.iov_len);
 		pthread_mutex_lock(&store->lock);
 		at += run.iov_len;
-		kvp_store_issue(store, false);
+		if (at < move->to.len_bytes)
+			kvp_store_issue(store, false);
 	}
 }
 
@@ -171,33 +172,48 @@ static void apply_all(struct cleaning *cleaning)
 	cleaning->nr_moves = 0;
 }
 
-/* Leaves it without live pieces. Those for which there is no room are evicted. */
-static void clean(struct kvp_store *store, uint32_t index)
+static void move_all(struct cleaning *cleaning, bool packed)
 {
-	struct cleaning cleaning = { .store = store, .index = index };
-	struct kvp_list *pieces = &store->regions[index].pieces, *at;
+	struct kvp_store *store = cleaning->store;
+	struct kvp_list *pieces = &store->regions[cleaning->index].pieces;
 
-	kvp_store_need_cells(store, NR_SPARE_CELLS);
-	for (at = pieces->next; at != pieces;) {
-		struct move *move = &cleaning.moves[cleaning.nr_moves];
+	for (struct kvp_list *at = pieces->next; at != pieces;) {
+		struct kvp_piece *piece = piece_of(at);
+		struct move *move = &cleaning->moves[cleaning->nr_moves];
 
-		*move = (struct move){ .piece = piece_of(at) };
 		at = at->next;
-		if (!is_live(move->piece))
+		if (!is_live(piece) || kvp_disk_is_packed(piece->value_bytes) != packed)
 			continue;
+		*move = (struct move){ .piece = piece };
+		if (packed)
+			kvp_store_keep_packing(store, piece->len_bytes);
 		if (store->failure ||
-		    kvp_store_place(store, KVP_STREAM_MOVED, move->piece->len_bytes,
-				    kvp_disk_is_packed(move->piece->value_bytes), &move->to)) {
-			kvp_store_drop(store, kvp_piece_entry(move->piece), true);
+		    kvp_store_place(store, KVP_STREAM_MOVED, piece->len_bytes, packed, &move->to)) {
+			kvp_store_drop(store, kvp_piece_entry(piece), true);
 			continue;
 		}
-		copy(&cleaning, move);
-		if (++cleaning.nr_moves == MAX_MOVES ||
-		    move->to.len_bytes < move->piece->len_bytes) {
-			apply_all(&cleaning);
+		copy(cleaning, move);
+		if (!packed)
+			kvp_store_issue(store, false);
+		if (++cleaning->nr_moves == MAX_MOVES || move->to.len_bytes < piece->len_bytes) {
+			apply_all(cleaning);
 			at = pieces->next;
 		}
 	}
+}
+
+/*
+ * Leaves it without live pieces. Whole pages go first and packed values after them, so there
+ * is no padding between any, and one free region is enough. Without that much it evicts.
+ */
+static void clean(struct kvp_store *store, uint32_t index)
+{
+	struct cleaning cleaning = { .store = store, .index = index };
+
+	kvp_store_need_cells(store, NR_SPARE_CELLS);
+	move_all(&cleaning, false);
+	apply_all(&cleaning);
+	move_all(&cleaning, true);
 	apply_all(&cleaning);
 }
 

@@ -332,6 +332,8 @@ void kvp_store_apply(struct kvp_store *store);
 struct iovec kvp_store_scratch(struct kvp_store *store);
 /* Whether a packed value may go at @offset, in a page that another has begun. */
 bool kvp_store_can_pack(struct kvp_store *store, uint64_t offset, uint32_t len_bytes);
+/* Makes that true of the page that was begun last. */
+void kvp_store_keep_packing(struct kvp_store *store, uint32_t len_bytes);
 /* Memory to fill at once, for the bytes at @offset: all of a packed value, or some pages. */
 struct iovec kvp_store_append_copy(struct kvp_store *store, uint64_t offset, uint32_t len_bytes,
 				   bool packed);

@@ -353,8 +353,28 @@ START_TEST(test_values_of_unlike_prospects_are_kept_apart_at_no_cost_in_capacity
 }
 END_TEST
 
+/* As they come, each tiny one leaves most of a page empty before the next whole page. */
+START_TEST(test_tiny_values_between_whole_pages_cost_no_capacity)
+{
+	struct shelf *shelf = shelf_create(IN_MEMORY, 2 * MIB);
+	uint32_t nr_pairs;
+
+	shelf->config.memory_bytes = 256 * KIB;
+	require_ok(shelf_open(shelf));
+	nr_pairs = shelf_stats(shelf).capacity_bytes / (4096 + kvp_store_cost(shelf->store, 700));
+	for (uint32_t id = 0; id < 2 * nr_pairs; id++)
+		require_ok(shelf_put(shelf, (struct value){ id, 1, id % 2 ? 4096 : 700 }));
+	require(!shelf_stats(shelf).evictions);
+	shelf_reopen(shelf);
+	for (uint32_t id = 0; id < 2 * nr_pairs; id++)
+		require_ok(shelf_get(shelf, (struct value){ id, 1, id % 2 ? 4096 : 700 }));
+	shelf_destroy(shelf);
+}
+END_TEST
+
 void store_add_space(TCase *tcase)
 {
+	tcase_add_test(tcase, test_tiny_values_between_whole_pages_cost_no_capacity);
 	tcase_add_test(tcase,
 		       test_values_of_unlike_prospects_are_kept_apart_at_no_cost_in_capacity);
 	tcase_add_test(tcase, test_reopening_reads_only_directories);
