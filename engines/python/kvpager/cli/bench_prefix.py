@@ -60,6 +60,10 @@ def prefix_rows(
         "baseline": "PagedCache without reuse",
         "target": _MISS_TARGET if has_targets else None,
         **_times(rounds, "miss", "paged", "closed_ms"),
+        # Far steadier than the ratio: the passes are the same work, and hold all the noise.
+        "added_ms": statistics.median(
+            x["miss"]["outside_passes_ms"] - x["paged"]["outside_passes_ms"] for x in rounds
+        ),
         "fingerprint_ms": _median(rounds, "fingerprint"),
         "first_fingerprint_ms": _median(rounds, "first_fingerprint"),
     }
@@ -132,8 +136,13 @@ def _measure(job: _Job) -> Row:
     }
     for make in makers["dynamic"], makers["paged"], lambda: stored("warm-up"):
         _first_token(model, ids[:, :_WARM_UP_TOKENS], make)
+    edges: list[float] = []
+    model.register_forward_pre_hook(lambda *_: edges.append(-time.perf_counter()))
+    model.register_forward_hook(lambda *_: edges.append(time.perf_counter()))
     for name in ("dynamic", "miss", "paged") if job.round % 2 else makers:
+        edges.clear()
         results[name] = _first_token(model, ids, makers[name])
+        results[name]["outside_passes_ms"] = results[name]["closed_ms"] - 1e3 * sum(edges)
     return results
 
 
