@@ -68,6 +68,17 @@ int kvp_cache_charge(struct kvp_pager *pager, uint64_t len_bytes)
 	return 0;
 }
 
+int kvp_cache_charge_growth(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	const struct kvp_demand demand = { .cache_bytes = len_bytes };
+
+	kvp_cache_await_way(pager, &demand);
+	if (shortfall(pager, &demand) && kvp_values_can_yield(pager))
+		return kvp_fail(-ENOMEM,
+				"values in use hold the RAM that the cache would grow into");
+	return kvp_cache_charge(pager, len_bytes);
+}
+
 bool kvp_cache_has_spare(const struct kvp_pager *pager, uint64_t len_bytes)
 {
 	return !shortfall(pager, &(struct kvp_demand){ .cache_bytes = len_bytes });

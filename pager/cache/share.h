@@ -13,6 +13,9 @@
 /* Charges what the cache needs to work, for which pages may have to move. May sleep. */
 int kvp_cache_charge(struct kvp_pager *pager, uint64_t len_bytes);
 
+/* The same for growth that can be put off, and is while values in use hold the memory. */
+int kvp_cache_charge_growth(struct kvp_pager *pager, uint64_t len_bytes);
+
 /* Charges memory that is free or that idle entries give up, or else -ENOMEM. May sleep. */
 int kvp_cache_charge_spare(struct kvp_pager *pager, uint64_t len_bytes);
 

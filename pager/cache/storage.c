@@ -188,7 +188,7 @@ void kvp_storage_size_memory(struct kvp_pager *pager, uint64_t ram_bytes, bool m
 	if (len_bytes < cache->store_memory_bytes && !may_grow) {
 		shrink_memory(pager, cache->store, len_bytes);
 	} else if (len_bytes > cache->store_memory_bytes && may_grow &&
-		   !kvp_cache_charge(pager, len_bytes - cache->store_memory_bytes)) {
+		   !kvp_cache_charge_growth(pager, len_bytes - cache->store_memory_bytes)) {
 		cache->store_memory_bytes = len_bytes;
 		kvp_store_limit_memory(cache->store, len_bytes);
 	}

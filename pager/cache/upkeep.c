@@ -9,7 +9,7 @@
 static bool reserve(struct kvp_pager *pager, uint64_t old_bytes, uint64_t new_bytes)
 {
 	if (new_bytes > old_bytes)
-		return !kvp_cache_charge(pager, new_bytes);
+		return !kvp_cache_charge_growth(pager, new_bytes);
 	pager->cache_bytes += new_bytes;
 	return true;
 }
