@@ -33,7 +33,7 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 				kvp_size_format(pager->host->budget_bytes).text,
 				kvp_size_format(homeless_bytes).text);
 	/* The file costs nothing until the tiers above it are about to fill. */
-	if (!pager->swap || kvp_cache_has_idle(pager) ||
+	if (!pager->swap || (!homeless_bytes && kvp_cache_has_idle(pager)) ||
 	    stored + kvp_demand_top_bytes(pager, demand) <=
 		    kvp_max(kvp_watermark_start(pager), host_bytes / 2))
 		return 0;

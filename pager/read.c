@@ -3,6 +3,7 @@
 
 #include "pager/abi.h"
 #include "pager/gather.h"
+#include "pager/policy/policy.h"
 #include "pager/scan.h"
 
 #define BATCH_PAGES 32
@@ -107,7 +108,8 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 				   "value", &reading.values);
 	if (err || !nr_tokens)
 		return err;
-	if (seq->policy)
+	/* Until then its tokens are where they were appended, and need no listing. */
+	if (seq->policy && seq->policy->history.has_lost)
 		return kvp_read_kept(seq, layer, &reading);
 	return kvp_read_in_order(tables, layer->nr_kv_heads, &layer->layout, &reading);
 }

@@ -16,7 +16,7 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 		   uint32_t nr_tokens, const struct kvp_tensor *keys,
 		   const struct kvp_tensor *values);
 
-/* From tables without ledgers, */
+/* From tables whose tokens have never moved, */
 int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct kvp_layout *layout,
 		      const struct kvp_reading *reading);
 

@@ -15,7 +15,7 @@ struct sweep {
 
 void kvp_reclaim_note_use(struct kvp_seq *seq)
 {
-	seq->last_used = seq->pager->clock;
+	seq->last_used = seq->hidden ? 0 : seq->pager->clock;
 	kvp_list_remove(&seq->lru_link);
 	kvp_seq_update_lru(seq);
 }
@@ -137,15 +137,30 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 	}
 }
 
+/* They are among the first on the list, and give up their pages even while they are in use. */
+static void sweep_carriers(struct kvp_pager *pager, struct sweep *sweep)
+{
+	sweep->level = KVP_RECLAIM_BULK;
+	kvp_list_for_each_safe(at, &pager->lru) {
+		struct kvp_seq *seq = container_of(at, struct kvp_seq, lru_link);
+
+		if (!sweep->wanted_bytes || seq->last_used)
+			return;
+		if (seq->hidden)
+			sweep_seq(seq, sweep);
+	}
+}
+
 static bool reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest,
 		    bool patient)
 {
 	uint64_t cached_bytes = kvp_cache_reclaim(pager, target_bytes);
-	struct sweep sweep = { .level = KVP_RECLAIM_IDLE,
-			       .wanted_bytes = kvp_excess(target_bytes, cached_bytes),
+	struct sweep sweep = { .wanted_bytes = kvp_excess(target_bytes, cached_bytes),
 			       .unmapped_any = cached_bytes };
 
-	for (; sweep.level <= deepest && !(patient && sweep.passed_victims); sweep.level++)
+	sweep_carriers(pager, &sweep);
+	for (sweep.level = KVP_RECLAIM_IDLE;
+	     sweep.level <= deepest && !(patient && sweep.passed_victims); sweep.level++)
 		sweep_level(pager, &sweep);
 	kvp_transfers_start(pager);
 	return sweep.unmapped_any;

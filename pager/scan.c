@@ -180,7 +180,9 @@ static void retire(const struct walk *walk, struct kvp_table *table, uint32_t in
 	struct kvp_frame *frame = table->pages[index]->frame;
 	uint32_t frame_bytes = kvp_frame_bytes(frame);
 
-	if (!walk->scan->keep && !frame->keeps && !kvp_reclaim_make_way(pager, frame_bytes)) {
+	/* A carrier reads a page only once. */
+	if (!walk->scan->keep && !frame->keeps &&
+	    (table->seq->hidden || !kvp_reclaim_make_way(pager, frame_bytes))) {
 		kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
 		return;
 	}

@@ -165,6 +165,7 @@ int kvp_seq_create_hidden(struct kvp_model *model, struct kvp_seq **out)
 
 	if (!err) {
 		(*out)->hidden = true;
+		(*out)->last_used = 0;
 		model->pager->stats.sequences--;
 	}
 	return err;

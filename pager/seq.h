@@ -125,6 +125,8 @@ static inline void kvp_seq_update_lru(struct kvp_seq *seq)
 {
 	if (!seq->nr_mapped || seq->pinned)
 		kvp_list_remove(&seq->lru_link);
+	else if (kvp_list_empty(&seq->lru_link) && seq->hidden)
+		kvp_list_add(&seq->pager->lru, &seq->lru_link);
 	else if (kvp_list_empty(&seq->lru_link))
 		kvp_list_add_tail(&seq->pager->lru, &seq->lru_link);
 }

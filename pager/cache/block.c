@@ -99,6 +99,34 @@ const struct kvp_block *kvp_block_of(const struct kvp_entry *entry)
 	return entry->ops == &ops ? container_of(entry, struct kvp_block, entry) : NULL;
 }
 
+static uint64_t carried_bytes(const struct kvp_block *block, uint32_t nr_users)
+{
+	return nr_users && nr_users == block->nr_carriers ? kvp_block_page_bytes(block->model) : 0;
+}
+
+/* For a block that has @nr_users, and is about to have @delta more. */
+static void count_user(const struct kvp_seq *seq, struct kvp_block *block, uint32_t nr_users,
+		       int delta)
+{
+	struct kvp_cache *cache = seq->pager->cache;
+
+	cache->carried_bytes -= carried_bytes(block, nr_users);
+	block->nr_carriers += seq->hidden ? delta : 0;
+	cache->carried_bytes += carried_bytes(block, nr_users + delta);
+}
+
+void kvp_block_get(const struct kvp_seq *seq, struct kvp_block *block)
+{
+	count_user(seq, block, block->entry.users, 1);
+	kvp_entry_get(seq->pager, &block->entry);
+}
+
+void kvp_block_put(const struct kvp_seq *seq, struct kvp_block *block)
+{
+	count_user(seq, block, block->entry.users, -1);
+	kvp_entry_put(seq->pager, &block->entry);
+}
+
 struct kvp_block *kvp_block_create(struct kvp_namespace *space, const struct kvp_key *key,
 				   struct kvp_stamp stamp, const struct kvp_seq *seq,
 				   uint32_t index)
@@ -124,6 +152,7 @@ struct kvp_block *kvp_block_create(struct kvp_namespace *space, const struct kvp
 		block->pages[i]->refs++;
 		block->fence = kvp_max(block->fence, seq->tables[i].fence);
 	}
+	count_user(seq, block, 0, 1);
 	kvp_cache_add(space, &block->entry);
 	return block;
 }

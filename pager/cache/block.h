@@ -16,6 +16,7 @@ struct kvp_block {
 	struct kvp_model *model;
 	struct kvp_list resident_link; /* on the cache's list exactly while it maps its frames */
 	uint64_t fence; /* covers the work that filled its pages */
+	uint32_t nr_carriers; /* of its users */
 	bool idle;
 	bool writing; /* the writer has it */
 	struct kvp_page *pages[];
@@ -31,6 +32,10 @@ static inline struct kvp_block *kvp_block_find(struct kvp_pager *pager, const st
 
 	return entry ? container_of(entry, struct kvp_block, entry) : NULL;
 }
+
+/* @seq, whose tables have its pages, begins or ends using it. */
+void kvp_block_get(const struct kvp_seq *seq, struct kvp_block *block);
+void kvp_block_put(const struct kvp_seq *seq, struct kvp_block *block);
 
 /* What a block adds to pager->cache_bytes, and what its pages take. */
 uint64_t kvp_block_cost(const struct kvp_model *model);

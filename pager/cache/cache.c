@@ -1,6 +1,7 @@
 /* cache.c - the index of blocks in memory, and the life of an entry. */
 #include "pager/cache/cache.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "pager/cache/share.h"
@@ -92,6 +93,8 @@ void kvp_cache_destroy(struct kvp_pager *pager)
 	kvp_list_for_each_safe(at, &cache->spaces)
 		kvp_namespace_destroy(container_of(at, struct kvp_namespace, link));
 	kvp_cache_uncharge(pager, cache_bytes(cache));
+	assert(!pager->cache_bytes && !cache->idle_bytes && !cache->idle_page_bytes &&
+	       !cache->carried_bytes && !cache->nr_writing && !cache->nr_store_users);
 	pager->cache = NULL;
 	cache_free(cache);
 }

@@ -30,6 +30,7 @@ struct kvp_namespace {
 	uint64_t refs; /* handles, sequences, batches and entries */
 	uint64_t generation; /* its invalidations so far */
 	struct kvp_list entries; /* of this generation */
+	bool owes_tombstone; /* it was invalidated while the store was closed, and holds a ref */
 };
 
 struct kvp_entry;
@@ -69,7 +70,7 @@ struct kvp_cache {
 	struct kvp_ranking *ranking;
 	uint64_t idle_bytes;
 	uint64_t idle_page_bytes; /* the part of them that is committed pages */
-	uint64_t copied_bytes; /* pages that lossy sequences have copied out for the writer */
+	uint64_t carried_bytes; /* pages of blocks that only carriers use */
 	uint64_t nr_writing; /* writes behind, whose end gives memory back and wakes sleepers */
 
 	struct kvp_values *values; /* NULL until the block interface is used */

@@ -49,12 +49,11 @@ int kvp_column_pack(struct kvp_seq *seq, uint32_t index, void *packed)
 	return err;
 }
 
-int kvp_column_append(struct kvp_seq *seq, void *packed, uint32_t nr_tokens,
-		      const int32_t *token_ids)
+int kvp_column_fill(struct kvp_seq *seq, void *packed, uint32_t nr_tokens)
 {
 	const struct kvp_model *model = seq->model;
 	char *next = packed;
-	int err = kvp_step_reserve(seq, nr_tokens, token_ids);
+	int err = 0;
 
 	for (uint32_t i = 0; !err && i < model->nr_layers; i++) {
 		struct kvp_append_item item;
@@ -65,11 +64,17 @@ int kvp_column_append(struct kvp_seq *seq, void *packed, uint32_t nr_tokens,
 		item.nr_tokens = nr_tokens;
 		err = kvp_append_in_turn(i, &item);
 	}
-	if (err)
-		kvp_seq_set_length(seq, seq->nr_tokens);
-	else
-		kvp_step_finish(seq);
 	return err;
+}
+
+void kvp_column_commit(struct kvp_seq *seq, uint32_t length)
+{
+	if (length == seq->nr_tokens) {
+		kvp_seq_set_length(seq, length);
+		return;
+	}
+	seq->step_tokens = length - seq->nr_tokens;
+	kvp_step_finish(seq);
 }
 
 static int make_room_to_share(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token_ids)
@@ -110,7 +115,7 @@ int kvp_column_share(struct kvp_seq *seq, const struct kvp_key *key, uint32_t nr
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
 		kvp_table_adopt(&seq->tables[i], block->pages[i], nr_tokens, block->fence);
 	if (nr_tokens == seq->model->page_tokens) {
-		kvp_entry_get(seq->pager, &block->entry);
+		kvp_block_get(seq, block);
 		lineage->links[lineage->nr_links++] = (struct kvp_link){ *key, block };
 	}
 	kvp_seq_set_length(seq, seq->nr_tokens + nr_tokens);
@@ -142,7 +147,7 @@ int kvp_column_seal(struct kvp_seq *seq, uint32_t index, struct kvp_key key, str
 	former = lineage->links[index].block;
 	lineage->links[index].block = block;
 	if (former)
-		kvp_entry_put(seq->pager, &former->entry);
+		kvp_block_put(seq, former);
 	return 0;
 }
 

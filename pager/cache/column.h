@@ -20,9 +20,11 @@ static inline uint64_t kvp_packed_bytes(const struct kvp_model *model)
 /* Packs the sequence's pages at @index. */
 int kvp_column_pack(struct kvp_seq *seq, uint32_t index, void *packed);
 
-/* Commits the first @nr_tokens of a packed block as a step. On failure nothing changes. */
-int kvp_column_append(struct kvp_seq *seq, void *packed, uint32_t nr_tokens,
-		      const int32_t *token_ids);
+/* Appends the first @nr_tokens of a packed block, in a step from kvp_step_reserve(). */
+int kvp_column_fill(struct kvp_seq *seq, void *packed, uint32_t nr_tokens);
+
+/* Ends that step at @length tokens, which every layer has. Never sleeps. */
+void kvp_column_commit(struct kvp_seq *seq, uint32_t length);
 
 /*
  * Adds the first @nr_tokens of the cached block with @key to an exact sequence that

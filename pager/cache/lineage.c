@@ -91,13 +91,15 @@ int kvp_lineage_fork(struct kvp_seq *child, const struct kvp_seq *parent)
 	to->generation = from->generation;
 	to->store = from->store;
 	to->nr_published = from->nr_published;
+	to->hint = from->hint;
+	to->nr_hinted = from->nr_hinted;
 	to->nr_trimmed = from->nr_trimmed;
 	for (uint32_t i = 0; i < from->nr_media; i++)
 		to->media[i] = from->media[i];
 	for (; to->nr_links < from->nr_links; to->nr_links++) {
 		to->links[to->nr_links] = from->links[to->nr_links];
 		if (to->links[to->nr_links].block)
-			kvp_entry_get(child->pager, &to->links[to->nr_links].block->entry);
+			kvp_block_get(child, to->links[to->nr_links].block);
 	}
 	return 0;
 }
@@ -113,7 +115,7 @@ static void release(struct kvp_seq *seq, uint32_t index)
 	struct kvp_link *link = &seq->lineage->links[index];
 
 	if (link->block)
-		kvp_entry_put(seq->pager, &link->block->entry);
+		kvp_block_put(seq, link->block);
 	link->block = NULL;
 }
 
@@ -127,6 +129,7 @@ void kvp_lineage_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	while (lineage->nr_links > nr_links)
 		release(seq, --lineage->nr_links);
 	lineage->nr_published = kvp_min(lineage->nr_published, nr_links);
+	lineage->nr_hinted = kvp_min(lineage->nr_hinted, nr_links);
 	lineage->nr_trimmed = kvp_min(lineage->nr_trimmed, nr_links);
 	kvp_lineage_reserve(seq, nr_links);
 }

@@ -26,6 +26,8 @@ struct kvp_lineage {
 	uint32_t capacity;
 	uint32_t nr_links; /* at most its whole pages */
 	uint32_t nr_published;
+	uint32_t nr_hinted; /* those of them that were published with @hint */
+	enum kvp_hint hint;
 	uint32_t nr_trimmed; /* none of these uses a block */
 	struct kvp_medium *media; /* by rising position */
 	uint32_t nr_media;

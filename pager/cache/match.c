@@ -15,12 +15,18 @@
 #include "pager/policy/observe.h"
 #include "pager/policy/policy.h"
 #include "pager/reclaim.h"
+#include "pager/step.h"
+
+/* Between two pauses. */
+#define RUN_BLOCKS 256
+#define STEP_SHARE 8
 
 struct match {
 	struct kvp_seq *seq;
 	const struct kvp_prompt *prompt;
 	enum kvp_hint hint;
 	uint32_t max_tokens;
+	uint32_t nr_taken; /* tokens, of which the last may be in an open step */
 	uint32_t nr_blocks; /* of the prompt, as are these three */
 	struct kvp_key *keys;
 	uint64_t *hashes;
@@ -92,6 +98,37 @@ static void read_from(struct match *match, uint32_t first)
 	}
 }
 
+/* Every step rewrites a lossy sequence's tables, so its steps grow with it. */
+static int begin_step(struct match *match)
+{
+	struct kvp_seq *seq = match->seq;
+	uint32_t page_tokens = seq->model->page_tokens, first = seq->nr_tokens;
+	uint32_t end = kvp_min(match->max_tokens, match->nr_cached * page_tokens);
+	uint32_t nr_blocks = 1 + (seq->policy ? first / page_tokens / STEP_SHARE : 0);
+	int err;
+
+	do
+		err = kvp_step_reserve(seq, kvp_min(nr_blocks * page_tokens, end - first),
+				       match->prompt->token_ids + first);
+	while (err && (nr_blocks /= 2));
+	return err;
+}
+
+/* A failure leaves no step open. */
+static int append_block(struct match *match, struct kvp_relay_slot *slot, uint32_t nr_tokens)
+{
+	struct kvp_seq *seq = match->seq;
+	int err = seq->step_tokens ? 0 : begin_step(match);
+
+	if (err)
+		return err;
+	err = kvp_column_fill(seq, slot->buffer.iov_base, nr_tokens);
+	match->nr_taken += err ? 0 : nr_tokens;
+	if (err || match->nr_taken == kvp_step_end(seq))
+		kvp_column_commit(seq, match->nr_taken);
+	return err;
+}
+
 static int take_from_store(struct match *match, uint32_t index, uint32_t nr_tokens)
 {
 	struct kvp_seq *seq = match->seq;
@@ -104,9 +141,7 @@ static int take_from_store(struct match *match, uint32_t index, uint32_t nr_toke
 		return err;
 	read_from(match, index);
 	err = kvp_relay_wait(slot);
-	return err ? err :
-		     kvp_column_append(seq, slot->buffer.iov_base, nr_tokens,
-				       match->prompt->token_ids + seq->nr_tokens);
+	return err ? err : append_block(match, slot, nr_tokens);
 }
 
 static int copy_from_memory(struct match *match, uint32_t index, uint32_t nr_tokens)
@@ -128,9 +163,16 @@ static int copy_from_memory(struct match *match, uint32_t index, uint32_t nr_tok
 		return err;
 	err = kvp_column_pack(match->carrier, 0, slot->buffer.iov_base);
 	kvp_seq_set_length(match->carrier, 0);
-	return err ? err :
-		     kvp_column_append(seq, slot->buffer.iov_base, nr_tokens,
-				       match->prompt->token_ids + seq->nr_tokens);
+	return err ? err : append_block(match, slot, nr_tokens);
+}
+
+static int share_from_memory(struct match *match, uint32_t index, uint32_t nr_tokens)
+{
+	int err = kvp_column_share(match->seq, &match->keys[index], nr_tokens,
+				   match->prompt->token_ids + match->nr_taken);
+
+	match->nr_taken = match->seq->nr_tokens;
+	return err;
 }
 
 static int take_block(struct match *match, uint32_t index)
@@ -138,10 +180,8 @@ static int take_block(struct match *match, uint32_t index)
 	struct kvp_seq *seq = match->seq;
 	struct kvp_stats *stats = &seq->pager->stats;
 	uint32_t page_tokens = seq->model->page_tokens;
-	uint32_t nr_tokens = kvp_min(page_tokens, match->max_tokens - seq->nr_tokens);
-	int err = seq->policy ? copy_from_memory(match, index, nr_tokens) :
-				kvp_column_share(seq, &match->keys[index], nr_tokens,
-						 match->prompt->token_ids + seq->nr_tokens);
+	uint32_t nr_tokens = kvp_min(page_tokens, match->max_tokens - match->nr_taken);
+	int err = (seq->policy ? copy_from_memory : share_from_memory)(match, index, nr_tokens);
 
 	stats->blocks_hit_memory += !err;
 	if (err != -ENOENT && err != -EIO)
@@ -162,8 +202,13 @@ static void take_blocks(struct match *match)
 	match->store = kvp_storage_get(seq->pager);
 	kvp_lineage_begin(seq);
 	announce(match);
-	for (uint32_t i = 0; i < match->nr_cached && !take_block(match, i); i++)
+	for (uint32_t i = 0; i < match->nr_cached && !take_block(match, i); i++) {
 		kvp_reclaim_note_use(seq);
+		if ((i + 1) % RUN_BLOCKS == 0)
+			kvp_cache_pause(seq->pager);
+	}
+	if (seq->step_tokens)
+		kvp_column_commit(seq, match->nr_taken);
 	if (match->carrier)
 		kvp_seq_destroy(match->carrier);
 	kvp_relay_put(match->relay);

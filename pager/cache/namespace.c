@@ -127,6 +127,8 @@ int kvp_namespace_invalidate(struct kvp_namespace *space)
 		if (!err)
 			err = kvp_storage_run(pager, KVP_STORE_FLUSH, NULL);
 		kvp_storage_put(pager);
+	} else if (pager->swap && !space->owes_tombstone) {
+		kvp_namespace_get(space)->owes_tombstone = true;
 	}
 	kvp_pager_leave(pager);
 	return err;

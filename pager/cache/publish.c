@@ -12,6 +12,7 @@
 #include "pager/cache/storage.h"
 #include "pager/cache/writer.h"
 #include "pager/policy/policy.h"
+#include "pager/step.h"
 
 #define RUN_BLOCKS 256
 
@@ -21,7 +22,6 @@ struct publication {
 	struct kvp_store *store; /* held, or NULL */
 	struct kvp_seq *carrier; /* NULL until it is needed, as is the next */
 	struct kvp_relay *relay;
-	uint64_t copied_bytes;
 };
 
 static bool has_ids(const struct kvp_seq *seq, uint32_t index)
@@ -92,10 +92,13 @@ static int copy_block(struct publication *publication, uint32_t index, struct kv
 	packed = publication->relay->slots->buffer.iov_base;
 	err = kvp_column_pack(seq, index, packed);
 	if (!err)
-		err = kvp_column_append(carrier, packed, model->page_tokens, NULL);
+		err = kvp_step_reserve(carrier, model->page_tokens, NULL);
 	if (err)
 		return err;
-	publication->copied_bytes += kvp_block_page_bytes(model);
+	err = kvp_column_fill(carrier, packed, model->page_tokens);
+	kvp_column_commit(carrier, carrier->nr_tokens + (err ? 0 : model->page_tokens));
+	if (err)
+		return err;
 	return kvp_column_seal(carrier, carrier->lineage->nr_links, seq->lineage->links[index].key,
 			       stamp);
 }
@@ -105,17 +108,18 @@ static int carry_block(struct publication *publication, uint32_t index, struct k
 {
 	struct kvp_seq *seq = publication->seq;
 	const struct kvp_key *key = &seq->lineage->links[index].key;
-	struct kvp_lineage *carried;
-	int err = publication->carrier ? 0 : kvp_carrier_create(seq, &publication->carrier);
+	int err;
 
-	if (err)
-		return err;
+	if (!publication->carrier) {
+		err = kvp_carrier_create(seq, &publication->carrier);
+		if (err)
+			return err;
+		/* What it holds comes back soon, so a sequence waits rather than be refused. */
+		seq->pager->cache->nr_writing++;
+	}
 	err = kvp_column_share(publication->carrier, key, seq->model->page_tokens, NULL);
 	if (err == -ENOENT && seq->policy && holds_exactly(seq, index))
 		err = copy_block(publication, index, stamp);
-	carried = publication->carrier->lineage;
-	if (!err && publication->store && carried->links[carried->nr_links - 1].block)
-		carried->links[carried->nr_links - 1].block->writing = true;
 	return err;
 }
 
@@ -150,7 +154,6 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 	struct kvp_stamp stamps[RUN_BLOCKS];
 	uint64_t hashes[RUN_BLOCKS];
 
-	kvp_cache_maintain(seq->pager);
 	for (uint32_t i = 0; i < nr_blocks; i++)
 		hashes[i] = kvp_key_hash(&lineage->links[first + i].key);
 	kvp_learner_admit(seq->pager->cache->learner, first ? &parent : NULL, hashes, nr_blocks,
@@ -163,6 +166,8 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 		if (err)
 			return err;
 		lineage->nr_published = kvp_max(lineage->nr_published, first + i + 1);
+		if (publication->hint != KVP_HINT_NONE)
+			lineage->nr_hinted = first + i + 1;
 	}
 	return 0;
 }
@@ -170,13 +175,25 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 static int hand_over(struct publication *publication)
 {
 	struct kvp_seq *carrier = publication->carrier;
+	int err = 0;
 
 	kvp_relay_put(publication->relay);
-	if (carrier && publication->store && carrier->lineage->nr_links)
-		return kvp_writer_submit(carrier, publication->copied_bytes);
-	if (carrier)
+	if (!carrier)
+		return 0;
+	if (publication->store && carrier->lineage->nr_links)
+		err = kvp_writer_submit(carrier);
+	else
 		kvp_seq_destroy(carrier);
-	return 0;
+	publication->seq->pager->cache->nr_writing--;
+	return err;
+}
+
+/* A hint is for the whole prefix, but is given to each block only once. */
+static uint32_t first_to_publish(const struct kvp_lineage *lineage, enum kvp_hint hint)
+{
+	if (hint == KVP_HINT_NONE)
+		return lineage->nr_published;
+	return hint == lineage->hint ? lineage->nr_hinted : 0;
 }
 
 /* Returns only a failure of the sequence's own pages: the cache may decline anything. */
@@ -186,20 +203,30 @@ static int publish(struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hint hint)
 	struct kvp_lineage *lineage = seq->lineage;
 	struct publication publication = { seq, hint, .store = kvp_storage_get(pager) };
 	uint32_t first;
-	int err = derive_keys(seq, nr_blocks);
+	int err;
 
+	/* Before any sleep, during which a store might be opened. */
 	if (lineage->store != pager->cache->nr_stores)
-		lineage->nr_published = 0;
+		lineage->nr_published = lineage->nr_hinted = 0;
 	lineage->store = pager->cache->nr_stores;
+	first = first_to_publish(lineage, hint);
+	if (hint != KVP_HINT_NONE) {
+		lineage->hint = hint;
+		lineage->nr_hinted = first;
+	}
+	err = derive_keys(seq, nr_blocks);
 	nr_blocks = kvp_min(nr_blocks, lineage->nr_links);
-	first = hint == KVP_HINT_NONE ? lineage->nr_published : 0;
-	for (; !err && first < nr_blocks; first += RUN_BLOCKS)
+	kvp_cache_maintain(pager);
+	for (; !err && first < nr_blocks; first += RUN_BLOCKS) {
 		err = publish_run(&publication, first, kvp_min(nr_blocks - first, RUN_BLOCKS));
+		if (!err && nr_blocks - first > RUN_BLOCKS)
+			kvp_cache_pause(pager);
+	}
 	if (err && err != -ENOENT && err != -ESTALE)
 		pager->stats.blocks_declined += kvp_excess(nr_blocks, lineage->nr_published);
 	/* The next call then tries again. */
 	if (hand_over(&publication))
-		lineage->nr_published = 0;
+		lineage->nr_published = lineage->nr_hinted = 0;
 	if (publication.store)
 		kvp_storage_put(pager);
 	return err == -EIO ? err : 0;
@@ -212,8 +239,9 @@ static bool has_news(const struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hin
 
 	if (!kvp_lineage_is_current(lineage))
 		return false;
-	return hint != KVP_HINT_NONE || lineage->store != seq->pager->cache->nr_stores ||
-	       (nr_blocks > lineage->nr_published && !has_lost(seq));
+	return lineage->store != seq->pager->cache->nr_stores ||
+	       (nr_blocks > first_to_publish(lineage, hint) &&
+		(hint != KVP_HINT_NONE || !has_lost(seq)));
 }
 
 int kvp_seq_publish(struct kvp_seq *seq, uint32_t max_tokens, enum kvp_reuse_hint reuse,

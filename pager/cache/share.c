@@ -123,7 +123,7 @@ uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager)
 
 	if (!cache)
 		return 0;
-	return (pager->host ? cache->idle_page_bytes : cache->idle_bytes) + cache->copied_bytes;
+	return (pager->host ? cache->idle_page_bytes : cache->idle_bytes) + cache->carried_bytes;
 }
 
 bool kvp_cache_has_idle(const struct kvp_pager *pager)

@@ -29,6 +29,9 @@ void kvp_cache_uncharge(struct kvp_pager *pager, uint64_t len_bytes);
  */
 void kvp_cache_maintain(struct kvp_pager *pager);
 
+/* For long loops: lets other threads have the lock, and maintains the cache. May sleep. */
+void kvp_cache_pause(struct kvp_pager *pager);
+
 /* Gives up the history, and spare buckets. Never sleeps. Returns whether that freed anything. */
 bool kvp_cache_shed(struct kvp_pager *pager);
 

@@ -132,6 +132,28 @@ static int open_store(struct kvp_pager *pager)
 	return 0;
 }
 
+static struct kvp_namespace *first_debtor(struct kvp_cache *cache)
+{
+	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace,
+			       link) if (space->owes_tombstone) return space;
+	return NULL;
+}
+
+/* Before anyone else may use the store. A failure hides the blocks all the same. */
+static int catch_up(struct kvp_pager *pager)
+{
+	struct kvp_namespace *space;
+	bool any = false;
+
+	while ((space = first_debtor(pager->cache))) {
+		(void)kvp_storage_run(pager, KVP_STORE_INVALIDATE, &space->id);
+		space->owes_tombstone = false;
+		kvp_namespace_put(space);
+		any = true;
+	}
+	return any ? kvp_storage_run(pager, KVP_STORE_FLUSH, NULL) : 0;
+}
+
 int kvp_storage_open(struct kvp_pager *pager)
 {
 	struct kvp_cache *cache = pager->cache;
@@ -147,6 +169,8 @@ int kvp_storage_open(struct kvp_pager *pager)
 	if (err) {
 		release_memory(pager, 0);
 		limit_swap(pager, 0);
+	} else {
+		err = catch_up(pager);
 	}
 	cache->store_changing = false;
 	return err;
@@ -268,6 +292,8 @@ int kvp_pager_flush(struct kvp_pager *pager)
 		err = kvp_storage_run(pager, KVP_STORE_FLUSH, NULL);
 		kvp_storage_put(pager);
 	}
+	if (!err && pager->cache)
+		err = kvp_writer_take_failure(pager);
 	kvp_pager_leave(pager);
 	return err;
 }

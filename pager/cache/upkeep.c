@@ -1,4 +1,6 @@
 /* upkeep.c - size what the cache cannot evict: its indexes, its history and the store's memory. */
+#include <sched.h>
+
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
 
@@ -61,6 +63,14 @@ void kvp_cache_maintain(struct kvp_pager *pager)
 {
 	if (!pager->cache->resizing)
 		size_all(pager, kvp_budget_ram_bytes(pager), true);
+}
+
+void kvp_cache_pause(struct kvp_pager *pager)
+{
+	kvp_pager_leave(pager);
+	sched_yield();
+	pthread_mutex_lock(&pager->lock);
+	kvp_cache_maintain(pager);
 }
 
 void kvp_cache_fit(struct kvp_pager *pager, uint64_t ram_bytes)

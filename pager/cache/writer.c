@@ -7,7 +7,6 @@
 #include "pager/cache/relay.h"
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
-#include "pager/reclaim.h"
 
 /* Reads come first, so few writes are ever in flight. */
 #define NR_SLOTS 4
@@ -15,7 +14,6 @@
 struct job {
 	struct kvp_list link;
 	struct kvp_seq *carrier;
-	uint64_t copied_bytes;
 };
 
 struct kvp_writer {
@@ -26,32 +24,33 @@ struct kvp_writer {
 	uint64_t nr_submitted;
 	uint64_t nr_finished;
 	struct kvp_relay *relay; /* only while there are jobs */
+	struct kvp_first_error failure; /* for the next flush */
 	bool has_complained;
 	bool stopping;
 };
 
 #define JOB_BYTES kvp_metadata_cost(sizeof(struct job))
 
-static void release_carrier(struct kvp_seq *carrier)
+static void mark_blocks(const struct kvp_seq *carrier, bool writing)
 {
 	for (uint32_t i = 0; i < carrier->lineage->nr_links; i++)
 		if (carrier->lineage->links[i].block)
-			carrier->lineage->links[i].block->writing = false;
-	kvp_seq_destroy(carrier);
+			carrier->lineage->links[i].block->writing = writing;
 }
 
 /* Once is enough to say that something is wrong; the counter says how often. */
-static void decline(struct kvp_writer *writer, uint32_t nr_blocks)
+static void decline(struct kvp_writer *writer, uint32_t nr_blocks, int err)
 {
 	struct kvp_pager *pager = writer->pager;
 
+	kvp_error_set("a published prefix did not reach the store: %s", kvp_error_message());
+	kvp_first_error_note(&writer->failure, err);
 	pager->stats.blocks_declined += nr_blocks;
 	if (writer->has_complained)
 		return;
 	writer->has_complained = true;
 	pthread_mutex_unlock(&pager->lock);
-	kvp_pager_log(pager, KVP_LOG_WARNING, "a prefix could not be written to the store: %s",
-		      kvp_error_message());
+	kvp_pager_log(pager, KVP_LOG_WARNING, "%s", kvp_error_message());
 	pthread_mutex_lock(&pager->lock);
 }
 
@@ -64,7 +63,7 @@ static void reap(struct kvp_writer *writer, struct kvp_relay_slot *slot)
 		return;
 	kvp_error_set("a block of %s was refused: %s", kvp_size_format(slot->buffer.iov_len).text,
 		      kvp_strerror(err));
-	decline(writer, 1);
+	decline(writer, 1, err);
 }
 
 static int write_block(struct kvp_writer *writer, struct kvp_seq *carrier, uint32_t index)
@@ -74,7 +73,8 @@ static int write_block(struct kvp_writer *writer, struct kvp_seq *carrier, uint3
 	const struct kvp_block *block = lineage->links[index].block;
 	int err;
 
-	if (!block || !kvp_lineage_is_current(lineage))
+	if (!block || !kvp_lineage_is_current(lineage) ||
+	    kvp_store_probe(writer->pager->cache->store, &block->entry.node.key, NULL))
 		return 0;
 	reap(writer, slot);
 	kvp_cache_maintain(writer->pager);
@@ -90,22 +90,23 @@ static void write_carrier(struct kvp_writer *writer, struct kvp_seq *carrier)
 {
 	uint64_t block_bytes = kvp_packed_bytes(carrier->model);
 	uint32_t nr_blocks = carrier->lineage->nr_links;
+	uint32_t nr_slots = kvp_min(nr_blocks, NR_SLOTS);
+	int err = 0;
 
-	if (writer->relay && writer->relay->slots->buffer.iov_len != block_bytes) {
+	if (writer->relay && (writer->relay->slots->buffer.iov_len != block_bytes ||
+			      writer->relay->nr_slots < nr_slots)) {
 		kvp_relay_put(writer->relay);
 		writer->relay = NULL;
 	}
-	if (!writer->relay && kvp_relay_create(writer->pager, block_bytes,
-					       kvp_min(nr_blocks, NR_SLOTS), &writer->relay)) {
-		decline(writer, nr_blocks);
+	if (!writer->relay)
+		err = kvp_relay_create(writer->pager, block_bytes, nr_slots, &writer->relay);
+	if (err) {
+		decline(writer, nr_blocks, err);
 		return;
 	}
-	for (uint32_t i = 0; i < nr_blocks; i++) {
-		if (write_block(writer, carrier, i)) {
-			decline(writer, nr_blocks - i);
-			break;
-		}
-	}
+	for (uint32_t i = 0; !err && i < nr_blocks; i++)
+		if ((err = write_block(writer, carrier, i)))
+			decline(writer, nr_blocks - i, err);
 	for (uint32_t i = 0; i < writer->relay->nr_slots; i++)
 		reap(writer, &writer->relay->slots[i]);
 }
@@ -115,8 +116,8 @@ static void finish_job(struct kvp_writer *writer, struct job *job)
 	struct kvp_pager *pager = writer->pager;
 
 	kvp_list_remove(&job->link);
-	release_carrier(job->carrier);
-	pager->cache->copied_bytes -= job->copied_bytes;
+	mark_blocks(job->carrier, false);
+	kvp_seq_destroy(job->carrier);
 	free(job);
 	kvp_cache_uncharge(pager, JOB_BYTES);
 	if (kvp_list_empty(&writer->jobs)) {
@@ -172,7 +173,7 @@ static int start(struct kvp_pager *pager)
 	return 0;
 }
 
-int kvp_writer_submit(struct kvp_seq *carrier, uint64_t copied_bytes)
+int kvp_writer_submit(struct kvp_seq *carrier)
 {
 	struct kvp_pager *pager = carrier->pager;
 	struct kvp_cache *cache = pager->cache;
@@ -185,14 +186,14 @@ int kvp_writer_submit(struct kvp_seq *carrier, uint64_t copied_bytes)
 		err = kvp_cache_charge(pager, JOB_BYTES);
 	if (err || !job || !cache->writer) {
 		pager->stats.blocks_declined += carrier->lineage->nr_links;
-		release_carrier(carrier);
+		kvp_seq_destroy(carrier);
 		free(job);
 		return err;
 	}
-	*job = (struct job){ .carrier = carrier, .copied_bytes = copied_bytes };
-	kvp_reclaim_note_idle(carrier);
+	job->carrier = carrier;
+	/* Only now: others leave such blocks to this job, and their flush must wait for it. */
+	mark_blocks(carrier, true);
 	kvp_storage_hold(pager);
-	cache->copied_bytes += copied_bytes;
 	cache->nr_writing++;
 	cache->writer->nr_submitted++;
 	kvp_list_add_tail(&cache->writer->jobs, &job->link);
@@ -207,6 +208,16 @@ void kvp_writer_drain(struct kvp_pager *pager)
 
 	while (writer && writer->nr_finished < nr_submitted)
 		kvp_pager_sleep(pager);
+}
+
+int kvp_writer_take_failure(struct kvp_pager *pager)
+{
+	struct kvp_writer *writer = pager->cache->writer;
+	int err = writer ? kvp_first_error_raise(&writer->failure) : 0;
+
+	if (err)
+		writer->failure.err = 0;
+	return err;
 }
 
 void kvp_writer_stop(struct kvp_pager *pager)

@@ -11,14 +11,16 @@
 #include "pager/seq.h"
 
 /*
- * Takes @carrier over, even if it fails, and writes the blocks that it uses, which are
- * marked as writing. @copied_bytes of its pages are no other sequence's. The caller
+ * Takes @carrier over, even if it fails, and writes the blocks that it uses. The caller
  * holds the store. May sleep.
  */
-int kvp_writer_submit(struct kvp_seq *carrier, uint64_t copied_bytes);
+int kvp_writer_submit(struct kvp_seq *carrier);
 
 /* Sleeps until the store has finished the puts of all that was submitted so far. */
 void kvp_writer_drain(struct kvp_pager *pager);
+
+/* The first reason why a block was not written, since the last call; else 0. */
+int kvp_writer_take_failure(struct kvp_pager *pager);
 
 /* Once the store is closed. May sleep. */
 void kvp_writer_stop(struct kvp_pager *pager);

@@ -1,4 +1,5 @@
 /* budget.c - the cache and the sequences share one budget. */
+#include "pager/cache/cache.h"
 #include "tests/prefix/cases.h"
 
 static void fill_cache(struct rig *rig, struct kvp_namespace *space, uint32_t nr_prompts)
@@ -146,6 +147,39 @@ START_TEST(test_a_conversation_that_is_over_goes_first)
 }
 END_TEST
 
+START_TEST(test_the_index_grows_while_a_long_prefix_is_restored)
+{
+	enum {
+		NR_BLOCKS = 1100,
+		NR_TOKENS = 16 * NR_BLOCKS
+	};
+	int32_t *prompt = prefix_prompt(0, NR_TOKENS + 1);
+
+	prefix_use_folder();
+	for (uint32_t round = 0; round < 2; round++) {
+		struct rig *rig = rig_open(RIG_CPU, 32 * MIB, 64 * MIB);
+		struct rig_model model = rig_default_model();
+		struct shadow *shadow;
+
+		model.page_tokens = 16;
+		model.nr_layers = model.layers[0].nr_kv_heads = 1;
+		rig_add_model(rig, &model);
+		shadow = prefix_shadow(&model, prefix_space(rig, "weights"), NULL, prompt);
+		ck_assert_uint_eq(prefix_match(shadow, NR_TOKENS + 1), round ? NR_TOKENS : 0);
+		if (!round) {
+			require_ok(shadow_grow(shadow, NR_TOKENS));
+			prefix_publish(shadow);
+			require_ok(kvp_pager_flush(rig->pager));
+		}
+		ck_assert_uint_ge(rig->pager->cache->index.nr_buckets, NR_BLOCKS / 4);
+		require_ok(shadow_check_read(shadow, 0, 0, NR_TOKENS));
+		shadow_free(shadow);
+		rig_close(rig);
+	}
+	free(prompt);
+}
+END_TEST
+
 void add_budget_tests(Suite *suite)
 {
 	TCase *tcase = rig_case(suite, "budget", prefix_teardown);
@@ -158,5 +192,6 @@ void add_budget_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_a_prompt_larger_than_ram_stays_shared_while_it_runs, 0,
 			    NR_RIG_KINDS);
 	rig_add_device_test(tcase, test_blocks_that_leave_a_device_are_kept_in_ram);
+	tcase_add_test(tcase, test_the_index_grows_while_a_long_prefix_is_restored);
 	tcase_add_test(tcase, test_a_conversation_that_is_over_goes_first);
 }

@@ -41,6 +41,7 @@ void add_sharing_tests(Suite *suite);
 void add_key_tests(Suite *suite);
 void add_budget_tests(Suite *suite);
 void add_restart_tests(Suite *suite);
+void add_prefix_failure_tests(Suite *suite);
 void add_lossy_prefix_tests(Suite *suite);
 void add_prefix_stress_tests(Suite *suite);
 

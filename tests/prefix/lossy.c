@@ -100,6 +100,86 @@ START_TEST(test_nothing_that_follows_a_loss_is_published)
 }
 END_TEST
 
+START_TEST(test_a_match_leaves_each_policy_the_documented_tokens)
+{
+	static const struct {
+		const char *policy;
+		uint32_t nr_computed;
+	} rows[] = {
+		{ "exact", 1 },
+		{ "keep", 1 },
+		{ "kivi", 1 },
+		{ "streaming:budget=64", 1 },
+		{ "tova:budget=64", 1 },
+		{ "tova:budget=64,quant=int4", 64 },
+		{ "pyramidkv:budget=64", 8 },
+		{ "ada-snapkv:budget=64", 32 },
+		{ "scissorhands:budget=64", 400 },
+		{ "auto", 256 },
+		{ "cascade:budget=128", NR_TOKENS },
+		{ "zipcache", NR_TOKENS },
+	};
+	struct rig *rig = rig_open(RIG_CPU, 8 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, NR_TOKENS);
+
+	prefix_request(rig, space, prompt, NR_TOKENS);
+	for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
+		struct shadow *shadow = prefix_shadow(&rig->model, space, rows[i].policy, prompt);
+
+		ck_assert_uint_eq(NR_TOKENS - prefix_match(shadow, NR_TOKENS), rows[i].nr_computed);
+		shadow_free(shadow);
+	}
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+/* The copy evicts the end of what it copies, so the match stops within a step of many blocks. */
+START_TEST(test_a_copy_that_runs_out_of_room_keeps_what_it_has)
+{
+	struct rig *rig = rig_open(_i ? RIG_DEFERRED : RIG_CPU, 6 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 4096);
+	struct shadow *shadow = prefix_shadow(&rig->model, space, "keep", prompt);
+	uint32_t nr_matched;
+
+	prefix_request(rig, space, prompt, 3072);
+	nr_matched = prefix_match(shadow, 4096);
+	ck_assert(nr_matched > 1024 && nr_matched < 3072);
+	validate_pager(rig->pager);
+	require_ok(probe_step(&shadow, 1, 1));
+	probe_all(shadow);
+	shadow_free(shadow);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_an_edited_fork_that_has_lost_nothing_publishes_its_own_tokens)
+{
+	struct rig *rig = rig_open(_i ? RIG_DEFERRED : RIG_CPU, 8 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 200), *edited = prefix_prompt(1, 200);
+	struct shadow *parent = prefix_shadow(&rig->model, space, "auto", prompt), *child;
+
+	require_ok(shadow_grow(parent, 150));
+	require_ok(shadow_fork(parent, &child));
+	require_ok(shadow_truncate(child, 70));
+	child->script = memcpy(edited, prompt, 70 * sizeof(*prompt));
+	require_ok(shadow_grow(child, 130));
+	ck_assert_uint_eq(prefix_publish(child), 192);
+	ck_assert_uint_eq(prefix_publish(parent), 128);
+	ck_assert_uint_eq(prefix_peek(rig, space, edited, 200), 192);
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 200), 128);
+	shadow_free(child);
+	shadow_free(parent);
+	free(prompt);
+	free(edited);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_auto_loses_nothing_for_the_sake_of_the_cache)
 {
 	struct rig *rig = rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK);
@@ -129,5 +209,9 @@ void add_lossy_prefix_tests(Suite *suite)
 			    2 * ARRAY_SIZE(lossy));
 	tcase_add_loop_test(tcase, test_nothing_that_follows_a_loss_is_published, 0,
 			    ARRAY_SIZE(lossy));
+	tcase_add_test(tcase, test_a_match_leaves_each_policy_the_documented_tokens);
+	tcase_add_loop_test(tcase, test_a_copy_that_runs_out_of_room_keeps_what_it_has, 0, 2);
+	tcase_add_loop_test(
+		tcase, test_an_edited_fork_that_has_lost_nothing_publishes_its_own_tokens, 0, 2);
 	tcase_add_test(tcase, test_auto_loses_nothing_for_the_sake_of_the_cache);
 }

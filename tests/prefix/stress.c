@@ -40,7 +40,7 @@ static void disturb(struct client *client)
 	if (choice == 0)
 		require_ok(kvp_namespace_invalidate(client->space));
 	else if (choice == 1)
-		require_ok(kvp_pager_flush(pager));
+		has_room(kvp_pager_flush(pager));
 	else if (choice < 5)
 		has_room(rig_set_budget(client->rig, choice * 512 * KIB));
 	else if (choice == 5 && rig_stats(client->rig).store_size_bytes)

@@ -118,6 +118,7 @@ Suite *kvp_prefix_suite(void)
 	add_key_tests(suite);
 	add_budget_tests(suite);
 	add_restart_tests(suite);
+	add_prefix_failure_tests(suite);
 	add_lossy_prefix_tests(suite);
 	add_prefix_stress_tests(suite);
 	return suite;

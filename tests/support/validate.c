@@ -146,7 +146,7 @@ static void validate_cache(struct kvp_cache *cache, struct totals *totals)
 	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace, link) idle_bytes +=
 		validate_idle_entries(&space->entries, totals);
 	require_msg(idle_bytes == cache->idle_bytes, "C1");
-	require(totals->idle_page_bytes == cache->idle_page_bytes && !cache->copied_bytes);
+	require(totals->idle_page_bytes == cache->idle_page_bytes && !cache->carried_bytes);
 }
 
 static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
