@@ -728,7 +728,8 @@ KVP_API const char *kvp_namespace_id(const struct kvp_namespace *space);
 
 /*
  * Ends all its blocks, in constant time, and returns when that is durable in the open
- * store. Sequences that hold tokens now keep them, but can no longer publish.
+ * store. A closed one follows when this pager next opens it. Sequences that hold tokens
+ * now keep them, but can no longer publish.
  */
 KVP_API KVP_MUST_CHECK int kvp_namespace_invalidate(struct kvp_namespace *space);
 
@@ -741,7 +742,10 @@ KVP_API KVP_MUST_CHECK int kvp_pager_open_store(struct kvp_pager *pager);
 /* Flushes it and lets another pager have it. Empties the cache in memory, too. */
 KVP_API KVP_MUST_CHECK int kvp_pager_close_store(struct kvp_pager *pager);
 
-/* Returns when all that was published, put or deleted before will survive a power cut. */
+/*
+ * Returns when all that was published, put or deleted before will survive a power cut.
+ * Fails, once, if a published block could not be written since the last flush.
+ */
 KVP_API KVP_MUST_CHECK int kvp_pager_flush(struct kvp_pager *pager);
 
 /* What the engine knows of a prefix's future. It never changes a result. */

@@ -117,6 +117,8 @@ int kvp_column_share(struct kvp_seq *seq, const struct kvp_key *key, uint32_t nr
 	if (nr_tokens == seq->model->page_tokens) {
 		kvp_block_get(seq, block);
 		lineage->links[lineage->nr_links++] = (struct kvp_link){ *key, block };
+	} else {
+		lineage->borrowed = *key;
 	}
 	kvp_seq_set_length(seq, seq->nr_tokens + nr_tokens);
 	return 0;

@@ -11,6 +11,7 @@ int kvp_lineage_attach(struct kvp_seq *seq, struct kvp_namespace *space)
 		return -ENOMEM;
 	seq->lineage->space = kvp_namespace_get(space);
 	seq->lineage->generation = space->generation;
+	seq->lineage->first_damaged = KVP_NO_PAGE;
 	return 0;
 }
 
@@ -93,6 +94,8 @@ int kvp_lineage_fork(struct kvp_seq *child, const struct kvp_seq *parent)
 	to->nr_published = from->nr_published;
 	to->hint = from->hint;
 	to->nr_hinted = from->nr_hinted;
+	to->first_damaged = from->first_damaged;
+	to->borrowed = from->borrowed;
 	to->nr_trimmed = from->nr_trimmed;
 	for (uint32_t i = 0; i < from->nr_media; i++)
 		to->media[i] = from->media[i];
@@ -124,6 +127,8 @@ void kvp_lineage_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	struct kvp_lineage *lineage = seq->lineage;
 	uint32_t nr_links = nr_tokens / seq->model->page_tokens;
 
+	if (lineage && lineage->first_damaged >= kvp_div_up(nr_tokens, seq->model->page_tokens))
+		lineage->first_damaged = KVP_NO_PAGE;
 	if (!lineage || lineage->nr_links <= nr_links)
 		return;
 	while (lineage->nr_links > nr_links)
@@ -145,9 +150,15 @@ void kvp_lineage_trim(struct kvp_seq *seq, uint32_t first_page)
 void kvp_lineage_disown(struct kvp_seq *seq, uint32_t index)
 {
 	struct kvp_lineage *lineage = seq->lineage;
+	struct kvp_block *block;
 
-	if (lineage && index < lineage->nr_links && lineage->links[index].block)
-		kvp_cache_remove(seq->pager, &lineage->links[index].block->entry);
+	if (!lineage)
+		return;
+	lineage->first_damaged = kvp_min(lineage->first_damaged, index);
+	block = index < lineage->nr_links ? lineage->links[index].block :
+					    kvp_block_find(seq->pager, &lineage->borrowed);
+	if (block)
+		kvp_cache_remove(seq->pager, &block->entry);
 }
 
 /* The first medium at or after @position. */

@@ -29,6 +29,8 @@ struct kvp_lineage {
 	uint32_t nr_hinted; /* those of them that were published with @hint */
 	enum kvp_hint hint;
 	uint32_t nr_trimmed; /* none of these uses a block */
+	uint32_t first_damaged; /* the lowest index that could not be read, or KVP_NO_PAGE */
+	struct kvp_key borrowed; /* of the block of which a match took only a part, if any */
 	struct kvp_medium *media; /* by rising position */
 	uint32_t nr_media;
 };

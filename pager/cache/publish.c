@@ -75,7 +75,7 @@ static bool holds_exactly(const struct kvp_seq *seq, uint32_t index)
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
 		if (index < seq->tables[i].first_page)
 			return false;
-	return true;
+	return index < seq->lineage->first_damaged;
 }
 
 static int copy_block(struct publication *publication, uint32_t index, struct kvp_stamp stamp)

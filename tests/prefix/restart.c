@@ -161,6 +161,31 @@ START_TEST(test_a_damaged_swap_page_is_not_handed_to_later_sequences)
 }
 END_TEST
 
+/* The reader has only a part of the block, or else publishes it again. */
+START_TEST(test_a_damaged_swap_page_does_not_come_back)
+{
+	struct rig *rig = (prefix_use_folder(), rig_open(RIG_CPU, RAM_BYTES, DISK_BYTES));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, 32);
+	struct shadow *owner = prefix_shadow(&rig->model, space, NULL, prompt);
+	struct shadow *other = prefix_shadow(&rig->model, space, NULL, prompt);
+	struct shadow *reader = _i ? owner : other;
+
+	prefix_serve(owner, 32);
+	require_ok(kvp_pager_flush(rig->pager));
+	require_ok(kvp_seq_advise(owner->seq, KVP_ADVICE_PAGEOUT));
+	sandbox_flip_byte(rig_swap_fd(rig), 0);
+	ck_assert_uint_eq(prefix_match(other, 32), 31);
+	require_error(shadow_check_read(reader, 0, 0, 31), -EIO, "damaged");
+	require_ok(kvp_seq_publish(reader->seq, UINT32_MAX, KVP_REUSE_LIKELY, NULL));
+	ck_assert_uint_eq(prefix_peek(rig, space, prompt, 32), 31);
+	shadow_free(other);
+	shadow_free(owner);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_nothing_of_the_old_weights_outlives_an_invalidation)
 {
 	struct rig *rig = (prefix_use_folder(), rig_open(_i, RAM_BYTES, DISK_BYTES));
@@ -280,6 +305,7 @@ void add_restart_tests(Suite *suite)
 	tcase_add_test(tcase, test_a_flushed_prefix_survives_kill_9);
 	tcase_add_test(tcase, test_a_damaged_block_ends_the_match_and_is_written_again);
 	tcase_add_test(tcase, test_a_damaged_swap_page_is_not_handed_to_later_sequences);
+	tcase_add_loop_test(tcase, test_a_damaged_swap_page_does_not_come_back, 0, 2);
 	tcase_add_loop_test(tcase, test_nothing_of_the_old_weights_outlives_an_invalidation, 0,
 			    NR_RIG_KINDS);
 	tcase_add_test(tcase, test_a_store_has_one_pager_at_a_time_and_can_change_hands);
