@@ -351,7 +351,7 @@ END_TEST
 
 START_TEST(test_budgets_and_flags_are_checked)
 {
-	struct kvp_config config = KVP_INIT(kvp_config, .flags = 2);
+	struct kvp_config config = KVP_INIT(kvp_config, .flags = 1u << 31);
 	struct rig *rig = rig_open(RIG_CPU, MIB, RIG_NO_DISK);
 	struct kvp_pager *pager;
 
