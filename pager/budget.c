@@ -115,6 +115,9 @@ void kvp_budget_plan(struct kvp_pager *pager)
 				     (uint64_t)MIN_RESERVE_FRAMES * plan.largest_frame_bytes;
 	if (pager->spills)
 		plan_swap(pager, &plan);
+	/* Nothing attends without a model, so cached values can have that room. */
+	if (kvp_list_empty(&pager->models))
+		plan.window_bytes = plan.scratch_bytes = 0;
 	pager->plan = plan;
 	if (pager->host)
 		kvp_ram_plan(pager);

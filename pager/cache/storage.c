@@ -6,12 +6,12 @@
 #include "pager/cache/writer.h"
 
 #define DEFAULT_MAX_BYTES (64 * GIB)
-/* The most of the RAM budget that its index and buffers may take. */
-#define MEMORY_SHARE 4
 
-static uint64_t memory_limit(uint64_t ram_bytes)
+/* For its index and buffers. A byte of index finds many on disk, but sequences come first. */
+static uint64_t memory_limit(const struct kvp_pager *pager, uint64_t ram_bytes)
 {
-	return kvp_max(ram_bytes / MEMORY_SHARE, KVP_STORE_MIN_MEMORY_BYTES);
+	return kvp_max(ram_bytes / (kvp_list_empty(&pager->models) ? 2 : 4),
+		       KVP_STORE_MIN_MEMORY_BYTES);
 }
 
 static void log_message(void *pager, const char *message)
@@ -67,7 +67,8 @@ static void limit_swap(struct kvp_pager *pager, uint64_t store_bytes)
 /* As much as it might need to index what it finds. Little of that is touched, so it is no peak. */
 static int reserve_memory(struct kvp_pager *pager)
 {
-	struct kvp_demand demand = { .cache_bytes = memory_limit(kvp_budget_ram_bytes(pager)) };
+	struct kvp_demand demand = { .cache_bytes =
+					     memory_limit(pager, kvp_budget_ram_bytes(pager)) };
 	int err;
 
 	while ((err = kvp_budget_admit(pager, &demand)) &&
@@ -208,7 +209,7 @@ void kvp_storage_size_memory(struct kvp_pager *pager, uint64_t ram_bytes, bool m
 	if (!cache->store)
 		return;
 	kvp_storage_hold(pager);
-	len_bytes = kvp_min(kvp_store_ideal_memory(cache->store), memory_limit(ram_bytes));
+	len_bytes = kvp_min(kvp_store_ideal_memory(cache->store), memory_limit(pager, ram_bytes));
 	if (len_bytes < cache->store_memory_bytes && !may_grow) {
 		shrink_memory(pager, cache->store, len_bytes);
 	} else if (len_bytes > cache->store_memory_bytes && may_grow &&

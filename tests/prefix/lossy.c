@@ -180,6 +180,24 @@ START_TEST(test_an_edited_fork_that_has_lost_nothing_publishes_its_own_tokens)
 }
 END_TEST
 
+START_TEST(test_tokens_that_were_narrowed_as_they_came_are_not_published)
+{
+	struct rig *rig = rig_open(RIG_CPU, 8 * MIB, RIG_NO_DISK);
+	struct rig_model model = rig_default_model();
+	struct shadow *shadow;
+
+	model.dtype = KVP_F32;
+	rig_add_model(rig, &model);
+	shadow = prefix_shadow(&model, prefix_space(rig, "weights"), "keep:quant=int8", NULL);
+	require_ok(kvp_seq_expect_prompt(shadow->seq, NR_TOKENS));
+	require_ok(shadow_grow(shadow, 64));
+	ck_assert_uint_eq(rig_stats(rig).pages_quantized, 0);
+	ck_assert_uint_eq(prefix_publish(shadow), 0);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_auto_loses_nothing_for_the_sake_of_the_cache)
 {
 	struct rig *rig = rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK);
@@ -213,5 +231,6 @@ void add_lossy_prefix_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_a_copy_that_runs_out_of_room_keeps_what_it_has, 0, 2);
 	tcase_add_loop_test(
 		tcase, test_an_edited_fork_that_has_lost_nothing_publishes_its_own_tokens, 0, 2);
+	tcase_add_test(tcase, test_tokens_that_were_narrowed_as_they_came_are_not_published);
 	tcase_add_test(tcase, test_auto_loses_nothing_for_the_sake_of_the_cache);
 }
