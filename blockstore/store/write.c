@@ -109,14 +109,17 @@ static int prepare_piece(struct kvp_store *store, struct kvp_store_req *req, uin
 			 struct kvp_place *place)
 {
 	uint32_t len_bytes = req->work.len_bytes;
+	bool packed = kvp_disk_is_packed(len_bytes);
+	/* Only the page that was appended last can be added to, so packed values stay together. */
+	enum kvp_stream stream =
+		packed ? KVP_STREAM_FRESH : kvp_store_stream_for(store, req->stamp);
 
 	for (;;) {
 		int err = start_bytes ? kvp_store_need_cells(store, 1) : 0;
 
 		if (!err)
-			err = kvp_store_place(store, kvp_store_stream_for(store, req->stamp),
-					      len_bytes - start_bytes,
-					      kvp_disk_is_packed(len_bytes), place);
+			err = kvp_store_place(store, stream, len_bytes - start_bytes, packed,
+					      place);
 		if (err != -EAGAIN)
 			return err;
 		/* The file system may just have taken capacity away. */
