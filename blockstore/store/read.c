@@ -135,7 +135,7 @@ void kvp_store_begin_get(struct kvp_store *store, struct kvp_store_req *req)
 		pthread_cond_signal(&reader->wake);
 		return;
 	}
-	if (store->config.deadline_ns) {
+	if (store->config.deadline_ns && ((req->flags & KVP_STORE_BOUNCE) || req->overdue)) {
 		req->work.get.deadline_ns = kvp_now_ns() + store->config.deadline_ns;
 		if (!reader->alarm_ns)
 			pthread_cond_signal(&reader->wake);

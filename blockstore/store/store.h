@@ -36,7 +36,7 @@ struct kvp_store_config {
 	uint64_t size_bytes;
 	uint64_t default_bytes;
 	uint64_t memory_bytes; /* as for kvp_store_limit_memory() */
-	uint64_t deadline_ns; /* for a get. 0: none */
+	uint64_t deadline_ns; /* for a get that is bounced or has overdue(). 0: none */
 	struct kvp_io *io; /* outlives the store */
 	const struct kvp_forecast *forecast; /* likewise. NULL: the oldest go first */
 	/* Optional. Hears of damage, faults and fallbacks; a callback, but also run by opening. */
