@@ -164,6 +164,7 @@ struct kvp_store_writer {
 	struct kvp_list queue; /* requests that it has not begun */
 	struct kvp_list started; /* puts and deletes, to be applied in this order */
 	struct kvp_list flushes;
+	uint64_t nr_queued, queued_bytes; /* the puts in the queue, and their cost */
 	uint64_t started_bytes;
 	struct kvp_transfer *open; /* still being added to; its ticket is nr_issued */
 	uint64_t nr_issued, nr_reaped;

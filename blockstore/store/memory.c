@@ -82,6 +82,26 @@ void kvp_store_fit_buckets(struct kvp_store *store, struct kvp_index *index, uin
 		kvp_index_resize(index, nr_buckets);
 }
 
+/* The owner sizes the memory as it submits, and may not look again before these are applied. */
+static uint64_t nr_coming(const struct kvp_store *store)
+{
+	const struct kvp_store_writer *writer = &store->writer;
+
+	if (!writer->nr_queued)
+		return 0;
+	return kvp_min(writer->nr_queued,
+		       kvp_store_capacity(store) / (writer->queued_bytes / writer->nr_queued));
+}
+
+/* With room to grow. */
+static uint64_t index_need_bytes(const struct kvp_store *store)
+{
+	uint64_t nr_cells = store->nr_cells - store->nr_free_cells + nr_coming(store);
+
+	return tables_bytes(store) +
+	       nr_cells * 3 / 2 * (sizeof(struct kvp_stored) + sizeof(void *));
+}
+
 static bool grow_index(struct kvp_store *store)
 {
 	uint64_t len_bytes =
@@ -128,15 +148,6 @@ void kvp_store_fit_index(struct kvp_store *store)
 		    !free_some(store))
 			return;
 	}
-}
-
-/* With room to grow. */
-static uint64_t index_need_bytes(const struct kvp_store *store)
-{
-	uint64_t nr_cells = store->nr_cells - store->nr_free_cells;
-
-	return tables_bytes(store) +
-	       nr_cells * 3 / 2 * (sizeof(struct kvp_stored) + sizeof(void *));
 }
 
 void kvp_store_plan_lanes(struct kvp_store *store)

@@ -161,6 +161,10 @@ static void take_put(struct kvp_store *store, struct kvp_store_req *req, uint64_
 		return;
 	}
 	kvp_store_check_put(store, req, len_bytes);
+	if (req->work.len_bytes) {
+		store->writer.nr_queued++;
+		store->writer.queued_bytes += kvp_store_cost(store, len_bytes);
+	}
 	take_change(store, req);
 }
 

@@ -274,6 +274,10 @@ static void start_next(struct kvp_store *store)
 	struct kvp_store_req *req = kvp_store_req_of(store->writer.queue.next);
 
 	kvp_list_remove(&req->link);
+	if (req->work.len_bytes) {
+		store->writer.nr_queued--;
+		store->writer.queued_bytes -= kvp_store_cost(store, req->work.len_bytes);
+	}
 	if (req->op == KVP_STORE_FLUSH)
 		kvp_list_add_tail(&store->writer.flushes, &req->link);
 	else if (req->op == KVP_STORE_INVALIDATE)

@@ -77,7 +77,6 @@ static void put_through_done(struct kvp_store_req *req, int err)
 
 	pager->stats.blocks_declined += err != 0;
 	pager->stats.blocks_published += !err;
-	errand->job->has_added = true;
 	kvp_job_settle(errand->job, errand->index, err ? -ENOSPC : 0, 0);
 	kvp_errand_dismiss(errand);
 	kvp_errand_release(errand);
@@ -106,6 +105,7 @@ static bool put_through(struct kvp_job *job)
 	errand->req.done = put_through_done;
 	kvp_errand_lend_segments(errand, job);
 	kvp_errand_send(errand, job, kvp_job_len_bytes(job, job->next));
+	job->has_added = true;
 	return true;
 }
 

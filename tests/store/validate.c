@@ -82,6 +82,7 @@ void shelf_validate(struct shelf *shelf)
 	require(totals.used_bytes == store->used_bytes);
 	require(store->used_bytes <= kvp_store_capacity(store) || store->full_ns);
 	require(!store->latest.nr_entries && !store->writer.started_bytes);
+	require(!store->writer.nr_queued && !store->writer.queued_bytes);
 	require(kvp_store_memory(store) <= store->limit_bytes);
 	require(store->stats.file_bytes <= store->root.size_bytes || store->failure);
 	pthread_mutex_unlock(&store->lock);
