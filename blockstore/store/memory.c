@@ -18,6 +18,8 @@
 /* Recovery also sorts the regions' numbers. */
 #define SLOT_BYTES (sizeof(struct kvp_region) + 2 * sizeof(uint32_t))
 #define TABLE_SHARE 4
+/* A caller cannot evict to index its request, so buckets are set aside while there is memory. */
+#define CELLS_PER_LATEST_BUCKET 12
 /* A put may need a namespace, which is no cell and cannot be evicted for on the spot. */
 #define HEADROOM_BYTES KIB
 
@@ -102,6 +104,13 @@ static uint64_t index_need_bytes(const struct kvp_store *store)
 	       nr_cells * 3 / 2 * (sizeof(struct kvp_stored) + sizeof(void *));
 }
 
+static uint64_t max_buffer_bytes(const struct kvp_store *store)
+{
+	uint64_t unneeded_bytes = kvp_excess(store->limit_bytes, index_need_bytes(store));
+
+	return kvp_max(kvp_max(store->limit_bytes / 16, unneeded_bytes / 3), MIN_BUFFER_BYTES);
+}
+
 static bool grow_index(struct kvp_store *store)
 {
 	uint64_t len_bytes =
@@ -110,6 +119,12 @@ static bool grow_index(struct kvp_store *store)
 
 	if (store->nr_cells > store->index.nr_buckets)
 		kvp_store_fit_buckets(store, &store->index, store->nr_cells);
+	if (store->nr_cells / CELLS_PER_LATEST_BUCKET > store->latest.nr_buckets)
+		kvp_store_fit_buckets(store, &store->latest,
+				      store->nr_cells / CELLS_PER_LATEST_BUCKET);
+	if (kvp_max(store->reader.lane.planned.buffer_bytes,
+		    store->writer.lane.planned.buffer_bytes) > max_buffer_bytes(store))
+		store->memory_stale = true;
 	return kvp_store_add_cells(store, kvp_min(len_bytes, kvp_store_spare(store))).iov_len;
 }
 
@@ -142,7 +157,8 @@ void kvp_store_fit_index(struct kvp_store *store)
 		kvp_store_fit_buckets(store, &store->index, store->index.nr_entries);
 		kvp_store_fit_buckets(store, &store->spaces, store->spaces.nr_entries);
 		if (store->latest.nr_buckets > store->limit_bytes / KIB)
-			kvp_store_fit_buckets(store, &store->latest, 0);
+			kvp_store_fit_buckets(store, &store->latest,
+					      store->limit_bytes / (4 * KIB));
 		if (kvp_store_is_cramped(store) &&
 		    !kvp_store_shed_cells(store, planned_bytes(store) - store->limit_bytes) &&
 		    !free_some(store))
@@ -154,13 +170,11 @@ void kvp_store_plan_lanes(struct kvp_store *store)
 {
 	struct kvp_lane *lanes[] = { &store->reader.lane, &store->writer.lane };
 	uint64_t limit_bytes = store->limit_bytes;
-	uint64_t share_bytes =
-		kvp_max(limit_bytes / 16, kvp_excess(limit_bytes, index_need_bytes(store)) / 3);
 
 	for (size_t i = 0; i < ARRAY_SIZE(lanes); i++) {
 		uint32_t buffer_bytes = kvp_max(lanes[i]->wanted_bytes, MIN_BUFFER_BYTES);
 
-		while (buffer_bytes > kvp_max(share_bytes, MIN_BUFFER_BYTES))
+		while (buffer_bytes > max_buffer_bytes(store))
 			buffer_bytes /= 2;
 		lanes[i]->planned = (struct kvp_lane_size){
 			buffer_bytes,
