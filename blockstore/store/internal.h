@@ -236,6 +236,7 @@ struct kvp_store {
 	uint64_t limit_bytes; /* in effect */
 	uint64_t asked_bytes; /* lower, until the writer can act on it */
 	bool memory_stale; /* the limit or a wish has changed since the writer planned */
+	bool has_lacked_memory; /* and logged that */
 	uint64_t space_bytes;
 	struct kvp_chunk *chunks; /* of cells, the newest first */
 	uint64_t chunk_bytes;

@@ -128,10 +128,26 @@ static bool grow_index(struct kvp_store *store)
 	return kvp_store_add_cells(store, kvp_min(len_bytes, kvp_store_spare(store))).iov_len;
 }
 
+static bool evict_for_memory(struct kvp_store *store)
+{
+	uint64_t nr_evictions = store->stats.evictions;
+	bool evicted = kvp_store_evict(store);
+
+	if (store->stats.evictions > nr_evictions && !store->has_lacked_memory) {
+		store->has_lacked_memory = true;
+		kvp_store_log(
+			store,
+			"the store's index does not fit %s of memory, so it evicts values that its "
+			"file has room for",
+			kvp_size_format(store->limit_bytes).text);
+	}
+	return evicted;
+}
+
 /* Frees a cell or waits for one, unless nothing holds any that it could give up. */
 static bool free_some(struct kvp_store *store)
 {
-	if (kvp_list_empty(&store->graveyard) && !kvp_store_evict(store)) {
+	if (kvp_list_empty(&store->graveyard) && !evict_for_memory(store)) {
 		if (kvp_store_reap(store, true))
 			return true;
 		if (!store->nr_ended)

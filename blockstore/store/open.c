@@ -253,6 +253,10 @@ static int load(struct kvp_store *store)
 	kvp_store_set_regions(store, nr_slots);
 	kvp_store_fit_memory(store);
 	kvp_store_trim(store, 0);
+	if (store->stats.evictions)
+		kvp_store_log(store, "the store evicted %llu values as it opened, and keeps %llu",
+			      (unsigned long long)store->stats.evictions,
+			      (unsigned long long)store->stats.nr_values);
 	return 0;
 }
 
