@@ -317,7 +317,7 @@ int kvp_store_reclaim(struct kvp_store *store)
 
 	kvp_store_drain(store);
 	while (store->nr_stale)
-		kvp_store_sweep(store);
+		kvp_store_sweep_and_pause(store);
 	kvp_store_trim(store, 0);
 	kvp_store_release_regions(store);
 	for (uint32_t nr_futile = 0; !err && nr_free(store) <= kvp_store_reserve(store);) {

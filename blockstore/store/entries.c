@@ -203,6 +203,15 @@ void kvp_store_sweep(struct kvp_store *store)
 	}
 }
 
+void kvp_store_sweep_and_pause(struct kvp_store *store)
+{
+	kvp_store_sweep(store);
+	/* A mutex is not fair: without a real pause, callers could starve. */
+	if (store->nr_ended)
+		kvp_store_wait_until(store, &store->writer.wake, kvp_now_ns());
+	kvp_store_bury(store);
+}
+
 bool kvp_store_evict(struct kvp_store *store)
 {
 	struct kvp_rank *victim;

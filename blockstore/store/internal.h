@@ -413,6 +413,8 @@ void kvp_store_unpin(struct kvp_store *store, struct kvp_stored *entry);
 void kvp_store_bury(struct kvp_store *store);
 /* Ends the stale entries of the next region. */
 void kvp_store_sweep(struct kvp_store *store);
+/* Waits. That, and buries them. */
+void kvp_store_sweep_and_pause(struct kvp_store *store);
 /* Ends some stale entries, or else the one that is worth least. False if there is none. */
 bool kvp_store_evict(struct kvp_store *store);
 /* Evicts until @cost_bytes more would be within the capacity. */

@@ -253,7 +253,7 @@ static void invalidate(struct kvp_store *store, struct kvp_store_req *req)
 	kvp_store_drain(store);
 	if (store->root.nr_tombstones == KVP_DISK_TOMBSTONES) {
 		while (store->nr_stale)
-			kvp_store_sweep(store);
+			kvp_store_sweep_and_pause(store);
 		kvp_store_commit(store);
 	}
 	space = kvp_store_find_space(store, &req->space);
@@ -335,11 +335,7 @@ void *kvp_store_write(void *arg)
 		} else if (writer->open) {
 			kvp_store_issue(store, true);
 		} else if (store->nr_stale) {
-			kvp_store_sweep(store);
-			/* A mutex is not fair: without a real pause, callers could starve. */
-			if (store->nr_ended)
-				kvp_store_wait_until(store, &writer->wake, kvp_now_ns());
-			kvp_store_bury(store);
+			kvp_store_sweep_and_pause(store);
 		} else {
 			kvp_store_bury(store);
 			writer->is_idle = true;
