@@ -24,6 +24,7 @@ struct kvp_values {
 	uint64_t pinned_bytes;
 	struct kvp_list starved; /* jobs that wait for memory; only the first may take any */
 	uint64_t nr_writes; /* behind */
+	struct kvp_first_error failure; /* of one of those, for the next flush */
 	uint32_t nr_claimants; /* threads that wait for a chunk to be unpinned; all jobs yield */
 
 	/* See errand.h. */

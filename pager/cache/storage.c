@@ -295,6 +295,8 @@ int kvp_pager_flush(struct kvp_pager *pager)
 	}
 	if (!err && pager->cache)
 		err = kvp_writer_take_failure(pager);
+	if (!err)
+		err = kvp_values_take_failure(pager);
 	kvp_pager_leave(pager);
 	return err;
 }

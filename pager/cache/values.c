@@ -116,6 +116,15 @@ void kvp_values_drain(struct kvp_pager *pager)
 		kvp_pager_sleep(pager);
 }
 
+int kvp_values_take_failure(struct kvp_pager *pager)
+{
+	int err = is_used(pager) ? kvp_first_error_raise(&kvp_values_of(pager)->failure) : 0;
+
+	if (err)
+		kvp_values_of(pager)->failure.err = 0;
+	return err;
+}
+
 void kvp_values_stop(struct kvp_pager *pager)
 {
 	struct kvp_values *values;

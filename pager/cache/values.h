@@ -25,6 +25,9 @@ bool kvp_values_can_yield(const struct kvp_pager *pager);
 /* Sleeps until the batches that were submitted so far have made their requests to the store. */
 void kvp_values_drain(struct kvp_pager *pager);
 
+/* The first write behind that has failed since the last call, with its message. */
+int kvp_values_take_failure(struct kvp_pager *pager);
+
 /* For closing: waits for the batches, frees the queues and ends the threads. May sleep. */
 void kvp_values_stop(struct kvp_pager *pager);
 

@@ -30,7 +30,10 @@ static void write_done(struct kvp_store_req *req, int err)
 	struct kvp_write_behind *write = container_of(req, struct kvp_write_behind, req);
 	struct kvp_pager *pager = write->pager;
 
+	if (err)
+		kvp_error_set("a value did not reach the store: %s", kvp_error_message());
 	pthread_mutex_lock(&pager->lock);
+	kvp_first_error_note(&kvp_values_of(pager)->failure, err);
 	if (write->value) {
 		pager->stats.blocks_declined += err != 0;
 		kvp_value_detach(req, &write->single);
