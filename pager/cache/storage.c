@@ -71,9 +71,14 @@ static int reserve_memory(struct kvp_pager *pager)
 					     memory_limit(pager, kvp_budget_ram_bytes(pager)) };
 	int err;
 
-	while ((err = kvp_budget_admit(pager, &demand)) &&
-	       demand.cache_bytes > KVP_STORE_MIN_MEMORY_BYTES)
+	while ((err = kvp_budget_admit(pager, &demand))) {
+		/* Batches hold memory for a moment, and what the store evicts is gone for good. */
+		if (kvp_values_await(pager, true))
+			continue;
+		if (demand.cache_bytes == KVP_STORE_MIN_MEMORY_BYTES)
+			break;
 		demand.cache_bytes = kvp_max(demand.cache_bytes / 2, KVP_STORE_MIN_MEMORY_BYTES);
+	}
 	if (!err)
 		pager->cache_bytes += pager->cache->store_memory_bytes = demand.cache_bytes;
 	return err;
