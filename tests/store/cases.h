@@ -13,6 +13,7 @@
 void store_add_values(TCase *tcase);
 void store_add_space(TCase *tcase);
 void store_add_faults(TCase *tcase);
+void store_add_scarcity(TCase *tcase);
 void store_add_file(TCase *tcase);
 void store_add_threads(TCase *tcase);
 void store_add_fixture(TCase *tcase);

@@ -8,6 +8,7 @@ Suite *kvp_store_suite(void)
 
 	store_add_values(test_case(suite, "values"));
 	store_add_faults(test_case(suite, "faults"));
+	store_add_scarcity(test_case(suite, "scarcity"));
 	store_add_file(test_case(suite, "file"));
 	store_add_threads(test_case(suite, "threads"));
 	store_add_cuts(test_case(suite, "cuts"));
