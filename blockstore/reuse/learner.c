@@ -268,6 +268,20 @@ static struct kvp_use next_use(const struct kvp_shape *shape, uint32_t i, const 
 	return use;
 }
 
+/*
+ * A block that the history has lost was wanted at least as often as those after it.
+ * If it passed for new, it would be evicted before them, and make them useless.
+ */
+static const struct kvp_use *stand_in(const struct kvp_learner *learner, const uint64_t *blocks,
+				      uint32_t lost, uint32_t nr_known)
+{
+	const struct kvp_use *use = NULL;
+
+	for (uint32_t i = lost + 1; !use && i < nr_known; i++)
+		use = kvp_history_find(&learner->history, blocks[i]);
+	return use;
+}
+
 static void request_from(struct kvp_learner *learner, uint64_t depth, const uint64_t *blocks,
 			 uint32_t nr_blocks, enum kvp_hint hint, struct kvp_stamp *stamps)
 {
@@ -278,8 +292,9 @@ static void request_from(struct kvp_learner *learner, uint64_t depth, const uint
 	for (uint32_t i = 0; i < nr_blocks; i++) {
 		struct kvp_use *old = kvp_history_find(&learner->history, blocks[i]);
 		bool reused = old && i < shape.nr_known;
-		struct kvp_use use =
-			next_use(&shape, i, reused ? old : NULL, hint, now_of(learner));
+		const struct kvp_use *last =
+			reused ? old : stand_in(learner, blocks, i, shape.nr_known);
+		struct kvp_use use = next_use(&shape, i, last, hint, now_of(learner));
 
 		if (nr_blocks - i > PREFETCH_BLOCKS)
 			kvp_history_prefetch(&learner->history, blocks[i + PREFETCH_BLOCKS]);
