@@ -39,6 +39,19 @@ void kvp_survival_note_run(struct kvp_survival *table, unsigned class, uint32_t 
 	table->runs_per_weight[class] = table->run_weights[class] / table->run_squares[class];
 }
 
+/* A block that waits has been at risk for the part of its band's stretch that has gone by. */
+static float progress_of(unsigned band, uint32_t now)
+{
+	uint32_t stretch = 1u << kvp_band_level(band);
+
+	return (float)((now & (stretch - 1)) + 1) / (float)stretch;
+}
+
+static float passing(const struct kvp_survival *table, unsigned class, unsigned band, uint32_t now)
+{
+	return (float)table->waiting[band][class] * progress_of(band, now);
+}
+
 void kvp_survival_enter(struct kvp_survival *table, const struct kvp_use *use, uint32_t now)
 {
 	table->waiting[kvp_band_of(use->time, now)][use->class] += weight_of(use->lightness);
@@ -55,7 +68,7 @@ void kvp_survival_leave(struct kvp_survival *table, const struct kvp_use *use, b
 	if (reused)
 		table->recent.reused[band][use->class] += (float)weight;
 	else if (band)
-		table->recent.passed[band][use->class] += (float)weight / 2;
+		table->recent.passed[band][use->class] += (float)weight * progress_of(band, now);
 }
 
 /* The bands of every level whose stretch has ended move up by one. */
@@ -74,17 +87,14 @@ void kvp_survival_tick(struct kvp_survival *table, uint32_t now)
 	memset(table->waiting[0], 0, sizeof(table->waiting[0]));
 }
 
-/* A block that waits has been at risk for the part of its band's stretch that has gone by. */
 static struct kvp_tally recent_tally(const struct kvp_survival *table, unsigned class,
 				     unsigned band)
 {
-	uint32_t stretch = 1u << kvp_band_level(band);
-	float progress = (float)((table->faded_at & (stretch - 1)) + 1) / (float)stretch;
 	float reused = table->recent.reused[band][class], scale = table->runs_per_weight[class];
-	float at_risk = reused + table->recent.passed[band][class] +
-			(float)table->waiting[band][class] * progress;
+	float passed =
+		table->recent.passed[band][class] + passing(table, class, band, table->faded_at);
 
-	return (struct kvp_tally){ reused * scale, at_risk * scale };
+	return (struct kvp_tally){ reused * scale, (reused + (passed > 0 ? passed : 0)) * scale };
 }
 
 static struct kvp_tally earlier_tally(const struct kvp_survival *table, unsigned class,
@@ -142,12 +152,14 @@ static bool is_surprise(struct comparison comparison)
 		comparison.due > comparison.seen * LEAST_SURPRISE_RATIO);
 }
 
-static void drain(float *recent, float *earlier, float recent_kept, float earlier_kept)
+/* What is @pending drains too, or the earlier would get reuse without the waiting beside it. */
+static void drain(float *recent, float pending, float *earlier, float recent_kept,
+		  float earlier_kept)
 {
-	float drained = *recent > LEAST_COUNT ? *recent * (1 - recent_kept) : *recent;
+	float all = *recent + pending, drained = all > LEAST_COUNT ? all * (1 - recent_kept) : all;
 
 	*recent -= drained;
-	*earlier = (*earlier > LEAST_COUNT ? *earlier * earlier_kept : 0) + drained;
+	*earlier = (*earlier > LEAST_COUNT ? *earlier * earlier_kept : 0) + (all > 0 ? drained : 0);
 }
 
 /*
@@ -177,10 +189,11 @@ static float fade_band(struct kvp_survival *table, unsigned band, float half_liv
 		} else {
 			add(&together, own);
 		}
-		drain(&table->recent.reused[band][class], &table->earlier.reused[band][class],
+		drain(&table->recent.reused[band][class], 0, &table->earlier.reused[band][class],
 		      recent_kept, kept);
-		drain(&table->recent.passed[band][class], &table->earlier.passed[band][class],
-		      recent_kept, kept);
+		drain(&table->recent.passed[band][class],
+		      passing(table, class, band, table->faded_at),
+		      &table->earlier.passed[band][class], recent_kept, kept);
 	}
 	if (is_surprise(together))
 		misjudged = fmaxf(misjudged, fabsf(together.seen - together.due));

@@ -18,7 +18,10 @@ struct kvp_outcomes {
 /* All zeros is an empty table. Its counts are of weights. */
 struct kvp_survival {
 	uint32_t waiting[KVP_NR_BANDS][KVP_NR_CLASSES];
-	/* The recent drain into the earlier, which are dropped when the two disagree. */
+	/*
+	 * The recent drain into the earlier, which are dropped when the two disagree. So does
+	 * the time that blocks have waited, for which the recent passed are in debt meanwhile.
+	 */
 	struct kvp_outcomes recent, earlier;
 	/* Sums over recent runs, of their weights and of the squares. */
 	float run_weights[KVP_NR_CLASSES], run_squares[KVP_NR_CLASSES];
