@@ -31,7 +31,7 @@
 /* A refit waits for an eighth more requests, within these bounds, and for blocks to pay for it. */
 #define MIN_REFIT_REQUESTS 8
 #define MAX_REFIT_REQUESTS 32
-#define MAX_REFIT_BLOCKS 1024
+#define MAX_REFIT_BLOCKS 512
 
 struct kvp_learner {
 	struct kvp_forecast forecast;

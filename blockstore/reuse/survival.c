@@ -8,7 +8,9 @@
 #define HALF_LIFE_AGES 8
 #define MIN_HALF_LIFE 2048
 /* Recent evidence becomes earlier evidence this many times as fast. */
-#define RECENT_HASTE 16
+#define RECENT_HASTE 64
+/* Under full distrust, the earlier fades this many times as fast again. */
+#define DISTRUST_HASTE 128
 /* The standard deviations between recent and earlier outcomes that show a change of traffic. */
 #define SURPRISE 3.0f
 #define LEAST_SURPRISE_RATIO 1.5f
@@ -169,7 +171,9 @@ static void drain(float *recent, float pending, float *earlier, float recent_kep
 static float fade_band(struct kvp_survival *table, unsigned band, float half_lives,
 		       struct comparison *overall)
 {
-	float recent_kept = exp2f(-half_lives * RECENT_HASTE), earlier_kept = exp2f(-half_lives);
+	float recent_kept = exp2f(-half_lives * RECENT_HASTE);
+	/* After a change, classes that the new traffic lacks are never contradicted. */
+	float earlier_kept = exp2f(-half_lives * (1 + table->distrust * DISTRUST_HASTE));
 	float misjudged = table->misjudged[band] * recent_kept, reused = 0;
 	struct comparison together = { 0 };
 
