@@ -4,7 +4,8 @@
  * A rate is of reuse per unit of logarithmic age. Where nothing is known it is the same
  * for all classes and ages, which makes worth fall with age alone: the order of LRU.
  * Rates are estimated for all blocks, then for each family of classes, then for each
- * class; each departs from the one before only as far as its own evidence goes.
+ * class; each departs from the one before only as far as its own evidence goes, and
+ * only if the members of that group differ by more than chance.
  */
 #include "blockstore/reuse/forecast.h"
 
@@ -15,20 +16,26 @@
 #define FIRST_RATE 0.05f
 /* How many reuses each guess counts as: the pool's rate, a ratio to a wider group's, a band's. */
 #define POOL_PRIOR 1.0f
-#define RATIO_PRIOR 2.0f
+#define RATIO_PRIOR 1.0f
 #define BAND_PRIOR 32.0f
 /* However many reuses a band has seen, they count for no more than this in other bands. */
-#define MAX_SAY 64.0f
+#define MAX_SAY 256.0f
 #define LIKELY_RATIO 16.0f
 #define MAX_CHANCE 0.98f
+/* The standard deviations of spread from which members differ, and the excess that settles it. */
+#define SPREAD 3.0f
+#define CONVINCING_EXCESS 0.5f
 
 /* Doubt, in octaves: DOUBT over the root of the reuses seen, less what is not worth minding. */
-#define DOUBT 3.5f
-#define PETTY_DOUBT 0.2f
+#define DOUBT 4.5f
+#define PETTY_DOUBT 0.3f
 /* Times the square of the distrust, so that a false alarm costs little. */
 #define DOUBT_OF_DISTRUST 16.0f
 /* Enough to fall back to LRU. */
 #define DOUBT_OF_DRIFT 8.0f
+/* Over the first few hundred requests, luck outweighs what a modest difference can gain. */
+#define DOUBT_OF_START 4.0f
+#define START_HALF_LIFE 256
 
 #define LEAST_WORTH_LOG2 (-36)
 #define TINY 0x1p-60f
@@ -44,6 +51,7 @@ enum family {
 
 struct fit {
 	const struct kvp_survival *table;
+	float start_doubt;
 	float widths[KVP_NR_BANDS]; /* in requests */
 	float spans[KVP_NR_BANDS]; /* in logarithmic age */
 };
@@ -57,6 +65,12 @@ struct evidence {
 struct estimate {
 	float rates[KVP_NR_BANDS];
 	float support[KVP_NR_BANDS]; /* the reuses that each rests on */
+};
+
+/* Of a group's members about its rates. By chance alone, the squares are about their number. */
+struct spread {
+	float squares;
+	float nr_members; /* those with little evidence count in part */
 };
 
 /* What one block that enters a stretch of bands can expect in it. */
@@ -144,9 +158,34 @@ static void blur(float *values)
 	}
 }
 
+static void add_member(struct spread *spread, const struct estimate *group,
+		       const struct evidence *member)
+{
+	float seen = 0, due = 0;
+
+	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
+		seen += member->reused[band];
+		due += member->exposure[band] * group->rates[band];
+	}
+	spread->squares += (seen - due) * (seen - due) / (due + 1);
+	spread->nr_members += due / (due + 1);
+}
+
+/*
+ * How far to believe that the members differ, from 0 to 1. Of many that are alike, some
+ * always look better than others; one chi-squared test of them all is rarely fooled.
+ */
+static float belief_in(struct spread spread)
+{
+	float root = sqrtf(fmaxf(spread.nr_members - 1, 0.5f)) + SPREAD / sqrtf(2);
+	float excess = spread.squares / (root * root) - 1;
+
+	return fminf(fmaxf(excess / CONVINCING_EXCESS, 0), 1);
+}
+
 /* A band's evidence is shrunk toward the @wider rate, times the ratio to that at nearby ages. */
 static void refine(const struct estimate *wider, const struct evidence *evidence, float prior,
-		   struct estimate *out)
+		   float belief, struct estimate *out)
 {
 	float prior_seen = RATIO_PRIOR * fminf(prior, 1), prior_due = RATIO_PRIOR / fmaxf(prior, 1);
 	float seen[KVP_NR_BANDS], due[KVP_NR_BANDS];
@@ -163,9 +202,10 @@ static void refine(const struct estimate *wider, const struct evidence *evidence
 	for (unsigned band = 0; band < KVP_NR_BANDS; band++) {
 		float guess =
 			wider->rates[band] * (seen[band] + prior_seen) / (due[band] + prior_due);
+		float own = guess * (evidence->reused[band] + BAND_PRIOR) /
+			    (evidence->exposure[band] * guess + BAND_PRIOR);
 
-		out->rates[band] = guess * (evidence->reused[band] + BAND_PRIOR) /
-				   (evidence->exposure[band] * guess + BAND_PRIOR);
+		out->rates[band] = own * belief + wider->rates[band] * (1 - belief);
 		out->support[band] = wider->support[band] + seen[band] + evidence->reused[band];
 	}
 }
@@ -183,7 +223,8 @@ static struct kvp_worth appraise(const struct fit *fit, unsigned class, const st
 	float distrust = fit->table ? fit->table->distrust : 0;
 	float drift = fit->table ? fit->table->drift : 0;
 	float worth = log2f(stay->hits / stay->requests + TINY);
-	float doubt = DOUBT / sqrtf(stay->support / (stay->hits + TINY) + 1) - PETTY_DOUBT;
+	float doubt = DOUBT / sqrtf(stay->support / (stay->hits + TINY) + 1) - PETTY_DOUBT +
+		      fit->start_doubt;
 
 	if (doubt > 0 && is_likely(class))
 		worth += 2 * doubt;
@@ -240,12 +281,40 @@ static void publish(struct kvp_forecast *forecast, const struct fit *fit, unsign
 	}
 }
 
+static void publish_classes(struct kvp_forecast *forecast, const struct fit *fit,
+			    const struct estimate *families)
+{
+	struct spread spreads[NR_FAMILIES] = { 0 };
+
+	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class) {
+		struct evidence own = { 0 };
+
+		if (!is_hopeless(class))
+			gather(fit, class, &own);
+		add_member(&spreads[family_of(class)], &families[family_of(class)], &own);
+	}
+	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class) {
+		bool known_to_differ = is_hopeless(class) || is_likely(class);
+		struct evidence own = { 0 };
+		struct estimate estimate;
+
+		gather(fit, class, &own);
+		refine(&families[family_of(class)], &own, first_ratio(class),
+		       known_to_differ ? 1 : belief_in(spreads[family_of(class)]), &estimate);
+		publish(forecast, fit, class, &estimate);
+	}
+}
+
 void kvp_forecast_fit(struct kvp_forecast *forecast, const struct kvp_survival *table)
 {
 	struct evidence of_families[NR_FAMILIES] = { 0 }, all = { 0 };
 	struct estimate pool, families[NR_FAMILIES], estimate;
 	struct fit fit = { .table = table };
+	struct spread spread = { 0 };
 
+	if (table)
+		fit.start_doubt =
+			DOUBT_OF_START * exp2f(-(float)table->nr_requests / START_HALF_LIFE);
 	measure_bands(&fit);
 	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class)
 		if (!is_hopeless(class))
@@ -258,14 +327,10 @@ void kvp_forecast_fit(struct kvp_forecast *forecast, const struct kvp_survival *
 	}
 	estimate_pool(&all, &pool);
 	for (int family = 0; family < NR_FAMILIES; family++)
-		refine(&pool, &of_families[family], 1, &families[family]);
-	for (unsigned class = 0; class < KVP_CLASS_RECOVERED; ++class) {
-		struct evidence own = { 0 };
-
-		gather(&fit, class, &own);
-		refine(&families[family_of(class)], &own, first_ratio(class), &estimate);
-		publish(forecast, &fit, class, &estimate);
-	}
-	refine(&pool, &all, 1, &estimate);
+		add_member(&spread, &pool, &of_families[family]);
+	for (int family = 0; family < NR_FAMILIES; family++)
+		refine(&pool, &of_families[family], 1, belief_in(spread), &families[family]);
+	publish_classes(forecast, &fit, families);
+	refine(&pool, &all, 1, 1, &estimate);
 	publish(forecast, &fit, KVP_CLASS_RECOVERED, &estimate);
 }

@@ -164,6 +164,14 @@ uint64_t kvp_history_bytes(uint64_t max_sets)
 	return kvp_round_up(max_sets * sizeof(struct kvp_history_set), getpagesize());
 }
 
+void kvp_history_clear(struct kvp_history *history, uint64_t nr_sets)
+{
+	history->nr_sets = kvp_min(history->nr_sets, nr_sets);
+	/* It is refused for locked memory. */
+	if (madvise(history->sets, kvp_history_bytes(history->nr_sets), MADV_DONTNEED))
+		memset(history->sets, 0, history->nr_sets * sizeof(*history->sets));
+}
+
 int kvp_history_resize(struct kvp_history *history, uint64_t max_sets, uint32_t now)
 {
 	uint64_t old_bytes = kvp_history_bytes(history->max_sets);

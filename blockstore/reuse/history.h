@@ -47,6 +47,9 @@ uint64_t kvp_history_bytes(uint64_t max_sets);
  */
 int kvp_history_resize(struct kvp_history *history, uint64_t max_sets, uint32_t now);
 
+/* Empties it without a pass or a call to forget(), and leaves at most @nr_sets in use. */
+void kvp_history_clear(struct kvp_history *history, uint64_t nr_sets);
+
 void kvp_history_prefetch(const struct kvp_history *history, uint64_t block);
 
 /* Valid until the next put or resize. NULL if it is unknown. */

@@ -23,8 +23,9 @@
 #define LEAST_SETS_TO_LEARN 256
 /* It is taken at once, so that the history is ahead of tiers that are still filling. */
 #define USEFUL_SETS 1024
-/* 80 MiB. It bounds the time that shrinking takes. */
-#define MAX_SETS (UINT64_C(1) << 20)
+#define MAX_SETS (UINT64_C(1) << 20) /* 80 MiB */
+/* Merging these takes some milliseconds under the owner's lock. To shed more, it starts afresh. */
+#define MAX_MERGED_SETS (UINT64_C(1) << 16)
 /* A history is kept until it is this many times too large, since the tiers' sizes swing. */
 #define SLACK 8
 
@@ -173,6 +174,11 @@ int kvp_learner_resize(struct kvp_learner *learner, uint64_t len_bytes)
 		if (!table)
 			return kvp_fail(-ENOMEM,
 					"the system refused memory for the cache's learner");
+	}
+	if (learner->history.nr_sets > plan.max_sets + MAX_MERGED_SETS) {
+		kvp_history_clear(&learner->history, plan.max_sets);
+		if (learner->table)
+			kvp_survival_leave_all(learner->table, now_of(learner));
 	}
 	err = kvp_history_resize(&learner->history, plan.max_sets, now_of(learner));
 	if (err) {

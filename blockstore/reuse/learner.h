@@ -52,7 +52,10 @@ uint64_t kvp_learner_bytes(const struct kvp_learner *learner);
 uint64_t kvp_learner_ideal_bytes(const struct kvp_learner *learner, uint64_t nr_blocks,
 				 uint64_t limit_bytes);
 
-/* To such a size, keeping as much history as fits. After -ENOMEM it works as before. */
+/*
+ * To such a size. It keeps as much history as fits, or none if sorting that out would take
+ * long. After -ENOMEM it works as before.
+ */
 int kvp_learner_resize(struct kvp_learner *learner, uint64_t len_bytes);
 
 /* A request wants these blocks, cached or not, which are in prefix order from the start. */

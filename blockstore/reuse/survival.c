@@ -73,12 +73,21 @@ void kvp_survival_leave(struct kvp_survival *table, const struct kvp_use *use, b
 		table->recent.passed[band][use->class] += (float)weight * progress_of(band, now);
 }
 
+void kvp_survival_leave_all(struct kvp_survival *table, uint32_t now)
+{
+	for (unsigned band = 1; band < KVP_NR_BANDS; band++)
+		for (unsigned class = 0; class < KVP_NR_CLASSES; ++class)
+			table->recent.passed[band][class] += passing(table, class, band, now);
+	memset(table->waiting, 0, sizeof(table->waiting));
+}
+
 /* The bands of every level whose stretch has ended move up by one. */
 void kvp_survival_tick(struct kvp_survival *table, uint32_t now)
 {
 	unsigned level = __builtin_ctz(now | 1u << 31);
 	unsigned top = kvp_min((level + 2) * KVP_OCTAVE_BANDS, KVP_NR_BANDS - 1);
 
+	table->nr_requests++;
 	for (unsigned band = 0; band < top; band++)
 		for (unsigned class = 0; class < KVP_NR_CLASSES; ++class)
 			table->recent.passed[band][class] +=

@@ -30,6 +30,7 @@ struct kvp_survival {
 	float distrust; /* their share of recent reuse, from 0 to 1 */
 	float drift; /* 1 while all reuse together is rising; then it fades */
 	uint32_t faded_at;
+	uint64_t nr_requests; /* that it has seen */
 };
 
 /* Of one class in one band, in runs, which are independent as blocks are not. */
@@ -45,6 +46,9 @@ void kvp_survival_note_run(struct kvp_survival *table, unsigned class, uint32_t 
 void kvp_survival_enter(struct kvp_survival *table, const struct kvp_use *use, uint32_t now);
 void kvp_survival_leave(struct kvp_survival *table, const struct kvp_use *use, bool reused,
 			uint32_t now);
+
+/* All leave at once, without reuse. */
+void kvp_survival_leave_all(struct kvp_survival *table, uint32_t now);
 
 /* The clock has just reached @now. */
 void kvp_survival_tick(struct kvp_survival *table, uint32_t now);

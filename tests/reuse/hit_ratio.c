@@ -36,7 +36,7 @@ static double gain_at(const struct kvp_trace *trace, uint64_t capacity_blocks)
 
 /* KVP_TEST_GAINS prints them all. */
 static double check_gains(const enum traffic_kind *kinds, int nr_kinds, uint32_t nr_requests,
-			  int seed, double tolerance)
+			  int seed)
 {
 	struct kvp_trace trace;
 	double best = 0;
@@ -54,18 +54,26 @@ static double check_gains(const enum traffic_kind *kinds, int nr_kinds, uint32_t
 			 (unsigned)nr_blocks, gain);
 		if (getenv("KVP_TEST_GAINS"))
 			dprintf(1, "%s\n", text);
-		require_msg(gain >= -tolerance, "%s", text);
+		require_msg(gain >= -TOLERANCE, "%s", text);
 		best = fmax(best, gain);
 	}
 	traffic_free(&trace);
 	return best;
 }
 
+/* KVP_TEST_ROUNDS tries more seeds. */
+static int nr_rounds(void)
+{
+	const char *text = getenv("KVP_TEST_ROUNDS");
+
+	return text ? (int)kvp_clamp(strtoul(text, NULL, 10), 1, 1000) : 1;
+}
+
 START_TEST(test_steady_traffic_gains_or_matches_lru)
 {
 	enum traffic_kind kind = _i;
 
-	ck_assert_double_ge(check_gains(&kind, 1, 4000, _i, TOLERANCE), gains[kind]);
+	ck_assert_double_ge(check_gains(&kind, 1, 4000, _i), gains[kind]);
 }
 END_TEST
 
@@ -74,16 +82,32 @@ START_TEST(test_short_traces_stay_with_lru)
 {
 	enum traffic_kind kind = _i;
 
-	check_gains(&kind, 1, 200, _i, TOLERANCE + 1);
-	check_gains(&kind, 1, 800, _i, TOLERANCE + 0.25);
+	for (int round = 0; round < nr_rounds(); round++) {
+		check_gains(&kind, 1, 200, _i + round * NR_TRAFFIC_KINDS);
+		check_gains(&kind, 1, 800, _i + round * NR_TRAFFIC_KINDS);
+	}
 }
 END_TEST
 
 START_TEST(test_change_of_traffic_is_followed)
 {
-	enum traffic_kind kinds[] = { _i, (_i + 5) % NR_TRAFFIC_KINDS };
+	for (int round = 0; round < nr_rounds(); round++) {
+		int step = 1 + (4 + round) % (NR_TRAFFIC_KINDS - 1);
+		enum traffic_kind kinds[] = { _i, (_i + step) % NR_TRAFFIC_KINDS };
 
-	check_gains(kinds, 2, 2000, _i, TOLERANCE);
+		check_gains(kinds, 2, 2000, _i + round * NR_TRAFFIC_KINDS);
+	}
+}
+END_TEST
+
+/* Its evidence is in bands so wide that they take many refits to pass. */
+START_TEST(test_slow_reuse_raises_no_false_alarm)
+{
+	struct kvp_trace trace;
+
+	traffic_make_keys(&trace, 1000000, 300000, test_seed(0));
+	ck_assert_double_ge(gain_at(&trace, 10000), 3);
+	traffic_free(&trace);
 }
 END_TEST
 
@@ -166,6 +190,7 @@ void add_hit_ratio_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_steady_traffic_gains_or_matches_lru, 0, NR_TRAFFIC_KINDS);
 	tcase_add_loop_test(tcase, test_short_traces_stay_with_lru, 0, NR_TRAFFIC_KINDS);
 	tcase_add_loop_test(tcase, test_change_of_traffic_is_followed, 0, NR_TRAFFIC_KINDS);
+	tcase_add_test(tcase, test_slow_reuse_raises_no_false_alarm);
 	tcase_add_loop_test(tcase, test_optimum_bounds_both_and_all_agree_without_eviction, 0,
 			    NR_TRAFFIC_KINDS);
 	if (!getenv("KVP_TEST_DATA")) {

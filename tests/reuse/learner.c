@@ -116,6 +116,23 @@ START_TEST(test_turns_and_shared_prefixes_are_told_apart)
 }
 END_TEST
 
+START_TEST(test_block_lost_by_the_history_is_classed_with_those_after_it)
+{
+	struct kvp_learner *learner = reuse_learner(KVP_REPLACE_LEARNED, 1000);
+	struct prompt prompt;
+
+	for (uint64_t name = 0; name < 6; name++) {
+		prompt = prompt_of(name, 8, 4);
+		if (name == 5)
+			prompt.hashes[3] = UINT64_MAX;
+		request(learner, &prompt, KVP_HINT_NONE);
+	}
+	ck_assert_uint_gt(prompt.stamps[4].class, KVP_CLASS_SHARED);
+	ck_assert_uint_eq(prompt.stamps[3].class, prompt.stamps[4].class);
+	kvp_learner_destroy(learner);
+}
+END_TEST
+
 /* Bit 0: the hint comes with the request, or afterwards. Bit 1: the learner has its least size. */
 static struct kvp_learner *learner_for(int variant)
 {
@@ -247,6 +264,27 @@ START_TEST(test_history_survives_growing_and_shrinking)
 }
 END_TEST
 
+START_TEST(test_deep_cut_starts_the_history_afresh)
+{
+	struct kvp_learner *learner = reuse_learner(KVP_REPLACE_LEARNED, 1 << 17);
+	uint64_t len_bytes;
+
+	pass_time(learner, 0, 40000); /* a set is split for each new block */
+	len_bytes = kvp_learner_ideal_bytes(learner, 1 << 17, 2 * MIB);
+	require_ok(kvp_learner_resize(learner, len_bytes));
+	ck_assert_uint_eq(kvp_learner_bytes(learner), len_bytes);
+	for (uint64_t name = 39900; name < 40000; name++) {
+		struct prompt prompt = prompt_of(name, 0, 4);
+
+		request(learner, &prompt, KVP_HINT_NONE);
+		require(kvp_class_is_first(prompt.stamps[0].class));
+		request(learner, &prompt, KVP_HINT_NONE);
+		require(!kvp_class_is_first(prompt.stamps[0].class));
+	}
+	kvp_learner_destroy(learner);
+}
+END_TEST
+
 #ifndef __SANITIZE_ADDRESS__
 START_TEST(test_refused_resize_changes_nothing)
 {
@@ -317,11 +355,13 @@ void add_learner_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_chunks_and_the_reply_join_their_request, 0, 2);
 	tcase_add_loop_test(tcase, test_blocks_stored_unannounced_are_a_new_request, 0, 2);
 	tcase_add_test(tcase, test_turns_and_shared_prefixes_are_told_apart);
+	tcase_add_test(tcase, test_block_lost_by_the_history_is_classed_with_those_after_it);
 	tcase_add_loop_test(tcase, test_never_demotes_a_conversation_but_not_what_it_shares, 0, 8);
 	tcase_add_loop_test(tcase, test_likely_outlasts_later_blocks_but_not_for_ever, 0, 4);
 	tcase_add_test(tcase, test_lru_takes_no_hints);
 	tcase_add_loop_test(tcase, test_size_follows_the_tiers_within_the_limit, 0, 2);
 	tcase_add_test(tcase, test_history_survives_growing_and_shrinking);
+	tcase_add_test(tcase, test_deep_cut_starts_the_history_afresh);
 #ifndef __SANITIZE_ADDRESS__
 	tcase_add_test(tcase, test_refused_resize_changes_nothing);
 #endif

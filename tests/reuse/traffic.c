@@ -215,6 +215,27 @@ void traffic_make(struct kvp_trace *trace, const enum traffic_kind *kinds, int n
 	free(maker.parents);
 }
 
+void traffic_make_keys(struct kvp_trace *trace, uint32_t nr_keys, uint32_t nr_requests,
+		       uint64_t seed)
+{
+	struct maker maker = { .trace = trace, .random = seed };
+	uint32_t *tips = test_alloc(nr_keys, sizeof(*tips));
+
+	*trace = (struct kvp_trace){ .block_tokens = KVP_TRACE_BLOCK_TOKENS };
+	trace->requests = test_alloc(nr_requests, sizeof(*trace->requests));
+	maker.parents = make_room(NULL, &maker.max_distinct, 1);
+	memset(tips, 0xff, nr_keys * sizeof(*tips));
+	for (uint32_t i = 0; i < nr_requests; i++) {
+		uint32_t *tip = &tips[skewed(&maker, 1, nr_keys) - 1];
+
+		if (*tip == NO_BLOCK)
+			*tip = grow(&maker, NO_BLOCK, 1);
+		request(&maker, *tip);
+	}
+	free(maker.parents);
+	free(tips);
+}
+
 void traffic_free(struct kvp_trace *trace)
 {
 	free(trace->requests);

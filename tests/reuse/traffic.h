@@ -24,6 +24,9 @@ extern const char *const traffic_names[NR_TRAFFIC_KINDS];
 /* Each of the @kinds in turn, for @nr_requests each. */
 void traffic_make(struct kvp_trace *trace, const enum traffic_kind *kinds, int nr_kinds,
 		  uint32_t nr_requests, uint64_t seed);
+/* Single keys of Zipf popularity, out of far more than TRAFFIC_ZIPF_KEYS has. */
+void traffic_make_keys(struct kvp_trace *trace, uint32_t nr_keys, uint32_t nr_requests,
+		       uint64_t seed);
 void traffic_free(struct kvp_trace *trace);
 
 #endif
