@@ -744,7 +744,7 @@ KVP_API KVP_MUST_CHECK int kvp_pager_close_store(struct kvp_pager *pager);
 
 /*
  * Returns when all that was published, put or deleted before will survive a power cut.
- * Fails, once, if a published block could not be written since the last flush.
+ * Fails, once, if a block could not be written behind since the last flush.
  */
 KVP_API KVP_MUST_CHECK int kvp_pager_flush(struct kvp_pager *pager);
 
