@@ -220,7 +220,8 @@ def test_the_benchmark_reports_a_hit_and_a_miss(command, tmp_path, monkeypatch):
     arguments = "--only", "prefix", "--quick", "--rounds", 1, "--model", folder, "--json"
     status, out, err = command("bench", *arguments)
     assert status == 0, err
-    hit, miss = json.loads(out)["rows"]
+    hit, miss, flushed = json.loads(out)["rows"]
     assert (hit["tokens_reused"], hit["ratio"]) == (95, hit["baseline_ms"] / hit["ours_ms"])
     assert miss["name"].startswith("prefix miss")
+    assert flushed["ours_ms"] > miss["ours_ms"]
     assert not list((tmp_path / "kvpager/swap").iterdir())

@@ -55,18 +55,21 @@ def prefix_rows(
         "tokens_reused": min(x["hit"]["tokens_reused"] for x in rounds),
         "logit_difference": max(abs(x["hit"]["logit"] - x[peer]["logit"]) for x in rounds),
     }
-    yield shared | {
-        "name": f"prefix miss {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, flushed",
-        "baseline": "PagedCache without reuse",
-        "target": _MISS_TARGET if has_targets else None,
-        **_times(rounds, "miss", "paged", "closed_ms"),
-        # Far steadier than the ratio: the passes are the same work, and hold all the noise.
-        "added_ms": statistics.median(
-            x["miss"]["outside_passes_ms"] - x["paged"]["outside_passes_ms"] for x in rounds
-        ),
-        "fingerprint_ms": _median(rounds, "fingerprint"),
-        "first_fingerprint_ms": _median(rounds, "first_fingerprint"),
-    }
+    for end, key in ("first token", "ms"), ("flushed", "closed_ms"):
+        yield shared | {
+            "name": f"prefix miss {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, {end}",
+            "baseline": "PagedCache without reuse",
+            "target": _MISS_TARGET if has_targets else None,
+            **_times(rounds, "miss", "paged", key),
+            "added_ms": statistics.median(_added_ms(x["miss"], x["paged"], key) for x in rounds),
+            "fingerprint_ms": _median(rounds, "fingerprint"),
+            "first_fingerprint_ms": _median(rounds, "first_fingerprint"),
+        }
+
+
+def _added_ms(miss: Row, peer: Row, key: str) -> float:
+    """Far steadier than the ratio: the passes are the same work, and hold all the noise."""
+    return float((miss[key] - miss["passes_ms"]) - (peer[key] - peer["passes_ms"]))
 
 
 def _in_child(job: _Job) -> Row:
@@ -142,7 +145,7 @@ def _measure(job: _Job) -> Row:
     for name in ("dynamic", "miss", "paged") if job.round % 2 else makers:
         edges.clear()
         results[name] = _first_token(model, ids, makers[name])
-        results[name]["outside_passes_ms"] = results[name]["closed_ms"] - 1e3 * sum(edges)
+        results[name]["passes_ms"] = 1e3 * sum(edges)
     return results
 
 
