@@ -176,7 +176,9 @@ void kvp_errand_dismiss(struct kvp_errand *errand)
 	errand->job = NULL;
 	job->nr_errands--;
 	job->errand_bytes -= errand->len_bytes;
-	kvp_job_wake(job);
+	/* With all its items issued, only the last errand gives it something to do. */
+	if (job->window || !job->nr_errands)
+		kvp_job_wake(job);
 }
 
 void kvp_errand_release(struct kvp_errand *errand)

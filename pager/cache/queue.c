@@ -44,6 +44,18 @@ struct task {
 
 /* ---- Workers ---- */
 
+static void finish(struct task *task)
+{
+	struct kvp_block_queue *queue = task->queue;
+
+	kvp_job_end(&task->job);
+	if (kvp_list_empty(&queue->finished))
+		eventfd_write(queue->fd, 1);
+	kvp_list_add_tail(&queue->finished, &task->link);
+	queue->nr_under_way--;
+	pthread_cond_broadcast(&queue->has_finished);
+}
+
 static void resume_task(struct kvp_job *job)
 {
 	struct task *task = container_of(job, struct task, job);
@@ -51,6 +63,11 @@ static void resume_task(struct kvp_job *job)
 
 	if (task->is_running || !kvp_list_empty(&task->run_link))
 		return;
+	/* A step would only find that out. After additions it has upkeep to do, which may sleep. */
+	if (kvp_job_is_done(job) && !job->has_added) {
+		finish(task);
+		return;
+	}
 	kvp_list_add_tail(&values->runnable, &task->run_link);
 	pthread_cond_signal(&values->work);
 }
@@ -63,18 +80,6 @@ static void pass_desk(struct kvp_block_queue *queue)
 		return;
 	kvp_job_take_desk(&task->job, &queue->desk);
 	resume_task(&task->job);
-}
-
-static void finish(struct task *task)
-{
-	struct kvp_block_queue *queue = task->queue;
-
-	kvp_job_end(&task->job);
-	if (kvp_list_empty(&queue->finished))
-		eventfd_write(queue->fd, 1);
-	kvp_list_add_tail(&queue->finished, &task->link);
-	queue->nr_under_way--;
-	pthread_cond_broadcast(&queue->has_finished);
 }
 
 static void run_step(struct task *task)
