@@ -1,6 +1,8 @@
 /* checksum.c - XXH3 once more, for processors with AVX2. The result is the same. */
 #include "blockstore/checksum.h"
 
+/* What a disk has just delivered is in no cache. The default of 384 is a fifth slower there. */
+#define XXH_PREFETCH_DIST 2048
 #ifndef __clang_analyzer__
 #define XXH_INLINE_ALL
 #endif
