@@ -50,15 +50,15 @@ static bool is_idle_locked(const struct kvp_io *io)
 
 void kvp_io_submit(struct kvp_io *io, struct kvp_io_req *req)
 {
-	bool was_idle;
+	bool must_wake;
 
 	req->nr_retries = 0;
 	pthread_mutex_lock(&io->lock);
-	was_idle = is_idle_locked(io);
+	must_wake = atomic_exchange(&io->wants_wake, false);
 	kvp_list_add_tail(req->write ? &io->writes : &io->reads, &req->link);
 	pthread_cond_signal(&io->submitted);
 	pthread_mutex_unlock(&io->lock);
-	if (was_idle && io->ops->wake)
+	if (must_wake && io->ops->wake)
 		io->ops->wake(io);
 }
 
@@ -74,6 +74,7 @@ static struct kvp_io_req *dequeue(struct kvp_io *io, bool wait, bool *closing)
 				     struct kvp_io_req, link);
 		kvp_list_remove(&req->link);
 	}
+	io->wants_wake = !req;
 	*closing = io->closing;
 	pthread_mutex_unlock(&io->lock);
 	return req;

@@ -18,6 +18,8 @@ struct kvp_io_ops {
 struct kvp_io {
 	const struct kvp_io_ops *ops;
 	atomic_bool uses_ring;
+	/* Set when kvp_io_next() finds nothing. An engine that will look again may clear it. */
+	atomic_bool wants_wake;
 	unsigned int nr_threads;
 	pthread_t threads[KVP_IO_MAX_THREADS];
 

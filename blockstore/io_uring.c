@@ -130,6 +130,7 @@ static void *own_ring(void *io)
 			return NULL;
 		if (!enter(uring, nr_staged < SUBMIT_BATCH))
 			return abandon_ring(uring);
+		uring->io.wants_wake = false;
 		reap(uring);
 	}
 }
