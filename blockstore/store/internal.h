@@ -32,6 +32,8 @@
 #define UNPAGED UINT16_MAX
 #define MIN_REGIONS 8
 #define MAX_TRANSFER_BYTES (2 * MIB)
+/* In each direction, so that neither fills the I/O engine's ring. */
+#define MAX_FLYING_TRANSFERS 60
 #define TRANSFER_VECTORS 64
 #define NR_LOG_LINES 4
 #define LOG_LINE_BYTES 400
@@ -128,6 +130,7 @@ struct kvp_transfer {
 			uint32_t start_bytes, value_bytes; /* the part of the value */
 			const char *bounce; /* where that part lands; NULL: in the segments */
 			uint64_t units; /* of the buffer, a bit each */
+			bool is_flying;
 		} get;
 	};
 	struct iovec vectors[TRANSFER_VECTORS];
@@ -152,6 +155,9 @@ struct kvp_store_reader {
 	struct kvp_list *next_get; /* the first that has more to start, or the list's head */
 	struct kvp_list copies; /* gets that an unfinished put serves */
 	struct kvp_list arrived; /* transfers to verify */
+	uint64_t asked_bytes; /* by the gets */
+	uint64_t flying_bytes; /* of the transfers that have neither arrived nor timed out */
+	uint32_t nr_flying;
 	uint64_t busy_units;
 	uint32_t nr_busy;
 	uint64_t alarm_ns; /* when its thread will wake by itself. 0: never */

@@ -11,7 +11,6 @@
 #define MIN_CHUNK_BYTES (16 * KIB)
 #define MAX_CHUNK_BYTES (2 * MIB)
 #define MIN_TRANSFERS 4
-#define MAX_TRANSFERS 60
 #define LIMIT_PER_TRANSFER_BYTES (24 * KIB)
 /* Asked for beyond the need: room for a burst of entries, and for most of the transfers. */
 #define SLACK_BYTES MIB
@@ -185,6 +184,8 @@ void kvp_store_fit_index(struct kvp_store *store)
 void kvp_store_plan_lanes(struct kvp_store *store)
 {
 	struct kvp_lane *lanes[] = { &store->reader.lane, &store->writer.lane };
+	/* A read keeps its transfer until it has been verified. */
+	const uint32_t max_transfers[] = { 2 * MAX_FLYING_TRANSFERS, MAX_FLYING_TRANSFERS };
 	uint64_t limit_bytes = store->limit_bytes;
 
 	for (size_t i = 0; i < ARRAY_SIZE(lanes); i++) {
@@ -195,7 +196,7 @@ void kvp_store_plan_lanes(struct kvp_store *store)
 		lanes[i]->planned = (struct kvp_lane_size){
 			buffer_bytes,
 			kvp_clamp(limit_bytes / LIMIT_PER_TRANSFER_BYTES, MIN_TRANSFERS,
-				  MAX_TRANSFERS),
+				  max_transfers[i]),
 		};
 	}
 }

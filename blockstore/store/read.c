@@ -3,11 +3,33 @@
 #include "blockstore/store/internal.h"
 
 #define MAX_UNITS 64
+#define MIN_WINDOW_BYTES (2 * MIB)
 
 static uint32_t unit_bytes(const struct kvp_lane *lane)
 {
 	return kvp_max(lane->size.buffer_bytes / MAX_UNITS, DISK_PAGE);
 }
+
+/*
+ * A disk may finish all that it has at once, and would then idle until that has been verified,
+ * handed back and replaced. So half of what gets ask for is held back, to follow without a gap.
+ */
+static bool is_window_open(const struct kvp_store_reader *reader)
+{
+	return reader->nr_flying < MAX_FLYING_TRANSFERS &&
+	       reader->flying_bytes < kvp_max(reader->asked_bytes / 2, MIN_WINDOW_BYTES);
+}
+
+static void leave_window(struct kvp_store_reader *reader, struct kvp_transfer *transfer)
+{
+	if (!transfer->get.is_flying)
+		return;
+	transfer->get.is_flying = false;
+	reader->nr_flying--;
+	reader->flying_bytes -= transfer->len_bytes;
+}
+
+static void start_transfers(struct kvp_store *store);
 
 static void transfer_done(struct kvp_io_req *io, int err)
 {
@@ -15,6 +37,9 @@ static void transfer_done(struct kvp_io_req *io, int err)
 	struct kvp_store *store = transfer->store;
 
 	pthread_mutex_lock(&store->lock);
+	leave_window(&store->reader, transfer);
+	/* This drops the lock. The store stays open only as long as @transfer has not arrived. */
+	start_transfers(store);
 	transfer->err = err;
 	kvp_list_add_tail(&store->reader.arrived, &transfer->link);
 	pthread_cond_signal(&store->reader.wake);
@@ -101,7 +126,7 @@ static void start_transfers(struct kvp_store *store)
 {
 	struct kvp_store_reader *reader = &store->reader;
 
-	while (reader->next_get != &reader->gets &&
+	while (reader->next_get != &reader->gets && is_window_open(reader) &&
 	       reader->nr_busy < reader->lane.size.nr_transfers &&
 	       kvp_lane_is_planned(&reader->lane)) {
 		struct kvp_store_req *req = kvp_store_req_of(reader->next_get);
@@ -111,8 +136,10 @@ static void start_transfers(struct kvp_store *store)
 			transfer++;
 		if (!aim(store, req, transfer))
 			return;
-		transfer->busy = true;
+		transfer->busy = transfer->get.is_flying = true;
 		reader->nr_busy++;
+		reader->nr_flying++;
+		reader->flying_bytes += transfer->len_bytes;
 		store->regions[transfer->get.region].nr_readers++;
 		req->work.get.nr_transfers++;
 		req->work.get.started_bytes += transfer->get.value_bytes;
@@ -141,6 +168,7 @@ void kvp_store_begin_get(struct kvp_store *store, struct kvp_store_req *req)
 			pthread_cond_signal(&reader->wake);
 	}
 	kvp_list_add_tail(&reader->gets, &req->link);
+	reader->asked_bytes += req->work.len_bytes;
 	if (reader->next_get == &reader->gets)
 		reader->next_get = &req->link;
 	start_transfers(store);
@@ -172,6 +200,7 @@ static void finish_if_done(struct kvp_store *store, struct kvp_store_req *req)
 		kvp_store_drop(store, work->entry, false);
 	kvp_store_unpin(store, work->entry);
 	kvp_list_remove(&req->link);
+	store->reader.asked_bytes -= work->len_bytes;
 	kvp_store_finish(store, req);
 }
 
@@ -263,9 +292,14 @@ static void time_out(struct kvp_store *store, struct kvp_store_req *req)
 	req->work.get.deadline_ns = 0;
 	fail(store, req, -ETIMEDOUT, "the store's disk did not answer within the deadline");
 	for (struct kvp_transfer *transfer = lane->transfers;
-	     transfer < lane->transfers + lane->size.nr_transfers; transfer++)
-		if (transfer->busy && transfer->get.req == req && transfer->get.bounce)
+	     transfer < lane->transfers + lane->size.nr_transfers; transfer++) {
+		if (!transfer->busy || transfer->get.req != req)
+			continue;
+		/* It may never come back, and must not hold up other gets. */
+		leave_window(&store->reader, transfer);
+		if (transfer->get.bounce)
 			disown(store, transfer);
+	}
 	if (req->work.get.nr_transfers && req->overdue) {
 		kvp_list_add_tail(&store->notifier.overdue, &req->work.second_link);
 		pthread_cond_signal(&store->notifier.wake);
@@ -296,10 +330,10 @@ void *kvp_store_read(void *arg)
 
 	pthread_mutex_lock(&store->lock);
 	for (;;) {
-		struct kvp_list *next_get;
+		uint64_t nr_timeouts;
 
 		start_transfers(store);
-		next_get = reader->next_get;
+		nr_timeouts = store->stats.timeouts;
 		reader->alarm_ns = keep_deadlines(store);
 		if (!kvp_list_empty(&reader->arrived)) {
 			receive(store, kvp_list_first(&reader->arrived, struct kvp_transfer, link));
@@ -310,7 +344,7 @@ void *kvp_store_read(void *arg)
 			pthread_cond_signal(&store->writer.wake);
 		} else if (store->stopping && !reader->nr_busy) {
 			break;
-		} else if (next_get == reader->next_get) {
+		} else if (nr_timeouts == store->stats.timeouts) {
 			kvp_store_wait_until(store, &reader->wake, reader->alarm_ns);
 		}
 	}
