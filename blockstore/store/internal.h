@@ -158,6 +158,7 @@ struct kvp_store_reader {
 	uint64_t asked_bytes; /* by the gets */
 	uint64_t flying_bytes; /* of the transfers that have neither arrived nor timed out */
 	uint32_t nr_flying;
+	uint64_t unreported_bytes; /* received since it last woke the notifier */
 	uint64_t busy_units;
 	uint32_t nr_busy;
 	uint64_t alarm_ns; /* when its thread will wake by itself. 0: never */

@@ -4,6 +4,7 @@
 
 #define MAX_UNITS 64
 #define MIN_WINDOW_BYTES (2 * MIB)
+#define REPORT_BYTES MIB
 
 static uint32_t unit_bytes(const struct kvp_lane *lane)
 {
@@ -201,7 +202,8 @@ static void finish_if_done(struct kvp_store *store, struct kvp_store_req *req)
 	kvp_store_unpin(store, work->entry);
 	kvp_list_remove(&req->link);
 	store->reader.asked_bytes -= work->len_bytes;
-	kvp_store_finish(store, req);
+	/* report() wakes the notifier. */
+	kvp_list_add_tail(&store->notifier.finished, &req->link);
 }
 
 /* Without the lock. */
@@ -261,7 +263,20 @@ static void receive(struct kvp_store *store, struct kvp_transfer *transfer)
 	}
 	store->reader.busy_units &= ~transfer->get.units;
 	store->reader.nr_busy--;
+	store->reader.unreported_bytes += transfer->len_bytes;
 	transfer->busy = false;
+}
+
+/* Waking the notifier costs as much as verifying a small value, so one wake serves several. */
+static void report(struct kvp_store *store)
+{
+	struct kvp_store_reader *reader = &store->reader;
+
+	if (kvp_list_empty(&store->notifier.finished) ||
+	    (!kvp_list_empty(&reader->arrived) && reader->unreported_bytes < REPORT_BYTES))
+		return;
+	reader->unreported_bytes = 0;
+	pthread_cond_signal(&store->notifier.wake);
 }
 
 static void copy_from_put(struct kvp_store *store, struct kvp_store_req *req)
@@ -335,6 +350,7 @@ void *kvp_store_read(void *arg)
 		start_transfers(store);
 		nr_timeouts = store->stats.timeouts;
 		reader->alarm_ns = keep_deadlines(store);
+		report(store);
 		if (!kvp_list_empty(&reader->arrived)) {
 			receive(store, kvp_list_first(&reader->arrived, struct kvp_transfer, link));
 		} else if (!kvp_list_empty(&reader->copies)) {
