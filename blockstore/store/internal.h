@@ -156,7 +156,7 @@ struct kvp_store_reader {
 	struct kvp_list copies; /* gets that an unfinished put serves */
 	struct kvp_list arrived; /* transfers to verify */
 	uint64_t asked_bytes; /* by the gets */
-	uint64_t flying_bytes; /* of the transfers that have neither arrived nor timed out */
+	uint64_t flying_bytes; /* of the transfers under way that started since the last timeout */
 	uint32_t nr_flying;
 	uint64_t unreported_bytes; /* received since it last woke the notifier */
 	uint64_t busy_units;

@@ -308,11 +308,9 @@ static void time_out(struct kvp_store *store, struct kvp_store_req *req)
 	fail(store, req, -ETIMEDOUT, "the store's disk did not answer within the deadline");
 	for (struct kvp_transfer *transfer = lane->transfers;
 	     transfer < lane->transfers + lane->size.nr_transfers; transfer++) {
-		if (!transfer->busy || transfer->get.req != req)
-			continue;
-		/* It may never come back, and must not hold up other gets. */
+		/* Whichever of them is stuck must not hold up later gets. */
 		leave_window(&store->reader, transfer);
-		if (transfer->get.bounce)
+		if (transfer->busy && transfer->get.req == req && transfer->get.bounce)
 			disown(store, transfer);
 	}
 	if (req->work.get.nr_transfers && req->overdue) {

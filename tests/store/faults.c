@@ -176,6 +176,34 @@ START_TEST(test_a_direct_get_is_overdue_at_its_deadline_and_done_with_the_disk)
 }
 END_TEST
 
+START_TEST(test_half_of_the_reads_are_held_back_until_a_get_times_out)
+{
+	struct shelf *shelf = shelf_create(IN_MEMORY, 16 * MIB);
+	struct value value = { 0, 1, MIB };
+	struct call *calls[8], *impatient = call_create(KVP_STORE_GET, (struct value){ 1, 1, 1 });
+
+	shelf->config.deadline_ns = DEADLINE_NS;
+	shelf->config.memory_bytes = 8 * MIB;
+	require_ok(shelf_open(shelf));
+	require_ok(shelf_put(shelf, value));
+	require_ok(shelf_put(shelf, (struct value){ 1, 1, 1 }));
+	disk_stall(shelf->disk, DISK_READ);
+	for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
+		calls[i] = call_create(KVP_STORE_GET, value);
+		calls[i]->req.overdue = NULL;
+		call_submit(shelf, calls[i]);
+	}
+	require(disk_stalled_bytes(shelf->disk) < 5 * MIB);
+	require(call_finish(call_submit(shelf, impatient)) == -ETIMEDOUT);
+	while (disk_stalled_bytes(shelf->disk) < 6 * MIB)
+		usleep(1000);
+	disk_stall(shelf->disk, 0);
+	for (size_t i = 0; i < ARRAY_SIZE(calls); i++)
+		require_ok(call_finish(calls[i]));
+	shelf_destroy(shelf);
+}
+END_TEST
+
 START_TEST(test_writes_hold_back_while_a_read_is_under_way)
 {
 	struct shelf *shelf = shelf_start(IN_MEMORY, 16 * MIB);
@@ -392,6 +420,7 @@ void store_add_faults(TCase *tcase)
 	tcase_add_test(tcase, test_on_a_full_file_system_it_lives_within_what_it_has);
 	tcase_add_test(tcase, test_a_bounced_get_ends_at_its_deadline);
 	tcase_add_test(tcase, test_a_direct_get_is_overdue_at_its_deadline_and_done_with_the_disk);
+	tcase_add_test(tcase, test_half_of_the_reads_are_held_back_until_a_get_times_out);
 	tcase_add_test(tcase, test_writes_hold_back_while_a_read_is_under_way);
 	tcase_add_test(tcase, test_writes_become_durable_by_themselves);
 	tcase_add_loop_test(
