@@ -35,7 +35,7 @@ SUITES_ENV = KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager
 AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard */avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(filter-out blockstore/avx2/%,$(wildcard base/*.c kernels/*.c kernels/scalar/*.c \
-	blockstore/*.c blockstore/*/*.c pager/*.c pager/cache/*.c pager/policy/*.c)) $(AVX2_SOURCES)
+	blockstore/*.c blockstore/*/*.c pager/*.c pager/cache/*.c pager/values/*.c pager/policy/*.c)) $(AVX2_SOURCES)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
 TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
 SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)

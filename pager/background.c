@@ -4,11 +4,11 @@
 #include <sched.h>
 
 #include "pager/budget.h"
-#include "pager/cache/values.h"
 #include "pager/fault.h"
 #include "pager/reclaim.h"
 #include "pager/room.h"
 #include "pager/transfer.h"
+#include "pager/values/values.h"
 
 /* Bounds how long the lock is held. */
 #define BATCH_BYTES (2 * MIB)

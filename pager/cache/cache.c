@@ -6,8 +6,8 @@
 
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
-#include "pager/cache/values.h"
 #include "pager/cache/writer.h"
+#include "pager/values/values.h"
 
 static uint64_t cache_bytes(const struct kvp_cache *cache)
 {

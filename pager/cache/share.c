@@ -2,9 +2,9 @@
 #include "pager/cache/share.h"
 
 #include "pager/cache/cache.h"
-#include "pager/cache/values.h"
 #include "pager/host_tier.h"
 #include "pager/ram.h"
+#include "pager/values/values.h"
 
 /* How much would have to go for @demand to fit with no page in swap, nor on its way there. */
 static uint64_t shortfall(const struct kvp_pager *pager, const struct kvp_demand *demand)

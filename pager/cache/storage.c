@@ -2,8 +2,8 @@
 #include "pager/cache/storage.h"
 
 #include "pager/cache/share.h"
-#include "pager/cache/values.h"
 #include "pager/cache/writer.h"
+#include "pager/values/values.h"
 
 #define DEFAULT_MAX_BYTES (64 * GIB)
 

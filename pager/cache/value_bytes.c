@@ -1,7 +1,7 @@
 /* value_bytes.c - move a value's bytes to and from callers and the store. */
 #include <stdlib.h>
 
-#include "pager/cache/value.h"
+#include "pager/values/value.h"
 
 struct cursor {
 	const struct kvp_segment *segment;

@@ -1,8 +1,8 @@
 /* value_room.c - get the heap its share of the budget, and make room in it. */
 #include "pager/cache/value_room.h"
 
-#include "pager/cache/job.h"
 #include "pager/cache/share.h"
+#include "pager/values/job.h"
 
 #define MIN_CHUNK_BYTES (16 * KIB)
 #define MAX_FILLERS 4

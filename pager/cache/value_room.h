@@ -2,7 +2,7 @@
 #ifndef KVP_PAGER_CACHE_VALUE_ROOM_H
 #define KVP_PAGER_CACHE_VALUE_ROOM_H
 
-#include "pager/cache/blocks.h"
+#include "pager/values/blocks.h"
 
 /* Whether the heap could have @len_bytes, by growing into what is spare or idle. */
 bool kvp_values_could_reach(const struct kvp_pager *pager, uint64_t len_bytes);

@@ -2,8 +2,8 @@
 #ifndef KVP_PAGER_CACHE_WRITE_BEHIND_H
 #define KVP_PAGER_CACHE_WRITE_BEHIND_H
 
-#include "pager/cache/job.h"
-#include "pager/cache/value.h"
+#include "pager/values/job.h"
+#include "pager/values/value.h"
 
 /* A request that no job waits for. It lives among the values, so a backlog is bounded by RAM. */
 struct kvp_write_behind;

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "pager/cache/values.h"
+#include "pager/values/values.h"
 #include "tests/blocks/recount.h"
 
 #define DEVICE_BYTES (8 * MIB)

@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "pager/cache/heap_map.h"
+#include "pager/values/heap_map.h"
 #include "tests/blocks/cases.h"
 #include "tests/blocks/recount.h"
 #include "tests/blocks/stall.h"

@@ -1,7 +1,7 @@
 /* recount.c - recount the value heap, and check its numbered invariants. */
 #include "tests/blocks/recount.h"
 
-#include "pager/cache/value.h"
+#include "pager/values/value.h"
 #include "tests/support/test.h"
 
 struct totals {

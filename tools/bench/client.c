@@ -16,7 +16,7 @@
 #include "tools/load/interrupt.h"
 
 #define NR_BATCHES 8
-/* A quarter of it indexes a million blocks with room to spare. Little else is touched. */
+/* Half of it indexes a million blocks with room to spare. Little else is touched. */
 #define RAM_BYTES (2 * GIB)
 
 /* Batch b has the b-th run of items. Item i has key, segment and buffer i. */

@@ -1,6 +1,6 @@
 /* heap_map.h - the address space of the value heap. Its owner does the locking. */
-#ifndef KVP_PAGER_CACHE_HEAP_MAP_H
-#define KVP_PAGER_CACHE_HEAP_MAP_H
+#ifndef KVP_PAGER_VALUES_HEAP_MAP_H
+#define KVP_PAGER_VALUES_HEAP_MAP_H
 
 #include "base/list.h"
 

@@ -11,10 +11,10 @@
  *  V3. What is pinned stays where it is, and may be read without the lock. All else may
  *      move, so that a chunk or a slab can be emptied.
  */
-#ifndef KVP_PAGER_CACHE_HEAP_H
-#define KVP_PAGER_CACHE_HEAP_H
+#ifndef KVP_PAGER_VALUES_HEAP_H
+#define KVP_PAGER_VALUES_HEAP_H
 
-#include "pager/cache/heap_map.h"
+#include "pager/values/heap_map.h"
 
 #define KVP_HEAP_PAGE_BYTES 4096u
 #define KVP_RECORD_MAX_BYTES (KVP_HEAP_PAGE_BYTES / 2)

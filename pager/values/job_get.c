@@ -1,5 +1,5 @@
 /* job_get.c - get values from RAM, or from the store by way of it. */
-#include "pager/cache/errand.h"
+#include "pager/values/errand.h"
 
 /* The values that one step copies out. It is a user of each. */
 struct harvest {

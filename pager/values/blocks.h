@@ -9,11 +9,11 @@
  *  J2. A read becomes a value in RAM only if nothing has ended its key since it was submitted.
  *  J3. A job that waits for memory holds none, and whatever is pinned is let go without it.
  */
-#ifndef KVP_PAGER_CACHE_BLOCKS_H
-#define KVP_PAGER_CACHE_BLOCKS_H
+#ifndef KVP_PAGER_VALUES_BLOCKS_H
+#define KVP_PAGER_VALUES_BLOCKS_H
 
 #include "pager/cache/cache.h"
-#include "pager/cache/heap.h"
+#include "pager/values/heap.h"
 
 #define KVP_MAX_BLOCK_WORKERS 4
 

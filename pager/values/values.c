@@ -1,11 +1,11 @@
 /* values.c - start and stop the block interface. */
-#include "pager/cache/values.h"
+#include "pager/values/values.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
-#include "pager/cache/errand.h"
 #include "pager/cache/share.h"
+#include "pager/values/errand.h"
 
 #define STATE_BYTES kvp_metadata_cost(sizeof(struct kvp_values))
 

@@ -1,5 +1,5 @@
 /* heap.c - cut chunks into extents, and empty a chunk to give it back. */
-#include "pager/cache/heap.h"
+#include "pager/values/heap.h"
 
 #include <assert.h>
 #include <stdlib.h>

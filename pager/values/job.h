@@ -1,8 +1,8 @@
 /* job.h - a batch under way. */
-#ifndef KVP_PAGER_CACHE_JOB_H
-#define KVP_PAGER_CACHE_JOB_H
+#ifndef KVP_PAGER_VALUES_JOB_H
+#define KVP_PAGER_VALUES_JOB_H
 
-#include "pager/cache/blocks.h"
+#include "pager/values/blocks.h"
 
 /* A step takes no more items than this, and no further one once it has so many bytes to copy. */
 #define KVP_STEP_ITEMS 64

@@ -1,5 +1,5 @@
 /* value.c - keep values as entries of the cache. */
-#include "pager/cache/value.h"
+#include "pager/values/value.h"
 
 #include <assert.h>
 

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "pager/abi.h"
-#include "pager/cache/job.h"
 #include "pager/cache/share.h"
+#include "pager/values/job.h"
 
 /* A queue has the first from the start, so it works however full RAM gets. */
 #define MIN_SPARE_TASKS 4

@@ -1,5 +1,5 @@
 /* heap_slab.c - pack records into pages. */
-#include "pager/cache/heap.h"
+#include "pager/values/heap.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* heap_map.c - the address space of the value heap. */
-#include "pager/cache/heap_map.h"
+#include "pager/values/heap_map.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

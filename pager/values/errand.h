@@ -3,11 +3,11 @@
  *
  * They come from a small pool, so that the store serves jobs while sequences have all the RAM.
  */
-#ifndef KVP_PAGER_CACHE_ERRAND_H
-#define KVP_PAGER_CACHE_ERRAND_H
+#ifndef KVP_PAGER_VALUES_ERRAND_H
+#define KVP_PAGER_VALUES_ERRAND_H
 
-#include "pager/cache/job.h"
-#include "pager/cache/value.h"
+#include "pager/values/job.h"
+#include "pager/values/value.h"
 
 struct kvp_errand {
 	struct kvp_store_req req;

@@ -1,6 +1,6 @@
 /* job_check.c - refuse a malformed batch before any of it is done. */
 #include "pager/abi.h"
-#include "pager/cache/job.h"
+#include "pager/values/job.h"
 
 #define ALL_FLAGS (KVP_BLOCKS_CHAIN | KVP_BLOCKS_PEEK | KVP_BLOCKS_DIRECT)
 

@@ -1,8 +1,8 @@
 /* value.h - a value in RAM. It is pinned in the heap whenever it is not idle. */
-#ifndef KVP_PAGER_CACHE_VALUE_H
-#define KVP_PAGER_CACHE_VALUE_H
+#ifndef KVP_PAGER_VALUES_VALUE_H
+#define KVP_PAGER_VALUES_VALUE_H
 
-#include "pager/cache/blocks.h"
+#include "pager/values/blocks.h"
 
 struct kvp_value {
 	struct kvp_record record;

@@ -1,5 +1,5 @@
 /* errand.c - the pool of requests to the store. */
-#include "pager/cache/errand.h"
+#include "pager/values/errand.h"
 
 #include <assert.h>
 #include <stdlib.h>

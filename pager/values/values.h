@@ -1,6 +1,6 @@
 /* values.h - what the rest of the pager needs of the block interface. It may be unused. */
-#ifndef KVP_PAGER_CACHE_VALUES_H
-#define KVP_PAGER_CACHE_VALUES_H
+#ifndef KVP_PAGER_VALUES_VALUES_H
+#define KVP_PAGER_VALUES_VALUES_H
 
 #include "pager/cache/cache.h"
 

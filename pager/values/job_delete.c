@@ -1,5 +1,5 @@
 /* job_delete.c - end values in every tier. */
-#include "pager/cache/errand.h"
+#include "pager/values/errand.h"
 
 static void delete_done(struct kvp_store_req *req, int err)
 {

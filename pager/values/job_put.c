@@ -1,6 +1,6 @@
 /* job_put.c - give keys new values. */
-#include "pager/cache/errand.h"
 #include "pager/cache/write_behind.h"
+#include "pager/values/errand.h"
 
 /* A value that has its room, and is yet to be filled and to take effect. */
 struct draft {

@@ -1,9 +1,9 @@
 /* job_probe.c - say which keys have values, and tell the learner of prompts. */
 #include <stdlib.h>
 
-#include "pager/cache/job.h"
 #include "pager/cache/share.h"
-#include "pager/cache/value.h"
+#include "pager/values/job.h"
+#include "pager/values/value.h"
 
 /* The learner takes a request in one hold of the lock. Blocks beyond these only continue it. */
 #define MAX_REQUEST_BLOCKS 8192

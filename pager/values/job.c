@@ -1,10 +1,10 @@
 /* job.c - take a batch from its beginning to its end. */
-#include "pager/cache/job.h"
+#include "pager/values/job.h"
 
-#include "pager/cache/errand.h"
 #include "pager/cache/keys.h"
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
+#include "pager/values/errand.h"
 
 int kvp_job_begin(struct kvp_job *job)
 {
