@@ -1,6 +1,6 @@
 /* job_put.c - give keys new values. */
-#include "pager/cache/write_behind.h"
 #include "pager/values/errand.h"
+#include "pager/values/write_behind.h"
 
 /* A value that has its room, and is yet to be filled and to take effect. */
 struct draft {

@@ -1,5 +1,5 @@
 /* write_behind.c - write values from RAM to the store. */
-#include "pager/cache/write_behind.h"
+#include "pager/values/write_behind.h"
 
 #include "pager/cache/storage.h"
 #include "pager/cache/value_room.h"

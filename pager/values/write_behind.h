@@ -1,6 +1,6 @@
 /* write_behind.h - write values from RAM to the store. */
-#ifndef KVP_PAGER_CACHE_WRITE_BEHIND_H
-#define KVP_PAGER_CACHE_WRITE_BEHIND_H
+#ifndef KVP_PAGER_VALUES_WRITE_BEHIND_H
+#define KVP_PAGER_VALUES_WRITE_BEHIND_H
 
 #include "pager/values/job.h"
 #include "pager/values/value.h"
