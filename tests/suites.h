@@ -4,6 +4,18 @@
 
 #include <check.h>
 
+#ifdef __SANITIZE_THREAD__
+#define HUNTING_RACES 1
+#else
+#define HUNTING_RACES 0
+#endif
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define IS_SANITIZED 1
+#else
+#define IS_SANITIZED 0
+#endif
+
 /* Check has no skipping. A suite that leaves tests out says how many, and why. */
 void kvp_skip_tests(int nr_tests, const char *reason);
 /* Marks a case that needs the CUDA plug-in. @tags include "cuda". */

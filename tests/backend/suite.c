@@ -47,6 +47,9 @@ static const char *why_missing(const struct variant *variant)
 
 	if (variant->is_cuda && (!plugin || !*plugin))
 		return "backend-cuda: KVPAGER_CUDA_PLUGIN is not set";
+	if (HUNTING_RACES && variant->kernel && !strcmp(variant->kernel, "scalar") &&
+	    !kvp_kernel_find("avx2", &kernel))
+		return "backend-scalar under TSan: its threads meet as those of backend-avx2 do";
 	if (variant->kernel && kvp_kernel_find(variant->kernel, &kernel))
 		return kvp_error_message();
 	return NULL;

@@ -8,12 +8,6 @@
 
 #include "tests/support/rig.h"
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define IS_SANITIZED true
-#else
-#define IS_SANITIZED false
-#endif
-
 /* The loop index of a test that was added with add_everywhere(). */
 enum place {
 	PLACE_URING,

@@ -1,12 +1,6 @@
 /* suite.c - the suite for lossy policies. CK_RUN_CASE picks a part. */
 #include "tests/policy/cases.h"
 
-#ifdef __SANITIZE_THREAD__
-#define HUNTING_RACES true
-#else
-#define HUNTING_RACES false
-#endif
-
 static const struct {
 	const char *name;
 	void (*add_tests)(TCase *tcase);

@@ -5,13 +5,6 @@
 #include "blockstore/reuse/ranking.h"
 #include "tests/support/test.h"
 
-/* TSan has nothing to find on one thread, and ASan finds as much in less traffic. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define REUSE_SANITIZED true
-#else
-#define REUSE_SANITIZED false
-#endif
-
 void add_ranking_tests(Suite *suite);
 void add_learner_tests(Suite *suite);
 void add_reuse_thread_tests(Suite *suite);

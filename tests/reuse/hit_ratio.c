@@ -42,7 +42,7 @@ static double check_gains(const enum traffic_kind *kinds, int nr_kinds, uint32_t
 	double best = 0;
 
 	traffic_make(&trace, kinds, nr_kinds, nr_requests, test_seed(seed));
-	for (size_t i = 0; i < ARRAY_SIZE(capacities); i += REUSE_SANITIZED ? 2 : 1) {
+	for (size_t i = 0; i < ARRAY_SIZE(capacities); i += IS_SANITIZED ? 2 : 1) {
 		uint64_t nr_blocks =
 			capacities[i] * kvp_min(trace.nr_blocks / trace.nr_requests, 12);
 		double gain = gain_at(&trace, nr_blocks);
@@ -174,7 +174,7 @@ START_TEST(test_synthetic_trace_never_falls_behind_lru)
 	struct kvp_trace trace;
 
 	read_mooncake("synthetic", &trace);
-	for (uint32_t nr_blocks = 16; nr_blocks <= 65536; nr_blocks *= REUSE_SANITIZED ? 8 : 2) {
+	for (uint32_t nr_blocks = 16; nr_blocks <= 65536; nr_blocks *= IS_SANITIZED ? 8 : 2) {
 		double gain = gain_at(&trace, nr_blocks);
 
 		require_msg(gain >= -TOLERANCE, "%u blocks: %+.2f points", nr_blocks, gain);

@@ -107,7 +107,7 @@ END_TEST
 /* A search for each one's place along a list would take hours. */
 START_TEST(test_many_late_blocks_leave_in_order)
 {
-	const uint32_t nr_runs = REUSE_SANITIZED ? 1 << 10 : 1 << 14, run_blocks = 64;
+	const uint32_t nr_runs = IS_SANITIZED ? 1 << 10 : 1 << 14, run_blocks = 64;
 	struct kvp_rank *ranks = test_alloc((size_t)nr_runs * run_blocks, sizeof(*ranks));
 	struct kvp_ranking *ranking = reuse_ranking(NULL);
 

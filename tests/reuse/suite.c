@@ -33,12 +33,14 @@ Suite *kvp_reuse_suite(void)
 	Suite *suite = suite_create("reuse");
 
 	add_reuse_thread_tests(suite);
-#ifndef __SANITIZE_THREAD__
+	if (HUNTING_RACES) {
+		kvp_skip_tests(5, "whole files of the reuse suite, which run on one thread");
+		return suite;
+	}
 	add_ranking_tests(suite);
 	add_learner_tests(suite);
 	add_hit_ratio_tests(suite);
 	add_serving_tests(suite);
 	add_replay_tests(suite);
-#endif
 	return suite;
 }

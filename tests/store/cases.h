@@ -2,13 +2,7 @@
 #ifndef KVP_TESTS_STORE_CASES_H
 #define KVP_TESTS_STORE_CASES_H
 
-#include <check.h>
-
-#ifdef __SANITIZE_THREAD__
-#define HUNTS_RACES 1
-#else
-#define HUNTS_RACES 0
-#endif
+#include "tests/suites.h"
 
 void store_add_values(TCase *tcase);
 void store_add_space(TCase *tcase);

@@ -14,7 +14,7 @@
 #define MAX_OPS_BEFORE_CUT 500
 #define MAX_SYNCS_BEFORE_CUT 30
 #define MAX_OPS_OF_OPENING 120
-#define QUICK_CUTS (HUNTS_RACES ? 60 : 180)
+#define QUICK_CUTS (HUNTING_RACES ? 60 : 180)
 
 struct tally {
 	uint64_t nr_cuts, nr_in_opening, nr_strays, nr_flushes, nr_verified, nr_evicted;

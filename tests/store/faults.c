@@ -389,7 +389,7 @@ START_TEST(test_fuzzed_metadata_gives_no_wrong_byte_and_leaves_it_working)
 	struct shelf *shelf = make_history(&root);
 	uint64_t len_bytes = shelf->disk->seen.len_bytes, random = test_seed(0);
 	char *image = copy_image(shelf->disk);
-	int nr_rounds = getenv("KVP_TEST_CUTS") ? 3000 : HUNTS_RACES ? 10 : 60, nr_opened = 0;
+	int nr_rounds = getenv("KVP_TEST_CUTS") ? 3000 : HUNTING_RACES ? 10 : 60, nr_opened = 0;
 
 	for (int round = 0; round < nr_rounds; round++) {
 		require_ok(shelf->disk->medium.ops->resize(&shelf->disk->medium, len_bytes));

@@ -13,7 +13,7 @@ Suite *kvp_store_suite(void)
 	store_add_threads(test_case(suite, "threads"));
 	store_add_cuts(test_case(suite, "cuts"));
 	store_add_fixture(test_case(suite, "fixture"));
-	if (HUNTS_RACES)
+	if (HUNTING_RACES)
 		kvp_skip_tests(2,
 			       "the store's file on space, and its longest value, which are slow "
 			       "under TSan and give it no further race to find");

@@ -262,7 +262,7 @@ void store_add_values(TCase *tcase)
 	tcase_add_loop_test(tcase, test_segments_may_have_any_number_length_and_alignment, 0,
 			    NR_BACKINGS);
 	tcase_add_loop_test(tcase, test_the_longest_value_streams_through_the_least_memory, 0,
-			    !HUNTS_RACES);
+			    !HUNTING_RACES);
 	tcase_add_test(tcase, test_bad_requests_name_their_cause);
 	tcase_add_test(tcase, test_requests_take_effect_in_order_before_the_disk_has_answered);
 	tcase_add_test(tcase, test_a_get_keeps_its_value_while_that_is_replaced_and_cleaned_around);

@@ -1,4 +1,6 @@
 /* suite.c - the suite for the kvpager command. */
+#include <stdbool.h>
+
 #include "base/util.h"
 #include "tests/suites.h"
 #include "tests/tools/cases.h"
@@ -6,21 +8,38 @@
 /* Only there to end a hang. */
 #define TIMEOUT_SECONDS 240
 
+static const struct {
+	TCase *(*make)(void);
+	bool adds_no_race; /* its threads meet in no way that those of the others do not */
+} parts[] = {
+	{ kvp_options_case, true },	   { kvp_measures_case, false },
+	{ kvp_scheduler_case, false },	   { kvp_verify_case, false },
+	{ kvp_loss_case, true },	   { kvp_load_case, false },
+	{ kvp_load_failures_case, false }, { kvp_bench_case, true },
+	{ kvp_stat_case, true },	   { kvp_fsck_case, false },
+	{ kvp_purge_case, true },	   { kvp_survey_case, true },
+	{ kvp_device_case, false },	   { kvp_no_device_case, false },
+	{ kvp_trace_files_case, true },	   { kvp_trace_load_case, false },
+};
+
 Suite *kvp_tools_suite(void)
 {
-	TCase *cases[] = {
-		kvp_options_case(),	  kvp_measures_case(),	kvp_scheduler_case(),
-		kvp_verify_case(),	  kvp_loss_case(),	kvp_load_case(),
-		kvp_load_failures_case(), kvp_bench_case(),	kvp_stat_case(),
-		kvp_fsck_case(),	  kvp_purge_case(),	kvp_survey_case(),
-		kvp_device_case(),	  kvp_no_device_case(), kvp_trace_files_case(),
-		kvp_trace_load_case(),
-	};
 	Suite *suite = suite_create("tools");
+	int nr_skipped = 0;
 
-	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-		tcase_set_timeout(cases[i], TIMEOUT_SECONDS);
-		suite_add_tcase(suite, cases[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {
+		TCase *tcase;
+
+		if (HUNTING_RACES && parts[i].adds_no_race) {
+			nr_skipped++;
+			continue;
+		}
+		tcase = parts[i].make();
+		tcase_set_timeout(tcase, TIMEOUT_SECONDS);
+		suite_add_tcase(suite, tcase);
 	}
+	if (nr_skipped)
+		kvp_skip_tests(nr_skipped, "whole files of the tools suite, which give TSan no "
+					   "further race to find");
 	return suite;
 }
