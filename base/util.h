@@ -60,6 +60,9 @@ KVP_ANYWHERE uint64_t kvp_round_up(uint64_t value, uint64_t unit)
 /* The monotonic clock. */
 uint64_t kvp_now_ns(void);
 
+/* For timed waits whose limit is by that clock. */
+void kvp_cond_init_monotonic(pthread_cond_t *cond);
+
 /* Returned by value, so that kvp_size_format(n).text can be an argument of printf. */
 struct kvp_size_text {
 	char text[16];

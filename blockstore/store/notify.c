@@ -36,12 +36,6 @@ void kvp_store_deliver_log(struct kvp_store *store)
 	notifier->nr_lines = 0;
 }
 
-static void take_all(struct kvp_list *from, struct kvp_list *to)
-{
-	kvp_list_add(from, to);
-	kvp_list_remove(from);
-}
-
 static void call_back(struct kvp_store_req *req)
 {
 	int err = req->work.err;
@@ -58,8 +52,10 @@ static void deliver(struct kvp_store *store)
 	struct kvp_list overdue, finished;
 	uint64_t nr_finished = 0;
 
-	take_all(&store->notifier.overdue, &overdue);
-	take_all(&store->notifier.finished, &finished);
+	kvp_list_init(&overdue);
+	kvp_list_splice(&overdue, &store->notifier.overdue);
+	kvp_list_init(&finished);
+	kvp_list_splice(&finished, &store->notifier.finished);
 	pthread_mutex_unlock(&store->lock);
 	kvp_list_for_each(at, &overdue) {
 		struct kvp_store_req *req =

@@ -52,7 +52,6 @@ static void init(struct kvp_store *store)
 		&store->writer.queue,	  &store->writer.started,    &store->writer.flushes,
 		&store->notifier.overdue, &store->notifier.finished,
 	};
-	pthread_condattr_t monotonic;
 
 	for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
 		kvp_list_init(lists[i]);
@@ -63,13 +62,10 @@ static void init(struct kvp_store *store)
 	store->asked_bytes = store->limit_bytes;
 	store->stats.file_bytes = store->medium->len_bytes;
 	pthread_mutex_init(&store->lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
 	pthread_cond_init(&store->settled, NULL);
-	pthread_cond_init(&store->reader.wake, &monotonic);
-	pthread_cond_init(&store->writer.wake, &monotonic);
+	kvp_cond_init_monotonic(&store->reader.wake);
+	kvp_cond_init_monotonic(&store->writer.wake);
 	pthread_cond_init(&store->notifier.wake, NULL);
-	pthread_condattr_destroy(&monotonic);
 }
 
 static int allocate(struct kvp_store *store)

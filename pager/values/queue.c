@@ -297,7 +297,6 @@ static void queue_destroy(struct kvp_block_queue *queue)
 
 static int queue_start(struct kvp_block_queue *queue, struct kvp_pager *pager)
 {
-	pthread_condattr_t monotonic;
 	int err = 0;
 
 	queue->pager = pager;
@@ -305,10 +304,7 @@ static int queue_start(struct kvp_block_queue *queue, struct kvp_pager *pager)
 	kvp_list_init(&queue->finished);
 	kvp_list_init(&queue->spare);
 	kvp_list_add(&kvp_values_of(pager)->queues, &queue->link);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&queue->has_finished, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	kvp_cond_init_monotonic(&queue->has_finished);
 	queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (queue->fd < 0) {
 		err = -errno;

@@ -14,8 +14,6 @@
 
 int kvp_scheduler_init(struct kvp_scheduler *scheduler, const struct kvp_load_config *config)
 {
-	pthread_condattr_t monotonic;
-
 	*scheduler = (struct kvp_scheduler){
 		.config = config,
 		.sequences = calloc(config->nr_sequences, sizeof(*scheduler->sequences)),
@@ -28,10 +26,7 @@ int kvp_scheduler_init(struct kvp_scheduler *scheduler, const struct kvp_load_co
 		return -ENOMEM;
 	}
 	pthread_mutex_init(&scheduler->lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&scheduler->changed, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	kvp_cond_init_monotonic(&scheduler->changed);
 	kvp_list_init(&scheduler->vacant);
 	kvp_list_init(&scheduler->decoding);
 	for (uint32_t i = 0; i < config->nr_sequences; i++)
