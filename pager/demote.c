@@ -25,6 +25,8 @@ static void end_demotion(struct demotion *demotion, uint32_t index, int err)
 	uint64_t nr_units = cluster->page_bytes / pager->swap->unit_bytes;
 	uint64_t slot = cluster->first_unit + index * nr_units;
 
+	/* Even if it loses its page: a copy to the device may keep it for a while. */
+	frame->state = KVP_FRAME_DIRTY;
 	pager->host->leaving_bytes -= cluster->page_bytes;
 	if (page && !err) {
 		kvp_host_detach(pager, page);
@@ -34,10 +36,8 @@ static void end_demotion(struct demotion *demotion, uint32_t index, int err)
 	} else {
 		kvp_slots_free(&pager->slots, slot, nr_units);
 	}
-	if (page && err) {
-		frame->state = KVP_FRAME_DIRTY;
+	if (page && err)
 		kvp_list_add(&pager->host->lru, &frame->link);
-	}
 	kvp_host_put(pager, frame);
 }
 
