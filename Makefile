@@ -1,4 +1,4 @@
-# make               the library and the kvpager command; installs nothing
+# make               the library, kvpager and kvpagerd; installs nothing
 # make run           an oversubscribed load on the embedded pager
 # make test          the C suites
 # make test-asan     the same under ASan and UBSan; test-tsan: under TSan
@@ -18,27 +18,33 @@ export KVPAGER_BUILD_CUDA ?= 0
 JOBS := $(shell nproc 2>/dev/null || echo 1)
 SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
 
-BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libsodium-dev libjansson-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config
+BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libsodium-dev libjansson-dev \
+	libevent-dev libhiredis-dev libinih-dev
+TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config redis-server redis-tools
 LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
 LIBS := -luring -lsodium -lm -ldl
+DAEMON_LIBS := -levent_extra -levent_core -levent_pthreads -lhiredis -linih -ljansson
 CHECK_LIBS ?= $$(pkg-config --libs check)
 WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
 WITH_TSAN = BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread TSAN_OPTIONS=halt_on_error=1
 # Scratch files stay in the build folder: /tmp is often tmpfs, which hides alignment bugs.
-SUITES_ENV = KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager
+SUITES_ENV = KVP_TEST_DIR=$(BUILD)/scratch KVP_TEST_COMMAND=$(BUILD)/bin/kvpager \
+	KVP_TEST_DAEMON=$(BUILD)/bin/kvpagerd
 
 AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$(wildcard */avx2/*.c))
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(filter-out blockstore/avx2/%,$(wildcard base/*.c kernels/*.c kernels/scalar/*.c \
-	blockstore/*.c blockstore/*/*.c pager/*.c pager/cache/*.c pager/values/*.c pager/policy/*.c)) $(AVX2_SOURCES)
+	blockstore/*.c blockstore/*/*.c pager/*.c \
+	$(patsubst %,pager/%/*.c,cache client policy values))) $(AVX2_SOURCES)
+CLI_SOURCES := $(wildcard cli/*.c)
+DAEMON_SOURCES := $(wildcard daemon/*.c daemon/*/*.c)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
 TEST_SOURCES := $(wildcard tests/*.c tests/*/*.c)
-SOURCES := $(LIB_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
+SOURCES := $(LIB_SOURCES) $(CLI_SOURCES) $(DAEMON_SOURCES) $(TOOL_SOURCES) $(TEST_SOURCES)
 HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 # How far the static analyzer explores a function. Its own default, 225000, takes four times as long.
@@ -50,7 +56,7 @@ tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(
 .PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
 	test-engines test-oracle bench packages lint lint-c lint-python format clean
 
-all: lib $(BUILD)/bin/kvpager
+all: lib $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
 
 include cuda.mk
@@ -77,12 +83,16 @@ $(BUILD)/lib/libkvpager.so: $(call objects,$(LIB_SOURCES))
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-z,defs $^ $(LIBS) -o $@
 
-$(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES)) $(BUILD)/lib/libkvpager.a
+$(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES) $(CLI_SOURCES)) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ -ljansson $(LIBS) -o $@
 
+$(BUILD)/bin/kvpagerd: $(call objects,$(DAEMON_SOURCES) $(CLI_SOURCES)) $(BUILD)/lib/libkvpager.a
+	@mkdir -p $(@D)
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(DAEMON_LIBS) $(LIBS) -o $@
+
 # The suites link the command's parts too, all but its main().
-$(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) \
+$(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) $(CLI_SOURCES) \
 		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -ljansson $(LIBS) -o $@
@@ -105,7 +115,7 @@ test-tsan:
 run-suites: suites
 	@$(SUITES_ENV) $(BUILD)/bin/kvpager-tests
 
-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
+suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 	@mkdir -p $(BUILD)/scratch
 
 python-package:

@@ -20,6 +20,7 @@
  *	-EIO	a swapped page could not be read back intact, or the device failed
  *	-ENODEV	the device, its driver or its plug-in is missing
  *	-EBUSY	a mapping, another live object or another process is in the way
+ *	-ENOTCONN	the daemon did not answer in time, or refused this client
  *	-ECHILD	the pager was opened by a parent process, before fork()
  *
  * Threads. Any thread may call anything. Calls on one sequence take turns.
@@ -153,6 +154,15 @@ struct kvp_config {
 	const char *replacement;
 	/* A read from the store that takes longer is a miss. 0: five seconds. */
 	uint64_t store_deadline_ns;
+	/*
+	 * The socket of a kvpagerd, which then has the values and takes the store's place; the
+	 * disk folder is for swap alone. "": where one listens by default. It need not be running.
+	 */
+	const char *daemon;
+	/* Chooses the daemon's tenant. NULL: this process's user does. */
+	const char *daemon_password;
+	/* A daemon that is silent for longer gives misses, until it answers. 0: two seconds. */
+	uint64_t daemon_deadline_ns;
 };
 
 /* @config may be NULL for all defaults. */
@@ -249,6 +259,13 @@ struct kvp_stats {
 	uint64_t store_checksum_errors;
 	uint64_t store_io_errors;
 	uint64_t store_timeouts;
+
+	/* All 0 without a daemon. Its hits count as the store's. */
+	uint64_t daemon_connected; /* 1 if it answered the latest request */
+	uint64_t daemon_connects;
+	uint64_t daemon_failures; /* connections refused, lost or silent past the deadline */
+	uint64_t daemon_sent_bytes; /* of values, as is the next */
+	uint64_t daemon_received_bytes;
 };
 
 /* Set @stats->size first. */
@@ -828,7 +845,8 @@ struct kvp_block_item {
 	/*
 	 * Output. 0; -ENOENT for a miss, whatever its cause; -ERANGE if a get's segments
 	 * are too short; -ENOMEM or -ENOSPC if a put was declined, which still ends the
-	 * earlier value. After a get that failed, the segments may hold anything.
+	 * earlier value; -ENOTCONN if the daemon did not answer a put or a delete, which
+	 * may not. After a get that failed, the segments may hold anything.
 	 */
 	int32_t status;
 	struct kvp_bytes key; /* 1 to KVP_MAX_KEY_BYTES */

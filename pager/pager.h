@@ -52,6 +52,7 @@ struct kvp_pager {
 	void *log_context;
 	pthread_t reclaimer;
 	struct kvp_cache_config cache_config;
+	struct kvp_client *client; /* NULL without a daemon */
 	bool spills; /* pages that leave their frames have a tier to go to */
 
 	pthread_mutex_t lock; /* all that follows */

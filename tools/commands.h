@@ -2,11 +2,7 @@
 #ifndef KVP_TOOLS_COMMANDS_H
 #define KVP_TOOLS_COMMANDS_H
 
-enum kvp_exit_status {
-	KVP_EXIT_OK = 0,
-	KVP_EXIT_FAILURE = 1,
-	KVP_EXIT_USAGE = 2,
-};
+#include "cli/exit.h"
 
 /* Each takes its own name in argv[0] and returns an enum kvp_exit_status. */
 int kvp_load_main(int argc, char **argv);

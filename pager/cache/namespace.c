@@ -6,6 +6,7 @@
 #include "pager/cache/keys.h"
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
+#include "pager/hosting.h"
 
 #define NAMESPACE_BYTES kvp_metadata_cost(sizeof(struct kvp_namespace))
 
@@ -72,6 +73,18 @@ static int open_namespace(struct kvp_pager *pager, const struct kvp_key *key,
 	return 0;
 }
 
+int kvp_namespace_open_key(struct kvp_pager *pager, const struct kvp_key *key,
+			   const struct kvp_space_id *id, struct kvp_namespace **out)
+{
+	int err = kvp_pager_enter(pager);
+
+	if (err)
+		return err;
+	err = open_namespace(pager, key, id, out);
+	kvp_pager_leave(pager);
+	return err;
+}
+
 int kvp_namespace_open(struct kvp_pager *pager, const struct kvp_namespace_desc *given,
 		       struct kvp_namespace **out)
 {
@@ -84,13 +97,7 @@ int kvp_namespace_open(struct kvp_pager *pager, const struct kvp_namespace_desc 
 		err = kvp_abi_import(&desc, sizeof(desc), given, "kvp_namespace_desc");
 	if (!err)
 		err = kvp_key_of_namespace(&desc, &key, &id);
-	if (!err)
-		err = kvp_pager_enter(pager);
-	if (err)
-		return err;
-	err = open_namespace(pager, &key, &id, out);
-	kvp_pager_leave(pager);
-	return err;
+	return err ? err : kvp_namespace_open_key(pager, &key, &id, out);
 }
 
 void kvp_namespace_close(struct kvp_namespace *space)

@@ -3,6 +3,7 @@
 
 #include "pager/cache/cache.h"
 #include "pager/host_tier.h"
+#include "pager/hosting.h"
 #include "pager/ram.h"
 #include "pager/values/values.h"
 
@@ -102,6 +103,24 @@ int kvp_cache_charge_spare(struct kvp_pager *pager, uint64_t len_bytes)
 void kvp_cache_uncharge(struct kvp_pager *pager, uint64_t len_bytes)
 {
 	pager->cache_bytes -= len_bytes;
+}
+
+int kvp_pager_charge(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	int err = kvp_pager_enter(pager);
+
+	if (err)
+		return err;
+	err = kvp_cache_charge(pager, len_bytes);
+	kvp_pager_leave(pager);
+	return err;
+}
+
+void kvp_pager_uncharge(struct kvp_pager *pager, uint64_t len_bytes)
+{
+	pthread_mutex_lock(&pager->lock);
+	kvp_cache_uncharge(pager, len_bytes);
+	kvp_pager_leave(pager);
 }
 
 bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait)

@@ -165,6 +165,7 @@ void kvp_errand_send(struct kvp_errand *errand, struct kvp_job *job, uint64_t le
 	errand->job = job;
 	errand->len_bytes = len_bytes;
 	job->nr_errands++;
+	job->used_store = true;
 	job->errand_bytes += len_bytes;
 	kvp_store_submit(job->store, &errand->req);
 }

@@ -4,6 +4,7 @@
 #include "pager/cache/keys.h"
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
+#include "pager/hosting.h"
 #include "pager/values/errand.h"
 
 int kvp_job_begin(struct kvp_job *job)
@@ -236,7 +237,7 @@ static void await(struct awaited *awaited)
 	pthread_cond_destroy(&awaited->woken);
 }
 
-int kvp_blocks_run(struct kvp_block_batch *batch)
+int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 {
 	struct awaited awaited;
 	struct kvp_job *job = &awaited.job;
@@ -252,8 +253,16 @@ int kvp_blocks_run(struct kvp_block_batch *batch)
 	err = kvp_job_begin(job);
 	if (!err) {
 		await(&awaited);
+		*used_store = job->used_store;
 		kvp_job_end(job);
 	}
 	kvp_pager_leave(job->pager);
 	return err;
+}
+
+int kvp_blocks_run(struct kvp_block_batch *batch)
+{
+	bool used_store;
+
+	return kvp_blocks_run_traced(batch, &used_store);
 }

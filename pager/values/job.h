@@ -55,6 +55,7 @@ struct kvp_job {
 	bool is_starved;
 	bool has_added;
 	bool timed_out;
+	bool used_store;
 };
 
 /* Validates a caller's batch. Needs no lock. */

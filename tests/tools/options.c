@@ -2,11 +2,11 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "cli/text.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/child.h"
 #include "tools/load/config.h"
 #include "tools/load/distribution.h"
-#include "tools/text.h"
 
 #define PARSE(...) parse((char *[]){ "load", __VA_ARGS__, NULL })
 

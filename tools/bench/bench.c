@@ -5,10 +5,10 @@
 #include <jansson.h>
 
 #include "base/util.h"
+#include "cli/options.h"
+#include "cli/text.h"
 #include "pager/kvpager.h"
 #include "tools/commands.h"
-#include "tools/options.h"
-#include "tools/text.h"
 
 #define CPU_WORKING_SET_BYTES (512 * MIB)
 /* Twenty times an H100's L2 cache. */

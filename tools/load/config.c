@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "cli/options.h"
 #include "pager/host.h"
 #include "tools/load/distribution.h"
 #include "tools/load/synth.h"
-#include "tools/options.h"
 
 #define MAX_SEQUENCES 65536
 #define MIN_SOFTCAP 0.01

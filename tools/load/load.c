@@ -2,12 +2,12 @@
 #include <errno.h>
 #include <math.h>
 
+#include "cli/options.h"
+#include "cli/text.h"
 #include "tools/commands.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/report.h"
 #include "tools/load/trace_run.h"
-#include "tools/options.h"
-#include "tools/text.h"
 
 static void print_hint(const struct kvp_load_config *config, int err)
 {

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/util.h"
-#include "tools/text.h"
+#include "cli/text.h"
 
 #define TERMINAL_INTERVAL_NS UINT64_C(200000000)
 #define LOG_INTERVAL_NS UINT64_C(5000000000)

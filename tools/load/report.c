@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "tools/text.h"
+#include "cli/text.h"
 
 #define SIZE(bytes) kvp_size_format(bytes).text
 

@@ -1,8 +1,8 @@
 /* report_json.c - the results of a run, for programs. */
 #include <inttypes.h>
 
+#include "cli/text.h"
 #include "tools/load/report.h"
-#include "tools/text.h"
 
 /* Remembers a failed allocation, so that no key goes missing unnoticed. */
 struct builder {

@@ -5,12 +5,12 @@
 
 #include "base/util.h"
 #include "blockstore/store/store.h"
+#include "cli/options.h"
+#include "cli/text.h"
 #include "tools/commands.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/report.h"
 #include "tools/load/trace_run.h"
-#include "tools/options.h"
-#include "tools/text.h"
 
 #define COMMAND "load --trace"
 #define MAX_CLIENTS 256

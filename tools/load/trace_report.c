@@ -2,9 +2,9 @@
 #include <inttypes.h>
 
 #include "base/util.h"
+#include "cli/text.h"
 #include "tools/load/report.h"
 #include "tools/load/trace_run.h"
-#include "tools/text.h"
 
 #define SIZE(bytes) kvp_size_format(bytes).text
 

@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "cli/options.h"
+#include "cli/text.h"
 #include "tools/commands.h"
-#include "tools/options.h"
 #include "tools/replay/report.h"
-#include "tools/text.h"
 
 #define COMMAND "replay"
 #define SWEEP_ROWS 10

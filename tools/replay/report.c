@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "base/util.h"
-#include "tools/text.h"
+#include "cli/text.h"
 
 const char *const kvp_replay_rules[KVP_REPLAY_NR_RULES] = {
 	[KVP_REPLACE_LEARNED] = "learned",

@@ -4,7 +4,7 @@
 #include <errno.h>
 
 #include "base/error.h"
-#include "tools/text.h"
+#include "cli/text.h"
 
 struct kvp_option kvp_store_path_option(struct kvp_store_args *args)
 {

@@ -5,8 +5,8 @@
 #include <jansson.h>
 
 #include "blockstore/inspect/survey.h"
+#include "cli/options.h"
 #include "tools/commands.h"
-#include "tools/options.h"
 
 struct kvp_store_args {
 	const char *path;

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "blockstore/inspect/amend.h"
+#include "cli/text.h"
 #include "tools/store/common.h"
-#include "tools/text.h"
 
 #define MAX_LISTED 100
 #define PROGRESS_NS UINT64_C(5000000000)

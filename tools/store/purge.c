@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "blockstore/inspect/amend.h"
+#include "cli/text.h"
 #include "tools/store/common.h"
-#include "tools/text.h"
 
 #define ID_DIGITS (2 * sizeof(struct kvp_space_id))
 

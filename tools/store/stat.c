@@ -1,8 +1,8 @@
 /* stat.c - the stat command: what a store holds, from its directories alone. */
 #include <inttypes.h>
 
+#include "cli/text.h"
 #include "tools/store/common.h"
-#include "tools/text.h"
 
 /* What looks like damage in a store that is changing is only change. */
 static uint64_t nr_problems(const struct kvp_survey *survey)

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "tools/text.h"
+#include "cli/text.h"
 #include "tools/trace/formats.h"
 #include "tools/trace/source.h"
 

@@ -4,8 +4,8 @@
  * Options are spelled "--name value" or "--name=value"; the last one given wins.
  * A variable holds its default beforehand, and --help shows it unless it is zero.
  */
-#ifndef KVP_TOOLS_OPTIONS_H
-#define KVP_TOOLS_OPTIONS_H
+#ifndef KVP_CLI_OPTIONS_H
+#define KVP_CLI_OPTIONS_H
 
 #include <stdbool.h>
 #include <stddef.h>

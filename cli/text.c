@@ -1,5 +1,5 @@
 /* text.c - escape text that a user supplied. */
-#include "tools/text.h"
+#include "cli/text.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* text.h - show text that a user supplied without letting it act on a terminal or a parser. */
-#ifndef KVP_TOOLS_TEXT_H
-#define KVP_TOOLS_TEXT_H
+#ifndef KVP_CLI_TEXT_H
+#define KVP_CLI_TEXT_H
 
 #include <jansson.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* options.c - parse a subcommand's command line from a table. */
-#include "tools/options.h"
+#include "cli/options.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -10,9 +10,9 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "cli/exit.h"
+#include "cli/text.h"
 #include "pager/kvpager.h"
-#include "tools/commands.h"
-#include "tools/text.h"
 
 #define HELP_INDENT 26
 #define HELP_WIDTH 80

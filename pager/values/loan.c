@@ -1,0 +1,96 @@
+/* loan.c - read values where they lie in RAM. */
+#include "pager/values/loan.h"
+
+#include "pager/cache/keys.h"
+#include "pager/values/value.h"
+
+static void note_request(struct kvp_pager *pager, const struct kvp_key *key, uint32_t hint)
+{
+	uint64_t hash = kvp_key_hash(key);
+	struct kvp_stamp stamp;
+
+	kvp_learner_request(pager->cache->learner, &hash, 1, (enum kvp_hint)hint, &stamp);
+	kvp_cache_touch(pager, key, stamp);
+}
+
+/* Returns false if the item is left for a slower tier. */
+static bool lend(const struct kvp_block_batch *batch, const struct kvp_key *key, bool only_hits,
+		 struct kvp_value **loan)
+{
+	struct kvp_pager *pager = batch->space->pager;
+	struct kvp_store *store = pager->cache->store;
+
+	*loan = kvp_value_find(pager, key);
+	if (!*loan) {
+		if (only_hits || (store && kvp_store_probe(store, key, NULL)))
+			return false;
+		pager->stats.blocks_missed++;
+		return true;
+	}
+	kvp_entry_get(pager, &(*loan)->entry);
+	if (!(batch->flags & (KVP_BLOCKS_CHAIN | KVP_BLOCKS_PEEK)))
+		note_request(pager, key, batch->hint);
+	pager->stats.blocks_hit_memory++;
+	return true;
+}
+
+uint32_t kvp_loans_take(struct kvp_block_batch *batch, uint64_t max_bytes, bool only_hits,
+			struct kvp_value **loans)
+{
+	struct kvp_pager *pager = batch->space->pager;
+	uint32_t nr_keys = kvp_min(batch->nr_items, KVP_MAX_LOANS), count = 0;
+	struct kvp_key keys[KVP_MAX_LOANS];
+
+	for (uint32_t i = 0; i < nr_keys; i++)
+		keys[i] = kvp_key_of_value(&batch->space->node.key, &batch->items[i].key);
+	pthread_mutex_lock(&pager->lock);
+	kvp_values_prefetch(pager, keys, nr_keys);
+	for (uint64_t lent_bytes = 0; count < nr_keys && lent_bytes < max_bytes &&
+				      lend(batch, &keys[count], only_hits, &loans[count]);
+	     count++) {
+		batch->items[count].status = loans[count] ? 0 : -ENOENT;
+		batch->items[count].value_bytes = loans[count] ? loans[count]->len_bytes : 0;
+		lent_bytes += batch->items[count].value_bytes;
+	}
+	pthread_mutex_unlock(&pager->lock);
+	return count;
+}
+
+void kvp_loans_return(struct kvp_pager *pager, struct kvp_value *const *loans, uint32_t nr_loans)
+{
+	pthread_mutex_lock(&pager->lock);
+	for (uint32_t i = 0; i < nr_loans; i++)
+		if (loans[i])
+			kvp_value_put(pager, loans[i]);
+	kvp_pager_leave(pager);
+}
+
+uint32_t kvp_loan_parts(struct kvp_value *loan, uint64_t offset_bytes, struct iovec *parts,
+			uint32_t max_parts)
+{
+	uint64_t left_bytes = kvp_excess(loan->len_bytes, offset_bytes);
+	uint32_t count = 0;
+
+	if (!left_bytes || !max_parts)
+		return 0;
+	if (kvp_value_is_short(loan->len_bytes)) {
+		*parts = (struct iovec){ (char *)loan + KVP_VALUE_HEADER_BYTES + offset_bytes,
+					 left_bytes };
+		return 1;
+	}
+	kvp_list_for_each_item(extent, &loan->extents, struct kvp_extent, link)
+	{
+		uint64_t len_bytes =
+			kvp_min(left_bytes, kvp_excess(kvp_extent_bytes(extent), offset_bytes));
+
+		if (len_bytes)
+			parts[count++] =
+				(struct iovec){ (char *)kvp_extent_data(extent) + offset_bytes,
+						len_bytes };
+		offset_bytes = kvp_excess(offset_bytes, kvp_extent_bytes(extent));
+		left_bytes -= len_bytes;
+		if (count == max_parts)
+			break;
+	}
+	return count;
+}
