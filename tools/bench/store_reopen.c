@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "blockstore/inspect/image.h"
 #include "blockstore/io.h"
-#include "tools/bench/client.h"
 #include "tools/bench/memory.h"
+#include "tools/bench/store_client.h"
 
 #define TARGET 0.25
 #define BLOCK_BYTES (4 * KIB)
@@ -88,7 +88,7 @@ static int raw_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 	*bytes = reader->total_bytes;
 	if (reader->err)
 		return kvp_fail(reader->err, "the disk failed: %s", kvp_strerror(reader->err));
-	return kvp_client_check_interrupt();
+	return kvp_bench_check_interrupt();
 }
 
 /* A region's directory and second state adjoin the next one's first state, and make one read. */
@@ -190,10 +190,11 @@ int kvp_bench_store_reopen(struct kvp_bench *bench)
 	fprintf(stderr, "preparing %s\n", row.name);
 	snprintf(row.note, sizeof(row.note), "%" PRIu64 " blocks of 4 KiB", nr_blocks);
 	sem_init(&race.reader.drained, 0, 0);
-	err = kvp_client_open(&race.client, bench->config.disk_dir, nr_blocks * BLOCK_BYTES * 3 / 2,
-			      BLOCK_BYTES, KVP_CLIENT_MAX_DEPTH);
+	err = kvp_store_client_open(&race.client, bench->config.disk_dir,
+				    nr_blocks * BLOCK_BYTES * 3 / 2, BLOCK_BYTES,
+				    KVP_STORE_CLIENT_MAX_DEPTH);
 	if (!err)
-		err = kvp_client_put(&race.client, nr_blocks);
+		err = kvp_store_client_put(&race.client, nr_blocks);
 	if (!err)
 		err = kvp_pager_close_store(race.client.pager);
 	if (!err)
@@ -204,6 +205,6 @@ int kvp_bench_store_reopen(struct kvp_bench *bench)
 					(struct kvp_contender){ raw_burst, &race.reader });
 	raw_close(&race.reader);
 	sem_destroy(&race.reader.drained);
-	kvp_client_close(&race.client);
+	kvp_store_client_close(&race.client);
 	return err;
 }

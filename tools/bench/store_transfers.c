@@ -9,8 +9,8 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "blockstore/file.h"
-#include "tools/bench/client.h"
 #include "tools/bench/fio.h"
+#include "tools/bench/store_client.h"
 
 #define TARGET 0.85
 /* fio gives its time in whole milliseconds, and a burst of writes pays for a sync. */
@@ -63,8 +63,8 @@ static int our_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 
 	shuffle(race);
 	start_ns = kvp_now_ns();
-	err = race->write ? kvp_client_put(&race->client, nr_blocks) :
-			    kvp_client_get(&race->client, race->order, nr_blocks);
+	err = race->write ? kvp_store_client_put(&race->client, nr_blocks) :
+			    kvp_store_client_get(&race->client, race->order, nr_blocks);
 	*elapsed_ns = kvp_now_ns() - start_ns;
 	*bytes = race->burst_bytes;
 	return err;
@@ -111,8 +111,8 @@ static int choose_depth(struct race *race, int (*burst)(void *, uint64_t *, uint
 static int prepare_store(struct race *race, const char *dir)
 {
 	uint32_t nr_blocks = race->span_bytes / race->block_bytes;
-	int err = kvp_client_open(&race->client, dir, 2 * race->span_bytes, race->block_bytes,
-				  max_depth(race));
+	int err = kvp_store_client_open(&race->client, dir, 2 * race->span_bytes, race->block_bytes,
+					max_depth(race));
 
 	if (err)
 		return err;
@@ -121,7 +121,8 @@ static int prepare_store(struct race *race, const char *dir)
 		return kvp_fail(-ENOMEM, "out of memory for %u blocks", nr_blocks);
 	for (uint32_t i = 0; i < nr_blocks; i++)
 		race->order[i] = i;
-	return kvp_client_put(&race->client, race->write ? 2 * (uint64_t)nr_blocks : nr_blocks);
+	return kvp_store_client_put(&race->client,
+				    race->write ? 2 * (uint64_t)nr_blocks : nr_blocks);
 }
 
 static int prepare_fio(struct race *race)
@@ -185,7 +186,7 @@ static int run_row(struct kvp_bench *bench, struct kvp_bench_row row, bool write
 	if (race.job.fd >= 0)
 		close(race.job.fd);
 	free(race.order);
-	kvp_client_close(&race.client);
+	kvp_store_client_close(&race.client);
 	return err;
 }
 

@@ -1,5 +1,5 @@
-/* client.c - keep a number of direct gets or puts under way in a block queue. */
-#include "tools/bench/client.h"
+/* store_client.c - keep a number of direct gets or puts under way in a block queue. */
+#include "tools/bench/store_client.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -20,11 +20,11 @@
 #define RAM_BYTES (2 * GIB)
 
 /* Batch b has the b-th run of items. Item i has key, segment and buffer i. */
-struct kvp_client_requests {
+struct kvp_store_client_requests {
 	struct kvp_block_batch batches[NR_BATCHES];
-	struct kvp_block_item items[KVP_CLIENT_MAX_DEPTH];
-	struct kvp_segment segments[KVP_CLIENT_MAX_DEPTH];
-	uint64_t keys[KVP_CLIENT_MAX_DEPTH];
+	struct kvp_block_item items[KVP_STORE_CLIENT_MAX_DEPTH];
+	struct kvp_segment segments[KVP_STORE_CLIENT_MAX_DEPTH];
+	uint64_t keys[KVP_STORE_CLIENT_MAX_DEPTH];
 };
 
 struct transfer {
@@ -36,7 +36,7 @@ struct transfer {
 	struct kvp_first_error failure;
 };
 
-int kvp_client_check_interrupt(void)
+int kvp_bench_check_interrupt(void)
 {
 	return kvp_interrupts_seen() ? kvp_fail(-EINTR, "interrupted") : 0;
 }
@@ -70,8 +70,8 @@ static int make_buffers(struct kvp_store_client *client)
 	return 0;
 }
 
-int kvp_client_open(struct kvp_store_client *client, const char *parent_dir, uint64_t store_bytes,
-		    uint32_t block_bytes, uint32_t depth)
+int kvp_store_client_open(struct kvp_store_client *client, const char *parent_dir,
+			  uint64_t store_bytes, uint32_t block_bytes, uint32_t depth)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = RAM_BYTES,
 					    .disk_dir = client->dir, .store_bytes = store_bytes);
@@ -90,7 +90,7 @@ int kvp_client_open(struct kvp_store_client *client, const char *parent_dir, uin
 	return err ? err : kvp_block_queue_create(client->pager, &client->queue);
 }
 
-void kvp_client_close(struct kvp_store_client *client)
+void kvp_store_client_close(struct kvp_store_client *client)
 {
 	char path[PATH_MAX + sizeof(KVP_STORE_FILE)];
 
@@ -110,7 +110,7 @@ void kvp_client_close(struct kvp_store_client *client)
 static void prepare_item(struct transfer *transfer, uint32_t index)
 {
 	struct kvp_store_client *client = transfer->client;
-	struct kvp_client_requests *requests = client->requests;
+	struct kvp_store_client_requests *requests = client->requests;
 	uint64_t *buffer = (void *)(client->buffers + (uint64_t)index * client->block_bytes);
 	uint64_t *key = &requests->keys[index];
 
@@ -158,7 +158,7 @@ static int check_batch(const struct kvp_block_batch *batch)
 		if (*(const uint64_t *)item->segments->data != key)
 			return kvp_fail(-EIO, "block %" PRIu64 " has another's bytes", key);
 	}
-	return kvp_client_check_interrupt();
+	return kvp_bench_check_interrupt();
 }
 
 static int run(struct kvp_store_client *client, const uint32_t *numbers, uint64_t nr_blocks)
@@ -184,14 +184,15 @@ static int run(struct kvp_store_client *client, const uint32_t *numbers, uint64_
 	return kvp_first_error_raise(&transfer.failure);
 }
 
-int kvp_client_put(struct kvp_store_client *client, uint64_t nr_blocks)
+int kvp_store_client_put(struct kvp_store_client *client, uint64_t nr_blocks)
 {
 	int err = run(client, NULL, nr_blocks);
 
 	return err ? err : kvp_pager_flush(client->pager);
 }
 
-int kvp_client_get(struct kvp_store_client *client, const uint32_t *numbers, uint64_t nr_blocks)
+int kvp_store_client_get(struct kvp_store_client *client, const uint32_t *numbers,
+			 uint64_t nr_blocks)
 {
 	return run(client, numbers, nr_blocks);
 }
