@@ -11,6 +11,7 @@
 #include "pager/budget.h"
 #include "pager/cache/cache.h"
 #include "pager/cache/share.h"
+#include "pager/client/client.h"
 #include "pager/host.h"
 #include "pager/host_tier.h"
 #include "pager/plugin.h"
@@ -104,6 +105,7 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 
 static void pager_destroy(struct kvp_pager *pager)
 {
+	kvp_client_close(pager->client);
 	if (pager->swap)
 		kvp_swap_close(pager->swap);
 	if (pager->host)
@@ -171,6 +173,8 @@ static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 		err = kvp_cache_configure(pager, config);
 	if (!err)
 		err = kvp_workers_create(pager->nr_threads, &pager->workers);
+	if (!err)
+		err = kvp_client_open(pager, config);
 	if (err)
 		return err;
 	pager->spills = pager->swap || (pager->host && pager->host->stores_pages);
@@ -228,6 +232,19 @@ int kvp_pager_open(const struct kvp_config *given, struct kvp_pager **out)
 	return err ? err : kvp_pager_open_on(backend, &config, out);
 }
 
+/* It holds namespaces, so it goes before the cache. May sleep. */
+static void close_client(struct kvp_pager *pager)
+{
+	struct kvp_client *client = pager->client;
+
+	if (!client)
+		return;
+	pthread_mutex_unlock(&pager->lock);
+	kvp_client_close(client);
+	pthread_mutex_lock(&pager->lock);
+	pager->client = NULL;
+}
+
 void kvp_pager_close(struct kvp_pager *pager)
 {
 	if (!pager || kvp_pager_enter(pager))
@@ -236,6 +253,7 @@ void kvp_pager_close(struct kvp_pager *pager)
 	pager->closing = true;
 	kvp_list_for_each_safe(at, &pager->sequences)
 		kvp_seq_destroy(container_of(at, struct kvp_seq, link));
+	close_client(pager);
 	kvp_cache_destroy(pager);
 	kvp_list_for_each_safe(at, &pager->models)
 		kvp_model_put(container_of(at, struct kvp_model, link));
@@ -289,6 +307,8 @@ int kvp_pager_stats(struct kvp_pager *pager, struct kvp_stats *out)
 	stats.metadata_bytes = stats.resident_bytes - stats.frame_bytes;
 	stats.pinned_bytes = pager->pinned_bytes;
 	kvp_cache_add_stats(pager, &stats);
+	if (pager->client)
+		kvp_client_add_stats(pager->client, &stats);
 	pthread_mutex_unlock(&pager->lock);
 	return kvp_abi_export(out, &stats, sizeof(stats), "kvp_stats");
 }

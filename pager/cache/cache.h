@@ -18,6 +18,7 @@
 #include "blockstore/reuse/ranking.h"
 #include "blockstore/store/store.h"
 #include "pager/budget.h"
+#include "pager/client/standing.h"
 
 struct kvp_namespace {
 	/* Constant. */
@@ -28,9 +29,11 @@ struct kvp_namespace {
 
 	struct kvp_list link;
 	uint64_t refs; /* handles, sequences, batches and entries */
-	uint64_t generation; /* its invalidations so far */
+	_Atomic uint64_t generation; /* its invalidations so far; may be read without the lock */
 	struct kvp_list entries; /* of this generation */
 	bool owes_tombstone; /* it was invalidated while the store was closed, and holds a ref */
+
+	struct kvp_standing standing; /* the client's alone */
 };
 
 struct kvp_entry;

@@ -9,6 +9,9 @@
 
 static int check_store_size(const struct kvp_config *config)
 {
+	if (config->daemon)
+		return kvp_fail(-EINVAL,
+				"a store size was given with a daemon, which has the store");
 	if (!config->disk_dir)
 		return kvp_fail(-EINVAL, "a store size was given without a disk folder");
 	if (config->store_bytes < KVP_STORE_MIN_BYTES)
@@ -31,7 +34,7 @@ int kvp_cache_configure(struct kvp_pager *pager, const struct kvp_config *config
 		err = check_store_size(config);
 	if (err || !pager->swap)
 		return err;
-	own->manual_store = config->flags & KVP_MANUAL_STORE;
+	own->manual_store = config->flags & KVP_MANUAL_STORE || config->daemon;
 	own->has_disk_size = config->disk_bytes;
 	own->disk_limit_bytes = pager->swap->limit_bytes;
 	own->store_bytes = config->store_bytes ? config->store_bytes : config->disk_bytes / 2;
