@@ -112,6 +112,8 @@ static int run_on_cpu(struct kvp_bench *bench)
 	if (!err)
 		err = kvp_bench_streaming(bench);
 	if (!err)
+		err = kvp_bench_daemon(bench);
+	if (!err)
 		err = kvp_bench_store_transfers(bench);
 	return err ? err : kvp_bench_store_reopen(bench);
 }
@@ -145,7 +147,8 @@ static int conclude(const struct kvp_bench *bench, int err, bool json)
 	if (!bench->nr_rows)
 		return kvp_usage_error("bench",
 				       "no row matches --only; names look like \"decode f16 "
-				       "4k, 1 thread\" or \"steps exact\"; \"quantized int4 4k / "
+				       "4k, 1 thread\", \"steps exact\" or \"daemon get 2M\"; "
+				       "\"quantized int4 4k / "
 				       "ggml\" needs --ggml, and \"exact streaming\" or \"store "
 				       "read 1M\" needs --disk");
 	if (json)

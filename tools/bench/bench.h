@@ -34,7 +34,7 @@ struct kvp_bench_row {
 	double baseline_gb_s;
 };
 
-#define KVP_BENCH_MAX_ROWS 64
+#define KVP_BENCH_MAX_ROWS 96
 
 struct kvp_bench {
 	struct kvp_bench_config config;
@@ -55,6 +55,9 @@ uint64_t kvp_bench_cpu_ns(void);
 /* For a pager whose RAM is never short of the working set. */
 struct kvp_config kvp_bench_ample_config(const struct kvp_bench *bench, uint32_t nr_threads);
 
+/* -EINTR after SIGINT or SIGTERM, once they are caught. */
+int kvp_bench_check_interrupt(void);
+
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row);
 
 /*
@@ -69,6 +72,7 @@ int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct 
 int kvp_bench_decode(struct kvp_bench *bench);
 int kvp_bench_quantized(struct kvp_bench *bench);
 int kvp_bench_blocks(struct kvp_bench *bench);
+int kvp_bench_daemon(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
 int kvp_bench_store_transfers(struct kvp_bench *bench);

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "tools/bench/bench.h"
+#include "tools/load/interrupt.h"
 
 uint64_t kvp_bench_cpu_ns(void)
 {
@@ -14,6 +15,11 @@ uint64_t kvp_bench_cpu_ns(void)
 
 	clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
 	return (uint64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+int kvp_bench_check_interrupt(void)
+{
+	return kvp_interrupts_seen() ? kvp_fail(-EINTR, "interrupted") : 0;
 }
 
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row)

@@ -36,11 +36,6 @@ struct transfer {
 	struct kvp_first_error failure;
 };
 
-int kvp_bench_check_interrupt(void)
-{
-	return kvp_interrupts_seen() ? kvp_fail(-EINTR, "interrupted") : 0;
-}
-
 static int make_folder(struct kvp_store_client *client, const char *parent_dir)
 {
 	int err = kvp_file_make_folder(parent_dir);

@@ -34,7 +34,4 @@ int kvp_store_client_put(struct kvp_store_client *client, uint64_t nr_blocks);
 int kvp_store_client_get(struct kvp_store_client *client, const uint32_t *numbers,
 			 uint64_t nr_blocks);
 
-/* -EINTR after SIGINT or SIGTERM. */
-int kvp_bench_check_interrupt(void);
-
 #endif
