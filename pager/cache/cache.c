@@ -34,6 +34,7 @@ static int cache_init(struct kvp_cache *cache, enum kvp_replacement replacement)
 
 	kvp_list_init(&cache->spaces);
 	kvp_list_init(&cache->stale);
+	kvp_list_init(&cache->spared);
 	kvp_list_init(&cache->resident);
 	if (!err)
 		err = kvp_ranking_create(kvp_learner_forecast(cache->learner), &cache->ranking);
@@ -122,6 +123,7 @@ void kvp_cache_add(struct kvp_namespace *space, struct kvp_entry *entry)
 	entry->generation = space->generation;
 	entry->users = 1;
 	entry->indexed = true;
+	entry->is_spared = false;
 	if (earlier)
 		kvp_cache_remove(space->pager, earlier);
 	kvp_index_add(&cache->index, &entry->node);
@@ -136,9 +138,25 @@ static void destroy(struct kvp_pager *pager, struct kvp_entry *entry)
 	kvp_namespace_put(space);
 }
 
+static void rank(struct kvp_cache *cache, struct kvp_entry *entry)
+{
+	if (entry->is_spared) {
+		kvp_list_add_tail(&cache->spared, &entry->rank.link);
+		cache->spared_bytes += entry->len_bytes;
+	} else {
+		kvp_ranking_add(cache->ranking, &entry->rank);
+	}
+	cache->idle_bytes += entry->len_bytes;
+}
+
 static void unrank(struct kvp_cache *cache, struct kvp_entry *entry)
 {
-	kvp_ranking_remove(cache->ranking, &entry->rank);
+	if (entry->is_spared) {
+		kvp_list_remove(&entry->rank.link);
+		cache->spared_bytes -= entry->len_bytes;
+	} else {
+		kvp_ranking_remove(cache->ranking, &entry->rank);
+	}
 	cache->idle_bytes -= entry->len_bytes;
 }
 
@@ -177,17 +195,46 @@ void kvp_entry_put(struct kvp_pager *pager, struct kvp_entry *entry)
 		destroy(pager, entry);
 		return;
 	}
-	kvp_ranking_add(pager->cache->ranking, &entry->rank);
-	pager->cache->idle_bytes += entry->len_bytes;
+	rank(pager->cache, entry);
 }
 
 void kvp_entry_stamp(struct kvp_pager *pager, struct kvp_entry *entry, struct kvp_stamp stamp)
 {
 	if (!entry->users)
-		kvp_ranking_remove(pager->cache->ranking, &entry->rank);
+		unrank(pager->cache, entry);
 	entry->rank.stamp = stamp;
 	if (!entry->users)
-		kvp_ranking_add(pager->cache->ranking, &entry->rank);
+		rank(pager->cache, entry);
+}
+
+static uint16_t now_s(void)
+{
+	return (uint16_t)(kvp_now_ns() / 1000000000);
+}
+
+void kvp_entry_spare(struct kvp_pager *pager, struct kvp_entry *entry, uint16_t seconds)
+{
+	if (!entry->users)
+		unrank(pager->cache, entry);
+	entry->is_spared = true;
+	entry->spared_until_s = now_s() + seconds;
+	if (!entry->users)
+		rank(pager->cache, entry);
+}
+
+static void end_sparing(struct kvp_cache *cache)
+{
+	while (!kvp_list_empty(&cache->spared)) {
+		struct kvp_entry *oldest =
+			kvp_list_first(&cache->spared, struct kvp_entry, rank.link);
+
+		if (cache->spared_bytes <= cache->idle_bytes / 4 * 3 &&
+		    (int16_t)(oldest->spared_until_s - now_s()) >= 0)
+			return;
+		unrank(cache, oldest);
+		oldest->is_spared = false;
+		rank(cache, oldest);
+	}
 }
 
 bool kvp_cache_touch(struct kvp_pager *pager, const struct kvp_key *key, struct kvp_stamp stamp)
@@ -209,6 +256,7 @@ bool kvp_cache_evict(struct kvp_pager *pager)
 		kvp_cache_remove(pager, kvp_list_first(&cache->stale, struct kvp_entry, link));
 		return true;
 	}
+	end_sparing(cache);
 	victim = kvp_ranking_victim(cache->ranking);
 	if (!victim)
 		return false;

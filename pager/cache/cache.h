@@ -5,7 +5,7 @@
  * free, and are evicted, the least likely to be reused first, before any page of
  * a sequence has to move. Invariants:
  *
- *  C1. An entry is ranked exactly while it is idle and indexed.
+ *  C1. An entry is ranked, or else among the spared, exactly while it is idle and indexed.
  *  C2. An entry that is not indexed is freed by its last user.
  *  C3. One that has yet to be written to the store is in use by its writer.
  *  C4. The index and the store are changed under the same hold of the pager's lock,
@@ -57,6 +57,8 @@ struct kvp_entry {
 	uint64_t len_bytes; /* what evicting it gives back */
 	uint32_t users;
 	bool indexed;
+	bool is_spared;
+	uint16_t spared_until_s; /* by the monotonic clock; it wraps */
 };
 
 struct kvp_values;
@@ -68,6 +70,8 @@ struct kvp_cache {
 	struct kvp_index namespaces;
 	struct kvp_list spaces;
 	struct kvp_list stale; /* entries of former generations, which go first */
+	struct kvp_list spared; /* idle entries that go last, oldest first, by rank.link */
+	uint64_t spared_bytes; /* a part of idle_bytes */
 	struct kvp_list resident; /* idle prefix blocks that hold frames, oldest first */
 	struct kvp_learner *learner;
 	struct kvp_ranking *ranking;
@@ -112,6 +116,12 @@ void kvp_cache_remove(struct kvp_pager *pager, struct kvp_entry *entry);
 void kvp_entry_get(struct kvp_pager *pager, struct kvp_entry *entry);
 void kvp_entry_put(struct kvp_pager *pager, struct kvp_entry *entry);
 void kvp_entry_stamp(struct kvp_pager *pager, struct kvp_entry *entry, struct kvp_stamp stamp);
+
+/*
+ * Has other idle entries evicted before it, for at least @seconds. It holds nobody up: the
+ * spared keep at most three quarters of the idle bytes, and beyond that the oldest are ranked.
+ */
+void kvp_entry_spare(struct kvp_pager *pager, struct kvp_entry *entry, uint16_t seconds);
 
 /* Gives the key @stamp in every tier. Returns whether any has it. */
 bool kvp_cache_touch(struct kvp_pager *pager, const struct kvp_key *key, struct kvp_stamp stamp);

@@ -185,8 +185,12 @@ void kvp_value_moved(struct kvp_record *from_record, struct kvp_record *to_recor
 	struct kvp_value *to = container_of(to_record, struct kvp_value, record);
 	struct kvp_cache *cache = from->entry.space->pager->cache;
 
-	kvp_ranking_remove(cache->ranking, &from->entry.rank);
-	kvp_ranking_add(cache->ranking, &to->entry.rank);
+	if (from->entry.is_spared) {
+		take_place(&from->entry.rank.link, &to->entry.rank.link);
+	} else {
+		kvp_ranking_remove(cache->ranking, &from->entry.rank);
+		kvp_ranking_add(cache->ranking, &to->entry.rank);
+	}
 	kvp_index_remove(&cache->index, &from->entry.node);
 	kvp_index_add(&cache->index, &to->entry.node);
 	take_place(&from->entry.link, &to->entry.link);
