@@ -26,6 +26,7 @@ struct kvp_values {
 	uint64_t nr_writes; /* behind */
 	struct kvp_first_error failure; /* of one of those, for the next flush */
 	uint32_t nr_claimants; /* threads that wait for a chunk to be unpinned; all jobs yield */
+	bool is_hurried; /* the lock's holder must not become one */
 
 	/* See errand.h. */
 	struct kvp_list spare_errands;

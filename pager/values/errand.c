@@ -82,6 +82,11 @@ int kvp_errands_start(struct kvp_pager *pager)
 	return err;
 }
 
+bool kvp_errands_are_started(const struct kvp_pager *pager)
+{
+	return kvp_values_of(pager)->nr_errands >= kvp_min(ideal_errands(pager), MIN_ERRANDS);
+}
+
 static struct kvp_errand *take_spare(struct kvp_values *values, struct kvp_list *link)
 {
 	kvp_list_remove(link);

@@ -28,6 +28,8 @@ struct kvp_errand {
 
 /* Sizes the pool for the budget. An error means that it lacks even its least. May sleep. */
 int kvp_errands_start(struct kvp_pager *pager);
+/* Whether that has left the pool with its least, after which it never has to sleep. */
+bool kvp_errands_are_started(const struct kvp_pager *pager);
 /* Frees what a lowered budget no longer calls for. Returns whether there was any. */
 bool kvp_errands_trim(struct kvp_pager *pager);
 void kvp_errands_destroy(struct kvp_pager *pager);

@@ -82,8 +82,7 @@ static uint64_t segment_bytes(const struct kvp_job *job, const struct kvp_block_
 	return len_bytes;
 }
 
-/* Needs no lock. */
-static void fill_window(struct kvp_job *job)
+void kvp_job_fill_window(struct kvp_job *job)
 {
 	const struct kvp_key *space = &job->batch.space->node.key;
 	struct kvp_window *window = job->window;
@@ -111,7 +110,7 @@ static void fill_window(struct kvp_job *job)
 void kvp_job_look_ahead(struct kvp_job *job)
 {
 	kvp_job_unlock(job);
-	fill_window(job);
+	kvp_job_fill_window(job);
 	kvp_job_relock(job);
 }
 
@@ -246,7 +245,7 @@ int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 	if (err)
 		return err;
 	kvp_job_take_desk(job, &awaited.desk);
-	fill_window(job);
+	kvp_job_fill_window(job);
 	err = kvp_pager_enter(job->pager);
 	if (err)
 		return err;

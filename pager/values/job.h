@@ -53,6 +53,7 @@ struct kvp_job {
 	uint32_t next; /* the first item that has not been issued */
 	bool is_woken; /* since its latest step began */
 	bool is_starved;
+	bool is_hurried; /* it must not wait for the disk: see hurry.h */
 	bool has_added;
 	bool timed_out;
 	bool used_store;
@@ -64,6 +65,9 @@ int kvp_job_check(struct kvp_job *job, struct kvp_block_batch *batch);
 /* Gives a checked job its place in the order of things. May sleep. */
 int kvp_job_begin(struct kvp_job *job);
 void kvp_job_take_desk(struct kvp_job *job, struct kvp_desk *desk);
+
+/* Works out the window from the next item on. Needs no lock. */
+void kvp_job_fill_window(struct kvp_job *job);
 
 /* Returns false if there is nothing more to do until it is woken. May sleep, but not for long. */
 bool kvp_job_step(struct kvp_job *job);

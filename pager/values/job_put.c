@@ -2,6 +2,9 @@
 #include "pager/values/errand.h"
 #include "pager/values/write_behind.h"
 
+/* Copying so little takes less time than letting go of the lock. */
+#define LOCKED_COPY_BYTES (4 * KIB)
+
 /* A value that has its room, and is yet to be filled and to take effect. */
 struct draft {
 	struct kvp_value *value;
@@ -96,7 +99,7 @@ static bool put_through(struct kvp_job *job)
 			       job->batch.flags & KVP_BLOCKS_DIRECT ? -ENOSPC : -ENOMEM, 0);
 		return true;
 	}
-	errand = kvp_errand_take(job, KVP_STORE_PUT, false);
+	errand = job->is_hurried ? NULL : kvp_errand_take(job, KVP_STORE_PUT, false);
 	if (!errand)
 		return false;
 	kvp_values_forget(job->pager, key);
@@ -172,15 +175,18 @@ static void commit(struct kvp_job *job, const struct draft *draft)
 	kvp_job_settle(job, draft->index, 0, 0);
 }
 
-static void fill_and_commit(struct kvp_job *job, const struct draft *drafts, uint32_t nr_drafts)
+static void fill_and_commit(struct kvp_job *job, const struct draft *drafts, uint32_t nr_drafts,
+			    bool unlocks)
 {
 	bool store_is_new;
 
 	kvp_job_stop_waiting(job);
-	kvp_job_unlock(job);
+	if (unlocks)
+		kvp_job_unlock(job);
 	for (uint32_t i = 0; i < nr_drafts; i++)
 		kvp_value_copy_in(drafts[i].value, kvp_job_item(job, drafts[i].index)->segments);
-	kvp_job_relock(job);
+	if (unlocks)
+		kvp_job_relock(job);
 	store_is_new = needs_write(job) && !drafts->write;
 	if (store_is_new)
 		job->next = drafts->index;
@@ -213,9 +219,9 @@ bool kvp_job_step_put(struct kvp_job *job)
 {
 	struct draft drafts[KVP_STEP_ITEMS];
 	uint32_t nr_drafts = 0, first = job->next;
+	uint64_t len_bytes = 0;
 
-	for (uint64_t len_bytes = 0; kvp_job_has_item(job) && len_bytes < KVP_STEP_BYTES;
-	     job->next++) {
+	for (; kvp_job_has_item(job) && len_bytes < KVP_STEP_BYTES; job->next++) {
 		if (skip(job, job->next))
 			continue;
 		if (draft_create(job, &drafts[nr_drafts])) {
@@ -227,6 +233,6 @@ bool kvp_job_step_put(struct kvp_job *job)
 			break;
 	}
 	if (nr_drafts)
-		fill_and_commit(job, drafts, nr_drafts);
+		fill_and_commit(job, drafts, nr_drafts, len_bytes > LOCKED_COPY_BYTES);
 	return nr_drafts || job->next > first;
 }

@@ -13,29 +13,40 @@ static void note_request(struct kvp_pager *pager, const struct kvp_key *key, uin
 	kvp_cache_touch(pager, key, stamp);
 }
 
-/* Returns false if the item is left for a slower tier. */
-static bool lend(const struct kvp_block_batch *batch, const struct kvp_key *key, bool only_hits,
-		 struct kvp_value **loan)
+struct terms {
+	uint64_t max_bytes; /* nothing more is lent once these are */
+	uint64_t room_bytes; /* nothing is lent that would pass these */
+	bool only_hits;
+};
+
+/* Returns false if the item is left for a slower tier, or for more room. */
+static bool lend(const struct kvp_block_batch *batch, struct kvp_block_item *item,
+		 const struct kvp_key *key, const struct terms *terms, struct kvp_value **loan)
 {
 	struct kvp_pager *pager = batch->space->pager;
 	struct kvp_store *store = pager->cache->store;
+	struct kvp_value *value = *loan = kvp_value_find(pager, key);
 
-	*loan = kvp_value_find(pager, key);
-	if (!*loan) {
-		if (only_hits || (store && kvp_store_probe(store, key, NULL)))
+	if (!value) {
+		if (terms->only_hits)
 			return false;
-		pager->stats.blocks_missed++;
-		return true;
+		item->value_bytes = store ? kvp_store_probe(store, key, NULL) : 0;
+		item->status = item->value_bytes ? -EAGAIN : -ENOENT;
+		pager->stats.blocks_missed += !item->value_bytes;
+		return !item->value_bytes;
 	}
-	kvp_entry_get(pager, &(*loan)->entry);
+	item->value_bytes = value->len_bytes;
+	item->status = value->len_bytes > terms->room_bytes ? -ERANGE : 0;
+	if (item->status)
+		return false;
+	kvp_entry_get(pager, &value->entry);
 	if (!(batch->flags & (KVP_BLOCKS_CHAIN | KVP_BLOCKS_PEEK)))
 		note_request(pager, key, batch->hint);
 	pager->stats.blocks_hit_memory++;
 	return true;
 }
 
-uint32_t kvp_loans_take(struct kvp_block_batch *batch, uint64_t max_bytes, bool only_hits,
-			struct kvp_value **loans)
+static uint32_t take(struct kvp_block_batch *batch, struct terms terms, struct kvp_value **loans)
 {
 	struct kvp_pager *pager = batch->space->pager;
 	uint32_t nr_keys = kvp_min(batch->nr_items, KVP_MAX_LOANS), count = 0;
@@ -45,15 +56,26 @@ uint32_t kvp_loans_take(struct kvp_block_batch *batch, uint64_t max_bytes, bool 
 		keys[i] = kvp_key_of_value(&batch->space->node.key, &batch->items[i].key);
 	pthread_mutex_lock(&pager->lock);
 	kvp_values_prefetch(pager, keys, nr_keys);
-	for (uint64_t lent_bytes = 0; count < nr_keys && lent_bytes < max_bytes &&
-				      lend(batch, &keys[count], only_hits, &loans[count]);
+	for (; count < nr_keys && terms.max_bytes &&
+	       lend(batch, &batch->items[count], &keys[count], &terms, &loans[count]);
 	     count++) {
-		batch->items[count].status = loans[count] ? 0 : -ENOENT;
-		batch->items[count].value_bytes = loans[count] ? loans[count]->len_bytes : 0;
-		lent_bytes += batch->items[count].value_bytes;
+		terms.max_bytes = kvp_excess(terms.max_bytes, batch->items[count].value_bytes);
+		terms.room_bytes -= batch->items[count].value_bytes;
 	}
 	pthread_mutex_unlock(&pager->lock);
 	return count;
+}
+
+uint32_t kvp_loans_take(struct kvp_block_batch *batch, uint64_t max_bytes, bool only_hits,
+			struct kvp_value **loans)
+{
+	return take(batch, (struct terms){ max_bytes, UINT64_MAX, only_hits }, loans);
+}
+
+uint32_t kvp_loans_take_within(struct kvp_block_batch *batch, uint64_t room_bytes,
+			       struct kvp_value **loans)
+{
+	return take(batch, (struct terms){ UINT64_MAX, room_bytes, false }, loans);
 }
 
 void kvp_loans_return(struct kvp_pager *pager, struct kvp_value *const *loans, uint32_t nr_loans)
@@ -93,4 +115,13 @@ uint32_t kvp_loan_parts(struct kvp_value *loan, uint64_t offset_bytes, struct io
 			break;
 	}
 	return count;
+}
+
+void kvp_loan_copy_tail(struct kvp_value *loan, void *tail, uint32_t len_bytes)
+{
+	struct iovec part;
+
+	for (char *to = tail; kvp_loan_parts(loan, loan->len_bytes - len_bytes, &part, 1);
+	     to += part.iov_len, len_bytes -= part.iov_len)
+		memcpy(to, part.iov_base, part.iov_len);
 }

@@ -24,10 +24,21 @@ struct kvp_value;
  */
 uint32_t kvp_loans_take(struct kvp_block_batch *batch, uint64_t max_bytes, bool only_hits,
 			struct kvp_value **loans);
+
+/*
+ * The same for a caller whose room is fixed: it lends no more than @room_bytes. If it stops
+ * early, the next item has its value_bytes, and -ERANGE, or -EAGAIN if only the store has it.
+ */
+uint32_t kvp_loans_take_within(struct kvp_block_batch *batch, uint64_t room_bytes,
+			       struct kvp_value **loans);
+
 void kvp_loans_return(struct kvp_pager *pager, struct kvp_value *const *loans, uint32_t nr_loans);
 
 /* Lists the value's bytes from @offset_bytes on, in up to @max_parts. Returns how many. */
 uint32_t kvp_loan_parts(struct kvp_value *loan, uint64_t offset_bytes, struct iovec *parts,
 			uint32_t max_parts);
+
+/* Copies the value's last @len_bytes. It has so many. */
+void kvp_loan_copy_tail(struct kvp_value *loan, void *tail, uint32_t len_bytes);
 
 #endif

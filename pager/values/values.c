@@ -85,7 +85,7 @@ bool kvp_values_await(struct kvp_pager *pager, bool may_wait)
 	if (!is_all_pinned(pager))
 		return false;
 	values = kvp_values_of(pager);
-	if (values->nr_overdue || !(values->nr_writes || may_wait))
+	if (values->nr_overdue || values->is_hurried || !(values->nr_writes || may_wait))
 		return false;
 	values->nr_claimants++;
 	kvp_pager_sleep(pager);
