@@ -33,7 +33,7 @@ struct kvp_namespace {
 	struct kvp_list entries; /* of this generation */
 	bool owes_tombstone; /* it was invalidated while the store was closed, and holds a ref */
 
-	struct kvp_standing standing; /* the client's alone */
+	struct kvp_client_standing standing; /* the client's alone */
 };
 
 struct kvp_entry;

@@ -7,7 +7,7 @@
 #include "base/list.h"
 
 /* Written under the client's lock. */
-struct kvp_standing {
+struct kvp_client_standing {
 	_Atomic uint64_t nr_noticed; /* see kvp_client_invalidations() */
 	_Atomic uint64_t nr_own; /* calls of kvp_client_invalidate() */
 	uint64_t nr_told; /* how many of those the daemon has heard of */
