@@ -81,7 +81,7 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 {
 	const struct kvp_need need = { .metadata_bytes = kvp_demand_top_bytes(pager, demand),
 				       .may_borrow = demand->holds_scratch };
-	bool may_wait = kvp_demand_may_wait(demand);
+	uint64_t since_ns = 0, *wait = kvp_demand_may_wait(demand) ? &since_ns : NULL;
 
 	for (;;) {
 		int err;
@@ -91,7 +91,7 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 		if (!err && pager->host)
 			err = kvp_ram_admit(pager, kvp_demand_ram_bytes(demand));
 		/* The heap outlasts its last user, since it is slow to get again. */
-		if (err < 0 && (kvp_dma_trim(pager) || kvp_cache_give_way(pager, may_wait)))
+		if (err < 0 && (kvp_dma_trim(pager) || kvp_cache_give_way(pager, wait)))
 			continue;
 		if (!err && kvp_room_ready(pager, &need))
 			return 0;

@@ -155,7 +155,7 @@ static int make_progress(struct waiter *waiter)
 			return sleep_as(waiter, true);
 		/* Mappings hold every arena, and evicting the rest would free none. */
 		if (err == -EBUSY && !need->class)
-			return kvp_cache_give_way(pager, false) ? 0 : no_room(pager);
+			return kvp_cache_give_way(pager, NULL) ? 0 : no_room(pager);
 		if (err != -EBUSY && err != -ENOENT)
 			return err;
 	}
@@ -164,7 +164,7 @@ static int make_progress(struct waiter *waiter)
 		return 0;
 	if (frames_busy || waits_for_scratch(pager, need))
 		return sleep_as(waiter, false);
-	if (kvp_cache_give_way(pager, false))
+	if (kvp_cache_give_way(pager, NULL))
 		return 0;
 	if (!kvp_writeback_stuck(pager))
 		return no_room(pager);

@@ -4,8 +4,8 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "pager/cache/backing.h"
 #include "pager/cache/share.h"
-#include "pager/cache/storage.h"
 #include "pager/cache/writer.h"
 #include "pager/values/values.h"
 
@@ -53,6 +53,7 @@ int kvp_cache_start(struct kvp_pager *pager)
 	cache = calloc(1, sizeof(*cache));
 	if (!cache)
 		return kvp_system_refused(sizeof(*cache));
+	cache->backing = pager->client ? &kvp_daemon_backing : &kvp_store_backing;
 	err = cache_init(cache, pager->cache_config.replacement);
 	if (!err)
 		err = kvp_cache_charge(pager, cache_bytes(cache));
@@ -73,8 +74,10 @@ void kvp_cache_stop(struct kvp_pager *pager)
 
 	if (!pager->cache)
 		return;
+	/* The writer may need a queue of the block interface. */
+	kvp_writer_drain(pager);
 	kvp_values_stop(pager);
-	err = kvp_storage_close(pager);
+	err = pager->cache->backing->close(pager);
 	if (err) {
 		pthread_mutex_unlock(&pager->lock);
 		kvp_pager_log(pager, KVP_LOG_ERROR, "%s", kvp_error_message());

@@ -31,6 +31,8 @@ struct kvp_namespace {
 	uint64_t refs; /* handles, sequences, batches and entries */
 	_Atomic uint64_t generation; /* its invalidations so far; may be read without the lock */
 	struct kvp_list entries; /* of this generation */
+	uint64_t nr_foreign; /* those of other clients of the daemon that it has followed */
+	uint32_t nr_invalidating; /* threads whose invalidation the daemon may not have yet */
 	bool owes_tombstone; /* it was invalidated while the store was closed, and holds a ref */
 
 	struct kvp_client_standing standing; /* the client's alone */
@@ -61,6 +63,7 @@ struct kvp_entry {
 	uint16_t spared_until_s; /* by the monotonic clock; it wraps */
 };
 
+struct kvp_backing;
 struct kvp_values;
 struct kvp_writer;
 
@@ -81,12 +84,13 @@ struct kvp_cache {
 	uint64_t nr_writing; /* writes behind, whose end gives memory back and wakes sleepers */
 
 	struct kvp_values *values; /* NULL until the block interface is used */
-	struct kvp_writer *writer; /* NULL until a prefix goes to the store */
+	struct kvp_writer *writer; /* NULL until a prefix goes to the backing */
+	const struct kvp_backing *backing; /* constant */
+	uint64_t era; /* changes when the backing may lack what it had, or was sent */
 
 	/* The store: see storage.h. */
 	struct kvp_store *store;
 	uint64_t store_memory_bytes;
-	uint64_t nr_stores; /* ever opened */
 	uint32_t nr_store_users;
 	bool store_changing;
 	bool resizing; /* a thread is in upkeep.c */
@@ -142,5 +146,8 @@ static inline struct kvp_namespace *kvp_namespace_get(struct kvp_namespace *spac
 
 void kvp_namespace_put(struct kvp_namespace *space);
 void kvp_namespace_destroy(struct kvp_namespace *space);
+
+/* Ends its generation in memory: its entries are stale, and its sequences cannot publish. */
+void kvp_namespace_expire(struct kvp_namespace *space);
 
 #endif

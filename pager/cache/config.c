@@ -6,6 +6,15 @@
 #include "pager/cache/cache.h"
 
 #define DEFAULT_DEADLINE_NS UINT64_C(5000000000)
+#define DEFAULT_DAEMON_DEADLINE_NS UINT64_C(2000000000)
+
+static uint64_t deadline_ns(const struct kvp_config *config)
+{
+	if (config->daemon)
+		return config->daemon_deadline_ns ? config->daemon_deadline_ns :
+						    DEFAULT_DAEMON_DEADLINE_NS;
+	return config->store_deadline_ns ? config->store_deadline_ns : DEFAULT_DEADLINE_NS;
+}
 
 static int check_store_size(const struct kvp_config *config)
 {
@@ -32,14 +41,13 @@ int kvp_cache_configure(struct kvp_pager *pager, const struct kvp_config *config
 
 	if (!err && config->store_bytes)
 		err = check_store_size(config);
+	own->deadline_ns = deadline_ns(config);
 	if (err || !pager->swap)
 		return err;
 	own->manual_store = config->flags & KVP_MANUAL_STORE || config->daemon;
 	own->has_disk_size = config->disk_bytes;
 	own->disk_limit_bytes = pager->swap->limit_bytes;
 	own->store_bytes = config->store_bytes ? config->store_bytes : config->disk_bytes / 2;
-	own->deadline_ns =
-		config->store_deadline_ns ? config->store_deadline_ns : DEFAULT_DEADLINE_NS;
 	own->dir = realpath(config->disk_dir, NULL);
 	if (own->dir)
 		return 0;

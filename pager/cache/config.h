@@ -14,7 +14,7 @@ struct kvp_cache_config {
 	char *dir; /* absolute, since the store is opened later; NULL without a disk */
 	uint64_t disk_limit_bytes; /* for swap and the store together */
 	uint64_t store_bytes; /* 0: it keeps its size */
-	uint64_t deadline_ns;
+	uint64_t deadline_ns; /* the store's, or the daemon's */
 };
 
 /* Needs no lock. Swap is open already, if there is a disk. The pager frees the folder's name. */

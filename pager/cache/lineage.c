@@ -90,7 +90,8 @@ int kvp_lineage_fork(struct kvp_seq *child, const struct kvp_seq *parent)
 		return err;
 	to = child->lineage;
 	to->generation = from->generation;
-	to->store = from->store;
+	to->era = from->era;
+	to->nr_backed = from->nr_backed;
 	to->nr_published = from->nr_published;
 	to->hint = from->hint;
 	to->nr_hinted = from->nr_hinted;
@@ -129,7 +130,11 @@ void kvp_lineage_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 
 	if (lineage && lineage->first_damaged >= kvp_div_up(nr_tokens, seq->model->page_tokens))
 		lineage->first_damaged = KVP_NO_PAGE;
-	if (!lineage || lineage->nr_links <= nr_links)
+	if (!lineage)
+		return;
+	/* A lossy sequence has no links until it publishes. */
+	lineage->nr_backed = kvp_min(lineage->nr_backed, nr_links);
+	if (lineage->nr_links <= nr_links)
 		return;
 	while (lineage->nr_links > nr_links)
 		release(seq, --lineage->nr_links);

@@ -21,10 +21,11 @@ struct kvp_medium {
 struct kvp_lineage {
 	struct kvp_namespace *space;
 	uint64_t generation; /* the namespace's, when the first token came */
-	uint64_t store; /* cache->nr_stores, when nr_published was counted */
+	uint64_t era; /* the cache's, when nr_published and nr_backed were counted */
 	struct kvp_link *links;
 	uint32_t capacity;
 	uint32_t nr_links; /* at most its whole pages */
+	uint32_t nr_backed; /* leading blocks that it matched, and that the backing had */
 	uint32_t nr_published;
 	uint32_t nr_hinted; /* those of them that were published with @hint */
 	enum kvp_hint hint;

@@ -1,7 +1,7 @@
 /*
  * match.c - fill a sequence with the longest cached prefix of a prompt.
  *
- * Blocks are taken in order, each from memory if it is there and else from the store,
+ * Blocks are taken in order, each from memory if it is there and else from the backing,
  * whose reads run ahead. Whatever goes wrong with a block ends the match before it.
  */
 #include <stdlib.h>
@@ -27,17 +27,20 @@ struct match {
 	enum kvp_hint hint;
 	uint32_t max_tokens;
 	uint32_t nr_taken; /* tokens, of which the last may be in an open step */
-	uint32_t nr_blocks; /* of the prompt, as are these three */
+	uint32_t nr_blocks; /* of the prompt, as are these four */
 	struct kvp_key *keys;
 	uint64_t *hashes;
 	struct kvp_stamp *stamps;
+	bool *is_backed;
 	uint32_t nr_cached; /* the leading blocks that some tier had at the start */
-	struct kvp_store *store; /* held, or NULL */
+	uint32_t nr_backed; /* those that the backing had */
+	const struct kvp_backing *backing; /* held, or NULL */
 	struct kvp_relay *relay; /* NULL until it is needed, as is the next */
 	struct kvp_seq *carrier;
 };
 
-#define BLOCK_BYTES (sizeof(struct kvp_key) + sizeof(uint64_t) + sizeof(struct kvp_stamp))
+#define BLOCK_BYTES \
+	(sizeof(struct kvp_key) + sizeof(uint64_t) + sizeof(struct kvp_stamp) + sizeof(bool))
 
 static void derive_keys(struct match *match)
 {
@@ -50,18 +53,46 @@ static void derive_keys(struct match *match)
 	pthread_mutex_lock(&match->seq->pager->lock);
 }
 
+/* Returns whether nothing overtook the answer, so that a publication can go by it. */
+static bool ask_backing(struct match *match)
+{
+	struct kvp_namespace *space = match->seq->lineage->space;
+	const struct kvp_chain prompt = { space, NULL, match->keys, match->nr_blocks, match->hint };
+	const struct kvp_cache *cache = space->pager->cache;
+	uint64_t era, generation;
+
+	if (!match->backing)
+		return false;
+	match->backing->refresh(space);
+	era = cache->era;
+	generation = space->generation;
+	match->backing->announce(&prompt, match->stamps, match->is_backed);
+	return era == cache->era && generation == space->generation;
+}
+
 /* Blocks behind a gap are stamped too: they are whole again once the gap is published. */
 static void announce(struct match *match)
 {
 	struct kvp_pager *pager = match->seq->pager;
+	struct kvp_lineage *lineage = match->seq->lineage;
 	uint32_t nr_wanted = kvp_div_up(match->max_tokens, match->seq->model->page_tokens);
+	bool is_fresh;
 
 	kvp_learner_request(pager->cache->learner, match->hashes, match->nr_blocks, match->hint,
 			    match->stamps);
-	for (uint32_t i = 0; i < match->nr_blocks; i++)
-		if (kvp_cache_touch(pager, &match->keys[i], match->stamps[i]) &&
-		    match->nr_cached == i && i < nr_wanted)
+	is_fresh = ask_backing(match);
+	kvp_lineage_begin(match->seq);
+	lineage->era = pager->cache->era;
+	for (uint32_t i = 0; i < match->nr_blocks; i++) {
+		struct kvp_entry *entry = kvp_cache_find(pager, &match->keys[i]);
+
+		if (entry)
+			kvp_entry_stamp(pager, entry, match->stamps[i]);
+		if ((entry || match->is_backed[i]) && match->nr_cached == i && i < nr_wanted)
 			match->nr_cached++;
+		if (is_fresh && match->is_backed[i] && match->nr_backed == i)
+			match->nr_backed++;
+	}
 }
 
 /* The slot of block @index, with no earlier block's read left in it. */
@@ -72,7 +103,8 @@ static int take_slot(struct match *match, uint32_t index, struct kvp_relay_slot 
 
 	if (!match->relay)
 		err = kvp_relay_create(match->seq->pager, kvp_packed_bytes(match->seq->model),
-				       match->store ? match->nr_cached - index : 1, &match->relay);
+				       match->backing ? match->nr_cached - index : 1,
+				       &match->relay);
 	if (err)
 		return err;
 	slot = &match->relay->slots[index % match->relay->nr_slots];
@@ -85,6 +117,10 @@ static int take_slot(struct match *match, uint32_t index, struct kvp_relay_slot 
 static void read_from(struct match *match, uint32_t first)
 {
 	struct kvp_relay *relay = match->relay;
+	struct kvp_relay_order order = { .op = KVP_BLOCK_GET,
+					 .hint = match->hint,
+					 .space = match->seq->lineage->space,
+					 .generation = match->seq->lineage->generation };
 
 	for (uint32_t i = first; i < kvp_min(first + relay->nr_slots, match->nr_cached); i++) {
 		struct kvp_relay_slot *slot = &relay->slots[i % relay->nr_slots];
@@ -93,8 +129,10 @@ static void read_from(struct match *match, uint32_t first)
 		    (i > first && kvp_block_find(relay->pager, &match->keys[i])))
 			continue;
 		slot->index = i;
-		kvp_relay_submit(slot, KVP_STORE_GET, match->seq->lineage->space, &match->keys[i],
-				 match->stamps[i]);
+		order.key = &match->keys[i];
+		order.parent = i ? order.key - 1 : NULL;
+		order.stamp = match->stamps[i];
+		kvp_relay_submit(slot, &order);
 	}
 }
 
@@ -129,11 +167,11 @@ static int append_block(struct match *match, struct kvp_relay_slot *slot, uint32
 	return err;
 }
 
-static int take_from_store(struct match *match, uint32_t index, uint32_t nr_tokens)
+static int take_from_backing(struct match *match, uint32_t index, uint32_t nr_tokens)
 {
 	struct kvp_seq *seq = match->seq;
 	struct kvp_relay_slot *slot;
-	int err = match->store ? take_slot(match, index, &slot) : -ENOENT;
+	int err = match->backing ? take_slot(match, index, &slot) : -ENOENT;
 
 	if (!err && !kvp_lineage_is_current(seq->lineage))
 		err = -ESTALE;
@@ -151,7 +189,7 @@ static int copy_from_memory(struct match *match, uint32_t index, uint32_t nr_tok
 	int err = kvp_block_find(seq->pager, &match->keys[index]) ? take_slot(match, index, &slot) :
 								    -ENOENT;
 
-	/* The store's turn: it is reading into that buffer. */
+	/* The backing's turn: it is reading into that buffer. */
 	if (!err && slot->index == index)
 		err = -ENOENT;
 	if (!err && !match->carrier)
@@ -186,7 +224,7 @@ static int take_block(struct match *match, uint32_t index)
 	stats->blocks_hit_memory += !err;
 	if (err != -ENOENT && err != -EIO)
 		return err;
-	err = take_from_store(match, index, nr_tokens);
+	err = take_from_backing(match, index, nr_tokens);
 	stats->blocks_hit_store += !err;
 	if (err || seq->policy || nr_tokens < page_tokens)
 		return err;
@@ -199,8 +237,7 @@ static void take_blocks(struct match *match)
 
 	kvp_cache_maintain(seq->pager);
 	derive_keys(match);
-	match->store = kvp_storage_get(seq->pager);
-	kvp_lineage_begin(seq);
+	match->backing = kvp_backing_get(seq->pager);
 	announce(match);
 	for (uint32_t i = 0; i < match->nr_cached && !take_block(match, i); i++) {
 		kvp_reclaim_note_use(seq);
@@ -211,8 +248,11 @@ static void take_blocks(struct match *match)
 		kvp_column_commit(seq, match->nr_taken);
 	if (match->carrier)
 		kvp_seq_destroy(match->carrier);
-	kvp_relay_put(match->relay);
-	if (match->store)
+	/* Beyond the match, the engine may append other tokens than the prompt's. */
+	seq->lineage->nr_backed =
+		kvp_min(match->nr_backed, seq->nr_tokens / seq->model->page_tokens);
+	kvp_relay_close(match->relay);
+	if (match->backing)
 		kvp_storage_put(seq->pager);
 }
 
@@ -223,10 +263,11 @@ static void match_prompt(struct match *match)
 
 	if (!len_bytes || kvp_cache_charge(pager, kvp_metadata_cost(len_bytes)))
 		return;
-	match->keys = malloc(len_bytes);
+	match->keys = calloc(1, len_bytes);
 	if (match->keys) {
 		match->hashes = (void *)(match->keys + match->nr_blocks);
 		match->stamps = (void *)(match->hashes + match->nr_blocks);
+		match->is_backed = (void *)(match->stamps + match->nr_blocks);
 		take_blocks(match);
 	}
 	free(match->keys);

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "pager/abi.h"
+#include "pager/cache/backing.h"
 #include "pager/cache/keys.h"
 #include "pager/cache/share.h"
-#include "pager/cache/storage.h"
 #include "pager/hosting.h"
 
 #define NAMESPACE_BYTES kvp_metadata_cost(sizeof(struct kvp_namespace))
@@ -56,8 +56,8 @@ static int open_namespace(struct kvp_pager *pager, const struct kvp_key *key,
 	struct kvp_namespace *space;
 	int err = kvp_cache_start(pager);
 
-	if (!err && pager->swap && !pager->cache_config.manual_store)
-		err = kvp_storage_open(pager);
+	if (!err)
+		err = pager->cache->backing->open(pager);
 	if (err)
 		return err;
 	kvp_cache_maintain(pager);
@@ -115,10 +115,15 @@ const char *kvp_namespace_id(const struct kvp_namespace *space)
 	return space ? space->id_text : "";
 }
 
+void kvp_namespace_expire(struct kvp_namespace *space)
+{
+	space->generation++;
+	kvp_list_splice(&space->pager->cache->stale, &space->entries);
+}
+
 int kvp_namespace_invalidate(struct kvp_namespace *space)
 {
 	struct kvp_pager *pager;
-	struct kvp_store *store;
 	int err = kvp_abi_require(space, "the namespace");
 
 	if (!err)
@@ -126,17 +131,7 @@ int kvp_namespace_invalidate(struct kvp_namespace *space)
 	if (err)
 		return err;
 	pager = space->pager;
-	store = kvp_storage_get(pager);
-	space->generation++;
-	kvp_list_splice(&pager->cache->stale, &space->entries);
-	if (store) {
-		err = kvp_storage_run(pager, KVP_STORE_INVALIDATE, &space->id);
-		if (!err)
-			err = kvp_storage_run(pager, KVP_STORE_FLUSH, NULL);
-		kvp_storage_put(pager);
-	} else if (pager->swap && !space->owes_tombstone) {
-		kvp_namespace_get(space)->owes_tombstone = true;
-	}
+	err = pager->cache->backing->invalidate(space);
 	kvp_pager_leave(pager);
 	return err;
 }

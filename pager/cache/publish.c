@@ -19,7 +19,8 @@
 struct publication {
 	struct kvp_seq *seq;
 	enum kvp_hint hint;
-	struct kvp_store *store; /* held, or NULL */
+	const struct kvp_backing *backing; /* held, or NULL */
+	uint32_t first, end; /* the blocks that it has come to */
 	struct kvp_seq *carrier; /* NULL until it is needed, as is the next */
 	struct kvp_relay *relay;
 };
@@ -129,9 +130,10 @@ static int publish_block(struct publication *publication, uint32_t index, struct
 	struct kvp_seq *seq = publication->seq;
 	const struct kvp_key *key = &seq->lineage->links[index].key;
 	struct kvp_block *block = kvp_block_find(seq->pager, key);
-	bool is_stored = publication->store && kvp_store_probe(publication->store, key, &stamp);
+	bool is_stored =
+		publication->backing && publication->backing->confirm(seq->lineage, index, stamp);
 	bool is_new = !block && !is_stored;
-	bool needs_write = publication->store && !is_stored && !(block && block->writing);
+	bool needs_write = publication->backing && !is_stored && !(block && block->writing);
 	int err = 0;
 
 	if (block)
@@ -163,6 +165,7 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 				  publish_block(publication, first + i, stamps[i]) :
 				  -ESTALE;
 
+		publication->end = first + i + 1;
 		if (err)
 			return err;
 		lineage->nr_published = kvp_max(lineage->nr_published, first + i + 1);
@@ -172,19 +175,27 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 	return 0;
 }
 
+static bool has_work_behind(const struct publication *publication)
+{
+	if (!publication->backing)
+		return false;
+	return (publication->carrier && publication->carrier->lineage->nr_links) ||
+	       (publication->backing->is_hinted_behind && publication->hint != KVP_HINT_NONE &&
+		publication->end > publication->first);
+}
+
 static int hand_over(struct publication *publication)
 {
 	struct kvp_seq *carrier = publication->carrier;
 	int err = 0;
 
-	kvp_relay_put(publication->relay);
-	if (!carrier)
-		return 0;
-	if (publication->store && carrier->lineage->nr_links)
-		err = kvp_writer_submit(carrier);
-	else
+	kvp_relay_close(publication->relay);
+	if (has_work_behind(publication))
+		err = kvp_writer_submit(publication->seq->lineage, publication->first,
+					publication->end, publication->hint, carrier);
+	else if (carrier)
 		kvp_seq_destroy(carrier);
-	publication->seq->pager->cache->nr_writing--;
+	publication->seq->pager->cache->nr_writing -= carrier != NULL;
 	return err;
 }
 
@@ -201,15 +212,15 @@ static int publish(struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hint hint)
 {
 	struct kvp_pager *pager = seq->pager;
 	struct kvp_lineage *lineage = seq->lineage;
-	struct publication publication = { seq, hint, .store = kvp_storage_get(pager) };
+	struct publication publication = { seq, hint, .backing = kvp_backing_get(pager) };
 	uint32_t first;
 	int err;
 
 	/* Before any sleep, during which a store might be opened. */
-	if (lineage->store != pager->cache->nr_stores)
-		lineage->nr_published = lineage->nr_hinted = 0;
-	lineage->store = pager->cache->nr_stores;
-	first = first_to_publish(lineage, hint);
+	if (lineage->era != pager->cache->era)
+		lineage->nr_published = lineage->nr_hinted = lineage->nr_backed = 0;
+	lineage->era = pager->cache->era;
+	first = publication.first = first_to_publish(lineage, hint);
 	if (hint != KVP_HINT_NONE) {
 		lineage->hint = hint;
 		lineage->nr_hinted = first;
@@ -227,7 +238,7 @@ static int publish(struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hint hint)
 	/* The next call then tries again. */
 	if (hand_over(&publication))
 		lineage->nr_published = lineage->nr_hinted = 0;
-	if (publication.store)
+	if (publication.backing)
 		kvp_storage_put(pager);
 	return err == -EIO ? err : 0;
 }
@@ -237,9 +248,10 @@ static bool has_news(const struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hin
 {
 	const struct kvp_lineage *lineage = seq->lineage;
 
+	seq->pager->cache->backing->refresh(lineage->space);
 	if (!kvp_lineage_is_current(lineage))
 		return false;
-	return lineage->store != seq->pager->cache->nr_stores ||
+	return lineage->era != seq->pager->cache->era ||
 	       (nr_blocks > first_to_publish(lineage, hint) &&
 		(hint != KVP_HINT_NONE || !has_lost(seq)));
 }

@@ -1,4 +1,4 @@
-/* relay.c - buffers in which packed blocks pass between sequences and the store. */
+/* relay.c - buffers in which packed blocks pass between sequences and their backing. */
 #include "pager/cache/relay.h"
 
 #include <stdlib.h>
@@ -6,7 +6,6 @@
 
 #include "base/pages.h"
 #include "pager/cache/share.h"
-#include "pager/cache/storage.h"
 
 /* Enough in flight to keep a disk busy, and little enough to be set up in a moment. */
 #define MAX_BYTES (16 * MIB)
@@ -65,65 +64,41 @@ int kvp_relay_create(struct kvp_pager *pager, uint64_t block_bytes, uint32_t nr_
 
 void kvp_relay_put(struct kvp_relay *relay)
 {
-	if (!relay || --relay->refs)
+	if (--relay->refs)
 		return;
 	munmap(relay->memory, relay->memory_bytes);
 	kvp_cache_uncharge(relay->pager, cost(relay->nr_slots, relay->memory_bytes));
 	free(relay);
 }
 
-static void finish(struct kvp_store_req *req, int err)
+void kvp_relay_close(struct kvp_relay *relay)
 {
-	struct kvp_relay_slot *slot = container_of(req, struct kvp_relay_slot, req);
-	struct kvp_pager *pager = slot->relay->pager;
-
-	if (!err && req->op == KVP_STORE_GET && req->value_bytes != slot->buffer.iov_len)
-		err = -ENOENT;
-	pthread_mutex_lock(&pager->lock);
-	slot->err = err;
-	slot->busy = false;
-	kvp_relay_put(slot->relay);
-	kvp_storage_put(pager);
-	kvp_pager_leave(pager);
+	if (!relay)
+		return;
+	if (relay->pager->cache->backing->abandon)
+		relay->pager->cache->backing->abandon(relay);
+	kvp_relay_put(relay);
 }
 
-static void give_up(struct kvp_store_req *req)
+void kvp_relay_submit(struct kvp_relay_slot *slot, const struct kvp_relay_order *order)
 {
-	struct kvp_relay_slot *slot = container_of(req, struct kvp_relay_slot, req);
-	struct kvp_pager *pager = slot->relay->pager;
-
-	pthread_mutex_lock(&pager->lock);
-	slot->err = -ETIMEDOUT;
-	kvp_pager_leave(pager);
-}
-
-void kvp_relay_submit(struct kvp_relay_slot *slot, enum kvp_store_op op,
-		      const struct kvp_namespace *space, const struct kvp_key *key,
-		      struct kvp_stamp stamp)
-{
-	struct kvp_pager *pager = slot->relay->pager;
-
-	slot->req = (struct kvp_store_req){
-		.op = op,
-		.flags = KVP_STORE_IMMUTABLE,
-		.space = space->id,
-		.key = *key,
-		.stamp = stamp,
-		.segments = &slot->buffer,
-		.nr_segments = 1,
-		.done = finish,
-		.overdue = give_up,
-	};
+	slot->order = *order;
 	slot->err = 0;
 	slot->busy = true;
-	slot->relay->refs++;
-	kvp_storage_hold(pager);
-	kvp_store_submit(pager->cache->store, &slot->req);
+	slot->relay->pager->cache->backing->submit(slot);
+}
+
+void kvp_relay_settle(struct kvp_relay_slot *slot, int err, uint64_t value_bytes)
+{
+	if (!err && slot->order.op == KVP_BLOCK_GET && value_bytes != slot->buffer.iov_len)
+		err = -ENOENT;
+	slot->err = err;
+	slot->busy = false;
 }
 
 int kvp_relay_wait(struct kvp_relay_slot *slot)
 {
 	while (slot->busy && !slot->err)
-		kvp_pager_sleep(slot->relay->pager);
+		slot->relay->pager->cache->backing->await(slot);
 	return slot->err;
 }

@@ -2,6 +2,7 @@
 #include "pager/cache/share.h"
 
 #include "pager/cache/cache.h"
+#include "pager/cache/writer.h"
 #include "pager/host_tier.h"
 #include "pager/hosting.h"
 #include "pager/ram.h"
@@ -123,14 +124,16 @@ void kvp_pager_uncharge(struct kvp_pager *pager, uint64_t len_bytes)
 	kvp_pager_leave(pager);
 }
 
-bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait)
+bool kvp_cache_give_way(struct kvp_pager *pager, uint64_t *waiting_since_ns)
 {
+	bool may_wait = waiting_since_ns;
+
 	if (!pager->cache)
 		return false;
 	if (free_some(pager, 0) || kvp_values_await(pager, may_wait))
 		return true;
 	if (may_wait && pager->cache->nr_writing) {
-		kvp_pager_sleep(pager);
+		kvp_writer_await_memory(pager, waiting_since_ns);
 		return true;
 	}
 	return may_wait && kvp_cache_shed(pager);

@@ -42,9 +42,11 @@ void kvp_cache_make_way(struct kvp_pager *pager, const struct kvp_demand *demand
 /* The same, but it sleeps while values in use hold the memory. */
 void kvp_cache_await_way(struct kvp_pager *pager, const struct kvp_demand *demand);
 
-/* Before a refusal. Evicts or, if @may_wait, sleeps for a write or sheds. Returns whether it did.
+/*
+ * Before a refusal. Evicts or, given @waiting_since_ns, sleeps for a write or sheds. That is 0
+ * at first, and kept between the calls for one demand. Returns whether it did anything.
  */
-bool kvp_cache_give_way(struct kvp_pager *pager, bool may_wait);
+bool kvp_cache_give_way(struct kvp_pager *pager, uint64_t *waiting_since_ns);
 
 /* Frees frames of idle blocks, or sends them to the host tier. Returns how many bytes. */
 uint64_t kvp_cache_reclaim(struct kvp_pager *pager, uint64_t target_bytes);

@@ -1,6 +1,7 @@
 /* storage.c - open, size, flush and close the pager's store. */
 #include "pager/cache/storage.h"
 
+#include "pager/cache/backing.h"
 #include "pager/cache/share.h"
 #include "pager/cache/writer.h"
 #include "pager/values/values.h"
@@ -134,7 +135,7 @@ static int open_store(struct kvp_pager *pager)
 	/* What the store has for a key may be older than what memory has, and would outlive it. */
 	kvp_cache_clear(pager);
 	cache->store = store;
-	cache->nr_stores++;
+	cache->era++;
 	return 0;
 }
 
@@ -261,8 +262,13 @@ int kvp_pager_open_store(struct kvp_pager *pager)
 
 	if (err)
 		return err;
-	err = pager->swap ? kvp_cache_start(pager) :
-			    kvp_fail(-EINVAL, "the pager was opened without a disk folder");
+	if (pager->client)
+		err = kvp_fail(-EINVAL, "the pager's daemon takes the place of a store, and its "
+					"disk folder is for swap alone");
+	else if (!pager->swap)
+		err = kvp_fail(-EINVAL, "the pager was opened without a disk folder");
+	else
+		err = kvp_cache_start(pager);
 	if (!err)
 		err = kvp_storage_open(pager);
 	kvp_pager_leave(pager);
@@ -283,25 +289,29 @@ int kvp_pager_close_store(struct kvp_pager *pager)
 	return err;
 }
 
+static int flush(struct kvp_pager *pager)
+{
+	int err, unwritten;
+
+	/* Before the store is held: a batch may be waiting for it to be closed. */
+	kvp_values_drain(pager);
+	kvp_writer_drain(pager);
+	err = pager->cache->backing->flush(pager);
+	/* Both may have one cause, which is to fail one flush. */
+	unwritten = kvp_writer_take_failure(pager);
+	if (unwritten)
+		return unwritten;
+	return err ? err : kvp_values_take_failure(pager);
+}
+
 int kvp_pager_flush(struct kvp_pager *pager)
 {
 	int err = kvp_pager_enter(pager);
 
 	if (err)
 		return err;
-	/* Before the store is held: a batch may be waiting for it to be closed. */
-	if (pager->cache) {
-		kvp_values_drain(pager);
-		kvp_writer_drain(pager);
-	}
-	if (pager->cache && kvp_storage_get(pager)) {
-		err = kvp_storage_run(pager, KVP_STORE_FLUSH, NULL);
-		kvp_storage_put(pager);
-	}
-	if (!err && pager->cache)
-		err = kvp_writer_take_failure(pager);
-	if (!err)
-		err = kvp_values_take_failure(pager);
+	if (pager->cache)
+		err = flush(pager);
 	kvp_pager_leave(pager);
 	return err;
 }

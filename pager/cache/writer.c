@@ -1,4 +1,4 @@
-/* writer.c - write published blocks to the store. */
+/* writer.c - write published blocks to their backing. */
 #include "pager/cache/writer.h"
 
 #include <stdlib.h>
@@ -10,10 +10,19 @@
 
 /* Reads come first, so few writes are ever in flight. */
 #define NR_SLOTS 4
+/* Surveyed at once. */
+#define RUN_BLOCKS 256
 
 struct job {
 	struct kvp_list link;
-	struct kvp_seq *carrier;
+	struct kvp_chain chain; /* holds its namespace */
+	uint64_t generation;
+	struct kvp_seq *carrier; /* some of the chain's blocks, in order; NULL if none is left */
+	uint32_t nr_done; /* of the carrier's */
+	uint32_t nr_recalled; /* blocks that a sequence could wait for no longer */
+	bool has_relay; /* the writer's suits it */
+	bool is_packing; /* the carrier cannot be taken away */
+	struct kvp_key keys[]; /* the parent's place, and then the chain's */
 };
 
 struct kvp_writer {
@@ -29,7 +38,10 @@ struct kvp_writer {
 	bool stopping;
 };
 
-#define JOB_BYTES kvp_metadata_cost(sizeof(struct job))
+static size_t job_bytes(uint32_t nr_blocks)
+{
+	return sizeof(struct job) + (nr_blocks + (size_t)1) * sizeof(struct kvp_key);
+}
 
 static void mark_blocks(const struct kvp_seq *carrier, bool writing)
 {
@@ -43,7 +55,8 @@ static void decline(struct kvp_writer *writer, uint32_t nr_blocks, int err)
 {
 	struct kvp_pager *pager = writer->pager;
 
-	kvp_error_set("a published prefix did not reach the store: %s", kvp_error_message());
+	kvp_error_set("a published prefix did not reach the %s: %s", pager->cache->backing->name,
+		      kvp_error_message());
 	kvp_first_error_note(&writer->failure, err);
 	pager->stats.blocks_declined += nr_blocks;
 	if (writer->has_complained)
@@ -59,55 +72,124 @@ static void reap(struct kvp_writer *writer, struct kvp_relay_slot *slot)
 	int err = kvp_relay_wait(slot);
 
 	slot->err = 0;
-	if (!err)
+	if (!err || err == -ESTALE)
 		return;
 	kvp_error_set("a block of %s was refused: %s", kvp_size_format(slot->buffer.iov_len).text,
-		      kvp_strerror(err));
+		      err == -ENOTCONN ? "there was no answer" : kvp_strerror(err));
 	decline(writer, 1, err);
 }
 
-static int write_block(struct kvp_writer *writer, struct kvp_seq *carrier, uint32_t index)
+static bool is_current(const struct job *job)
 {
-	struct kvp_relay_slot *slot = &writer->relay->slots[index % writer->relay->nr_slots];
-	const struct kvp_lineage *lineage = carrier->lineage;
-	const struct kvp_block *block = lineage->links[index].block;
-	int err;
+	return job->generation == job->chain.space->generation;
+}
 
-	if (!block || !kvp_lineage_is_current(lineage) ||
-	    kvp_store_probe(writer->pager->cache->store, &block->entry.node.key, NULL))
-		return 0;
+static uint32_t nr_left(const struct job *job)
+{
+	return job->carrier ? job->carrier->lineage->nr_links - job->nr_done : 0;
+}
+
+static void drop_carrier(struct job *job)
+{
+	if (!job->carrier)
+		return;
+	mark_blocks(job->carrier, false);
+	kvp_seq_destroy(job->carrier);
+	job->carrier = NULL;
+}
+
+static void close_relay(struct kvp_writer *writer)
+{
+	kvp_relay_close(writer->relay);
+	writer->relay = NULL;
+}
+
+/* For a job's first write. */
+static int fit_relay(struct kvp_writer *writer, const struct job *job)
+{
+	uint64_t block_bytes = kvp_packed_bytes(job->carrier->model);
+	uint32_t nr_slots = kvp_min(nr_left(job), NR_SLOTS);
+
+	if (writer->relay && (writer->relay->slots->buffer.iov_len != block_bytes ||
+			      writer->relay->nr_slots < nr_slots))
+		close_relay(writer);
+	return writer->relay ?
+		       0 :
+		       kvp_relay_create(writer->pager, block_bytes, nr_slots, &writer->relay);
+}
+
+/* The carrier's next block, which has @key. Any sleep may cost the job its carrier. */
+static int write_block(struct kvp_writer *writer, struct job *job, const struct kvp_key *key)
+{
+	struct kvp_relay_order order = {
+		.op = KVP_BLOCK_PUT,
+		.hint = job->chain.hint,
+		.space = job->chain.space,
+		.generation = job->generation,
+		.key = key,
+		.parent = key == job->chain.keys ? job->chain.parent : key - 1,
+	};
+	struct kvp_relay_slot *slot;
+	int err = job->has_relay ? 0 : fit_relay(writer, job);
+
+	if (err)
+		return err;
+	job->has_relay = true;
+	slot = &writer->relay->slots[job->nr_done % writer->relay->nr_slots];
 	reap(writer, slot);
 	kvp_cache_maintain(writer->pager);
-	err = kvp_column_pack(carrier, index, slot->buffer.iov_base);
+	if (!job->carrier)
+		return 0;
+	job->is_packing = true;
+	err = kvp_column_pack(job->carrier, job->nr_done, slot->buffer.iov_base);
+	job->is_packing = false;
+	if (err)
+		return err;
+	order.stamp = job->carrier->lineage->links[job->nr_done++].block->entry.rank.stamp;
 	/* C4: an invalidation that came meanwhile has reached the store already. */
-	if (!err && kvp_lineage_is_current(lineage))
-		kvp_relay_submit(slot, KVP_STORE_PUT, lineage->space, &block->entry.node.key,
-				 block->entry.rank.stamp);
+	if (is_current(job))
+		kvp_relay_submit(slot, &order);
+	return 0;
+}
+
+static int write_run(struct kvp_writer *writer, struct job *job, uint32_t first)
+{
+	struct kvp_chain run = job->chain;
+	bool has[RUN_BLOCKS];
+	int err;
+
+	run.keys += first;
+	run.parent = first ? run.keys - 1 : run.parent;
+	run.nr_blocks = kvp_min(run.nr_blocks - first, RUN_BLOCKS);
+	err = writer->pager->cache->backing->survey(&run, has);
+	for (uint32_t i = 0; !err && i < run.nr_blocks && nr_left(job) && is_current(job); i++) {
+		const struct kvp_link *link = &job->carrier->lineage->links[job->nr_done];
+
+		if (!kvp_key_equal(&link->key, &run.keys[i]))
+			continue;
+		if (has[i] || !link->block)
+			job->nr_done++;
+		else
+			err = write_block(writer, job, &run.keys[i]);
+	}
 	return err;
 }
 
-static void write_carrier(struct kvp_writer *writer, struct kvp_seq *carrier)
+static void write_job(struct kvp_writer *writer, struct job *job)
 {
-	uint64_t block_bytes = kvp_packed_bytes(carrier->model);
-	uint32_t nr_blocks = carrier->lineage->nr_links;
-	uint32_t nr_slots = kvp_min(nr_blocks, NR_SLOTS);
 	int err = 0;
 
-	if (writer->relay && (writer->relay->slots->buffer.iov_len != block_bytes ||
-			      writer->relay->nr_slots < nr_slots)) {
-		kvp_relay_put(writer->relay);
-		writer->relay = NULL;
-	}
-	if (!writer->relay)
-		err = kvp_relay_create(writer->pager, block_bytes, nr_slots, &writer->relay);
-	if (err) {
-		decline(writer, nr_blocks, err);
-		return;
-	}
-	for (uint32_t i = 0; !err && i < nr_blocks; i++)
-		if ((err = write_block(writer, carrier, i)))
-			decline(writer, nr_blocks - i, err);
-	for (uint32_t i = 0; i < writer->relay->nr_slots; i++)
+	for (uint32_t first = 0;
+	     !err && first < job->chain.nr_blocks && is_current(job) && !job->nr_recalled;
+	     first += RUN_BLOCKS)
+		err = write_run(writer, job, first);
+	if (err && nr_left(job))
+		decline(writer, nr_left(job), err);
+	if (job->nr_recalled)
+		decline(writer, job->nr_recalled,
+			kvp_fail(-ENOTCONN, "a sequence had waited too long for its memory"));
+	job->nr_done += nr_left(job);
+	for (uint32_t i = 0; job->has_relay && i < writer->relay->nr_slots; i++)
 		reap(writer, &writer->relay->slots[i]);
 }
 
@@ -116,14 +198,12 @@ static void finish_job(struct kvp_writer *writer, struct job *job)
 	struct kvp_pager *pager = writer->pager;
 
 	kvp_list_remove(&job->link);
-	mark_blocks(job->carrier, false);
-	kvp_seq_destroy(job->carrier);
+	drop_carrier(job);
+	kvp_namespace_put(job->chain.space);
+	kvp_cache_uncharge(pager, kvp_metadata_cost(job_bytes(job->chain.nr_blocks)));
 	free(job);
-	kvp_cache_uncharge(pager, JOB_BYTES);
-	if (kvp_list_empty(&writer->jobs)) {
-		kvp_relay_put(writer->relay);
-		writer->relay = NULL;
-	}
+	if (kvp_list_empty(&writer->jobs))
+		close_relay(writer);
 	writer->nr_finished++;
 	pager->cache->nr_writing--;
 	kvp_storage_put(pager);
@@ -144,7 +224,7 @@ static void *run(void *arg)
 		}
 		job = kvp_list_first(&writer->jobs, struct job, link);
 		/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a finished job has left the list */
-		write_carrier(writer, job->carrier);
+		write_job(writer, job);
 		finish_job(writer, job);
 		kvp_pager_leave(pager);
 		pthread_mutex_lock(&pager->lock);
@@ -173,32 +253,89 @@ static int start(struct kvp_pager *pager)
 	return 0;
 }
 
-int kvp_writer_submit(struct kvp_seq *carrier)
+/* Its memory is charged. */
+static void enqueue(struct job *job, const struct kvp_lineage *lineage, uint32_t first)
 {
-	struct kvp_pager *pager = carrier->pager;
-	struct kvp_cache *cache = pager->cache;
-	struct job *job = calloc(1, sizeof(*job));
-	int err = job ? 0 : kvp_system_refused(sizeof(*job));
+	struct kvp_pager *pager = lineage->space->pager;
+	struct kvp_writer *writer = pager->cache->writer;
 
-	if (!err && !cache->writer)
+	job->chain.space = kvp_namespace_get(lineage->space);
+	job->chain.parent = first ? job->keys : NULL;
+	job->chain.keys = job->keys + 1;
+	job->generation = lineage->generation;
+	for (uint32_t i = !first; i <= job->chain.nr_blocks; i++)
+		job->keys[i] = lineage->links[first + i - 1].key;
+	/* Only now: others leave such blocks to this job, and their flush must wait for it. */
+	if (job->carrier)
+		mark_blocks(job->carrier, true);
+	kvp_storage_hold(pager);
+	pager->cache->nr_writing++;
+	writer->nr_submitted++;
+	kvp_list_add_tail(&writer->jobs, &job->link);
+	pthread_cond_signal(&writer->wanted);
+}
+
+int kvp_writer_submit(const struct kvp_lineage *lineage, uint32_t first, uint32_t end,
+		      enum kvp_hint hint, struct kvp_seq *carrier)
+{
+	struct kvp_pager *pager = lineage->space->pager;
+	struct job *job = calloc(1, job_bytes(end - first));
+	int err = job ? 0 : kvp_system_refused(job_bytes(end - first));
+
+	if (!err && !pager->cache->writer)
 		err = start(pager);
 	if (!err)
-		err = kvp_cache_charge(pager, JOB_BYTES);
-	if (err || !job || !cache->writer) {
+		err = kvp_cache_charge(pager, kvp_metadata_cost(job_bytes(end - first)));
+	if (!err && job && pager->cache->writer) {
+		job->chain.nr_blocks = end - first;
+		job->chain.hint = hint;
+		job->carrier = carrier;
+		enqueue(job, lineage, first);
+		return 0;
+	}
+	if (carrier) {
 		pager->stats.blocks_declined += carrier->lineage->nr_links;
 		kvp_seq_destroy(carrier);
-		free(job);
-		return err;
 	}
-	job->carrier = carrier;
-	/* Only now: others leave such blocks to this job, and their flush must wait for it. */
-	mark_blocks(carrier, true);
-	kvp_storage_hold(pager);
-	cache->nr_writing++;
-	cache->writer->nr_submitted++;
-	kvp_list_add_tail(&cache->writer->jobs, &job->link);
-	pthread_cond_signal(&cache->writer->wanted);
-	return 0;
+	free(job);
+	return err;
+}
+
+/* Returns whether that let go of any block. */
+static bool recall(struct kvp_writer *writer)
+{
+	bool any = false;
+
+	kvp_list_for_each_safe(at, &writer->jobs) {
+		struct job *job = container_of(at, struct job, link);
+
+		if (!job->carrier || job->is_packing)
+			continue;
+		job->nr_recalled = nr_left(job);
+		drop_carrier(job);
+		any = true;
+	}
+	return any;
+}
+
+static void sleep_until(struct kvp_pager *pager, uint64_t limit_ns)
+{
+	const struct timespec limit = { limit_ns / 1000000000, limit_ns % 1000000000 };
+
+	pthread_cond_clockwait(&pager->progress, &pager->lock, CLOCK_MONOTONIC, &limit);
+}
+
+void kvp_writer_await_memory(struct kvp_pager *pager, uint64_t *since_ns)
+{
+	uint64_t patience_ns = pager->cache->backing->patience_ns(pager), now_ns = kvp_now_ns();
+	struct kvp_writer *writer = pager->cache->writer;
+
+	if (!*since_ns)
+		*since_ns = now_ns;
+	if (now_ns - *since_ns < patience_ns)
+		sleep_until(pager, *since_ns + kvp_min(patience_ns, UINT64_MAX - *since_ns));
+	else if (!patience_ns || !writer || !recall(writer))
+		kvp_pager_sleep(pager);
 }
 
 void kvp_writer_drain(struct kvp_pager *pager)

@@ -1,28 +1,36 @@
 /*
- * writer.h - the thread that writes published blocks to the store.
+ * writer.h - the thread that writes published blocks to their backing.
  *
  * It takes them in carriers, which are ordinary sequences to reclaim. So publishing
- * never waits for the disk, and a block stays whole until it is written, in whatever
+ * never waits for the backing, and a block stays whole until it is written, in whatever
  * tier its pages are by then.
  */
 #ifndef KVP_PAGER_CACHE_WRITER_H
 #define KVP_PAGER_CACHE_WRITER_H
 
-#include "pager/seq.h"
+#include "pager/cache/lineage.h"
 
 /*
- * Takes @carrier over, even if it fails, and writes the blocks that it uses. The caller
- * holds the store. May sleep.
+ * Offers the backing links [@first, @end) of @lineage, and writes those that it lacks and
+ * that @carrier uses. Takes @carrier, which may be NULL, over even if it fails. The caller
+ * holds the backing. May sleep.
  */
-int kvp_writer_submit(struct kvp_seq *carrier);
+int kvp_writer_submit(const struct kvp_lineage *lineage, uint32_t first, uint32_t end,
+		      enum kvp_hint hint, struct kvp_seq *carrier);
 
-/* Sleeps until the store has finished the puts of all that was submitted so far. */
+/*
+ * Sleeps for memory that writes behind hold. Once the backing's patience has passed since
+ * *@since_ns, which is 0 at first, it takes their blocks back unwritten.
+ */
+void kvp_writer_await_memory(struct kvp_pager *pager, uint64_t *since_ns);
+
+/* Sleeps until the backing has finished the puts of all that was submitted so far. */
 void kvp_writer_drain(struct kvp_pager *pager);
 
 /* The first reason why a block was not written, since the last call; else 0. */
 int kvp_writer_take_failure(struct kvp_pager *pager);
 
-/* Once the store is closed. May sleep. */
+/* Once the backing is closed. May sleep. */
 void kvp_writer_stop(struct kvp_pager *pager);
 
 #endif
