@@ -129,9 +129,11 @@ run-model: python-package
 
 # Without the toolkit's headers there is no emulator, and the tests of the device skip.
 test-engines: python-package
+	@scripts/need-packages redis-server redis-tools
+	@$(SUBMAKE) $(BUILD)/bin/kvpagerd
 	$(if $(HAS_CUDA),@scripts/need-packages g++ && $(SUBMAKE) cuda-emulated)
 	$(if $(HAS_CUDA),KVP_TEST_EMULATED_PLUGIN=$(abspath $(EMULATED_PLUGIN))) \
-		$(VENV)/bin/python -m pytest tests/engines
+		KVP_TEST_DAEMON=$(abspath $(BUILD))/bin/kvpagerd $(VENV)/bin/python -m pytest tests/engines
 
 # Pytest plugins of the borrowed packages do not match the versions that shadow them.
 test-oracle:

@@ -1,9 +1,11 @@
+import contextlib
 import os
 
 import pytest
 import torch
 
 import kvpager
+from daemons import Daemon
 from gpus import RealGpu
 from kvpager.cli.main import main
 from stand_in import StandInGpu
@@ -25,6 +27,20 @@ def model(request):
 def pager():
     with kvpager.Pager("64M") as pager:
         yield pager
+
+
+@pytest.fixture
+def new_daemon():
+    """Starts a kvpagerd with the flags that it is given. They all end with the test."""
+    if not (program := os.environ.get("KVP_TEST_DAEMON")):
+        pytest.skip("KVP_TEST_DAEMON names no kvpagerd; make test-engines sets it")
+    with contextlib.ExitStack() as daemons:
+        yield lambda *flags: daemons.enter_context(Daemon(program, *flags)).start()
+
+
+@pytest.fixture
+def daemon(new_daemon):
+    return new_daemon()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from gpus import CUDA
 from kvpager import UnsupportedError
 from kvpager.transformers import PagedCache, _fingerprint
-from kvpager.transformers._memo import FILE_NAME, Memo
+from kvpager.transformers._memo import FILE_NAME, FileShelf, Memo
 from reuse import computed_tokens, generate_counting, published, reused
 from support import (
     TWO_LAYERS,
@@ -333,7 +333,7 @@ def digests(monkeypatch):
 
 def test_the_fingerprint_is_remembered_and_a_damaged_memo_is_harmless(tmp_path, digests):
     tensors, path = [torch.arange(1000.0), torch.ones(3, 5).T], tmp_path / FILE_NAME
-    start = lambda: _fingerprint.fingerprint(tensors, Memo(str(tmp_path)))  # noqa: E731
+    start = lambda: _fingerprint.fingerprint(tensors, Memo(FileShelf(str(tmp_path))))  # noqa: E731
     expected = start()
     assert (start(), len(digests)) == (expected, 1)
     intact = path.read_bytes()
@@ -354,9 +354,9 @@ def test_the_fingerprint_is_remembered_and_a_damaged_memo_is_harmless(tmp_path, 
 
 def test_a_new_folder_learns_what_the_process_knows(tmp_path, digests):
     tensors, process = [torch.arange(1000.0)], Memo(None)
-    memos = Memo(str(tmp_path / "missing"), process), Memo(str(tmp_path), process)
+    memos = [Memo(FileShelf(str(x)), process) for x in (tmp_path / "missing", tmp_path)]
     results = {_fingerprint.fingerprint(tensors, memo) for memo in memos}
-    assert results == {_fingerprint.fingerprint(tensors, Memo(str(tmp_path)))}
+    assert results == {_fingerprint.fingerprint(tensors, Memo(FileShelf(str(tmp_path))))}
     assert len(digests) == 1
 
 

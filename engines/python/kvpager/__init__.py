@@ -8,6 +8,7 @@ from .blocks import BlockBatch, BlockQueue, BlockStatus, Namespace, chain_keys
 from .errors import (
     BudgetError,
     ClosedError,
+    DaemonError,
     DamagedPageError,
     DeviceError,
     DeviceMissingError,
@@ -31,6 +32,7 @@ __all__ = [
     "BlockStatus",
     "BudgetError",
     "ClosedError",
+    "DaemonError",
     "DamagedPageError",
     "DeviceError",
     "DeviceMissingError",

@@ -65,6 +65,8 @@ class Config(Sized):
         ("store_bytes", c_uint64),
         ("replacement", c_char_p),
         ("store_deadline_ns", c_uint64),
+        *_each(c_char_p, "daemon daemon_password"),
+        ("daemon_deadline_ns", c_uint64),
     )
 
 
@@ -86,7 +88,8 @@ class Stats(Sized):
             blocks_hit_store blocks_missed blocks_published blocks_declined blocks_evicted
             store_size_bytes store_file_bytes store_capacity_bytes store_block_bytes store_blocks
             store_put_bytes store_written_bytes store_read_bytes store_evictions
-            store_checksum_errors store_io_errors store_timeouts""",
+            store_checksum_errors store_io_errors store_timeouts daemon_connected daemon_connects
+            daemon_failures daemon_sent_bytes daemon_received_bytes""",
         ),
     )
 

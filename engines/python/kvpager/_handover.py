@@ -10,6 +10,7 @@ import errno
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 
 from ._abi import check, lib
@@ -31,13 +32,16 @@ class _Folder:
 # By device and inode, so that every spelling of a path gives the same one.
 _folders: dict[tuple[int, int], _Folder] = {}
 os.register_at_fork(after_in_child=_folders.clear)
+# Of pagers whose store is a daemon's, which all may use at once.
+_attached: "weakref.WeakSet[StoreAccess]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_attached.clear)
 
 
 @atexit.register
 def _flush_all() -> None:
     """Pagers close at exit, but not one that a daemon thread is still using."""
-    for folder in list(_folders.values()):
-        if holder := folder.holder:
+    for holder in [*(folder.holder for folder in list(_folders.values())), *_attached]:
+        if holder:
             holder.flush_unless_released()
 
 
@@ -68,6 +72,15 @@ class StoreAccess:
         self.pins: list[None] = []
         self._users: set[object] = set()
         self._complaint = ""
+
+    @classmethod
+    def of_daemon(
+        cls, handle: ctypes.c_void_p, gate: Gate, released: threading.Event
+    ) -> "StoreAccess":
+        """It has nothing to open or hand over, whatever the pager's disk folder."""
+        access = cls(None, handle, gate, released)
+        _attached.add(access)
+        return access
 
     def open(self) -> None:
         """Opens the store ahead of its use, unless another of our pagers has it."""

@@ -36,9 +36,15 @@ class BlockStatus(enum.Enum):
     MISS = "miss"
     TOO_SHORT = "too short"  # a get's buffers; `BlockBatch.sizes` says what the value needs
     DECLINED = "declined"  # a put, for want of room; the key's earlier value is gone too
+    UNANSWERED = "unanswered"  # a put or a delete, by the daemon; the earlier value may remain
 
 
-_STATUSES = {0: BlockStatus.OK, errno.ENOENT: BlockStatus.MISS, errno.ERANGE: BlockStatus.TOO_SHORT}
+_STATUSES = {
+    0: BlockStatus.OK,
+    errno.ENOENT: BlockStatus.MISS,
+    errno.ERANGE: BlockStatus.TOO_SHORT,
+    errno.ENOTCONN: BlockStatus.UNANSWERED,
+}
 
 
 def chain_keys(

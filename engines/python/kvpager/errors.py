@@ -42,6 +42,10 @@ class StoreBusyError(DiskError):
     """Another process has the disk folder's store open, or a pager that cannot give it up."""
 
 
+class DaemonError(PagerError, ConnectionError):
+    """The daemon did not answer in time, or refused this client."""
+
+
 class DeviceError(PagerError):
     """The device has failed a call."""
 
@@ -67,6 +71,7 @@ _TYPES: dict[int, type[PagerError]] = {
     _errno.ENODEV: DeviceMissingError,
     _errno.ERANGE: TokensGoneError,
     _errno.ECHILD: ForkedError,
+    _errno.ENOTCONN: DaemonError,
     _errno.EACCES: DiskError,
     _errno.EEXIST: DiskError,
     _errno.ENAMETOOLONG: DiskError,

@@ -18,6 +18,10 @@ from .errors import InvalidArgumentError
 
 Size = int | str
 Folder = str | os.PathLike[str]
+# A socket's path, or True for the default one.
+Daemon = str | os.PathLike[str] | bool
+
+_MAX_DEADLINE_SECONDS = 86400
 
 _logger = logging.getLogger("kvpager")
 
@@ -76,6 +80,32 @@ def _choose_device(device: object, has_budget: bool) -> str:
     return "cuda:0" if name == "cuda" else name
 
 
+def _configure_daemon(
+    config: _abi.Config, daemon: Daemon | None, password: str | None, deadline: float | None
+) -> None:
+    if daemon is None or daemon is False:
+        if password is not None or deadline is not None:
+            raise InvalidArgumentError("daemon_password and daemon_deadline need a daemon")
+        return
+    if daemon is not True and not (isinstance(daemon, str | os.PathLike) and os.fspath(daemon)):
+        raise InvalidArgumentError(
+            f"daemon must be a socket's path, or True for the default one, not {daemon!r}"
+        )
+    config.daemon = b"" if daemon is True else c_string(os.path.expanduser(daemon))
+    if password is not None:
+        # c_string() would repeat it in its message.
+        if not isinstance(password, str) or not password or "\0" in password:
+            raise InvalidArgumentError("daemon_password must be text, not empty and without a NUL")
+        config.daemon_password = c_string(password)
+    if deadline is not None:
+        is_number = isinstance(deadline, int | float) and not isinstance(deadline, bool)
+        if not (is_number and 0 < deadline <= _MAX_DEADLINE_SECONDS):
+            raise InvalidArgumentError(
+                f"daemon_deadline must be seconds, above 0 and up to {_MAX_DEADLINE_SECONDS}"
+            )
+        config.daemon_deadline_ns = max(1, round(deadline * 1e9))
+
+
 def _release(
     handle: ctypes.c_void_p, released: threading.Event, in_flight: dict[int, BlockBatch]
 ) -> None:
@@ -95,6 +125,10 @@ class Pager:
         disk_size: the most that the two may grow to. Default: nine tenths of the free space.
         store_size: the store's part of that. Default: half; without `disk_size`, a store keeps
             its size, and a new one gets at most 64 GiB.
+        daemon: the socket of a kvpagerd, or True for the default one. It takes the store's
+            place, so `disk` is for swap alone. It need not be running.
+        daemon_password: chooses the daemon's tenant. Default: this process's user does.
+        daemon_deadline: seconds after which a silent daemon gives misses. Default: 2.
         replacement: what the prefix cache evicts first, "learned" or "lru".
         device: "cpu", "cuda" or "cuda:N". Default: "cuda" with `device_mem`, else "cpu".
         device_mem: the budget on the device. Default: half of what it has free.
@@ -106,7 +140,7 @@ class Pager:
     Raises:
         DeviceMissingError: there is no such device, no driver or no plug-in.
 
-    Fallbacks and disk faults are reported to the "kvpager" logger.
+    Fallbacks, disk faults and the loss of the daemon are reported to the "kvpager" logger.
     """
 
     def __init__(
@@ -116,6 +150,9 @@ class Pager:
         *,
         disk_size: Size | None = None,
         store_size: Size | None = None,
+        daemon: Daemon | None = None,
+        daemon_password: str | None = None,
+        daemon_deadline: float | None = None,
         replacement: str = "learned",
         device: object = None,
         device_mem: Size | None = None,
@@ -126,6 +163,8 @@ class Pager:
     ) -> None:
         config = _abi.Config(io_engine=c_string(io_engine), kernel=c_string(kernel), log=_LOG)
         config.replacement = c_string(replacement)
+        _configure_daemon(config, daemon, daemon_password, daemon_deadline)
+        self.has_daemon = config.daemon is not None
         if ram is not None:
             config.ram_bytes = _positive_size("ram", ram)
         if disk is not None:
@@ -136,7 +175,7 @@ class Pager:
                 raise InvalidArgumentError("disk_size needs a disk folder")
             config.disk_bytes = _positive_size("disk_size", disk_size)
         if store_size is not None:
-            if disk is None:
+            if disk is None and not self.has_daemon:
                 raise InvalidArgumentError("store_size needs a disk folder")
             config.store_bytes = _positive_size("store_size", store_size)
         self.device = _choose_device(device, has_budget=device_mem is not None)
@@ -159,7 +198,10 @@ class Pager:
         self._in_flight: dict[int, BlockBatch] = {}
         released = threading.Event()
         self._gate = Gate(self, "pager", partial(_release, self._handle, released, self._in_flight))
-        self._store = StoreAccess(disk, self._handle, self._gate, released)
+        claim = self._handle, self._gate, released
+        self._store = (
+            StoreAccess.of_daemon(*claim) if self.has_daemon else StoreAccess(disk, *claim)
+        )
         # Tokens that were matched and then computed or held anyway, which is no reuse.
         self._nr_unused = 0
         self._unused_lock = threading.Lock()
@@ -173,6 +215,7 @@ class Pager:
         return values | {
             "tokens_reused": max(0, stats.tokens_reused - self._nr_unused),
             "direct_io": bool(stats.direct_io),
+            "daemon_connected": bool(stats.daemon_connected),
             "io_engine": stats.io_engine.decode(),
             "kernel": stats.kernel.decode(),
         }
@@ -189,7 +232,11 @@ class Pager:
             check(lib.kvp_pager_set_device_budget(self._handle, nr_bytes))
 
     def flush(self) -> None:
-        """Returns when all that was published, put or deleted will survive a power cut."""
+        """Returns when all that was published, put or deleted will survive a power cut.
+
+        Raises:
+            DaemonError: some of that may not have reached the daemon.
+        """
         with self._gate:
             check(lib.kvp_pager_flush(self._handle))
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -24,6 +25,8 @@ from .common import (
 from .swap_folder import default_swap_folder
 from .text_file import read_text
 
+_PASSWORD_VARIABLE = "KVPAGER_PASSWORD"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -38,6 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--disk-size", type=size, metavar="SIZE", help="for both (default: 90%% of free space)")
     add("--no-reuse", action="store_true", help="use --disk only for swap")
+    add(
+        "--daemon",
+        nargs="?",
+        const=True,
+        metavar="SOCKET",
+        help="share prompts through this kvpagerd, or the default one; --disk is then only for "
+        f"swap. A password is taken from {_PASSWORD_VARIABLE}",
+    )
+    add("--daemon-deadline", type=float, metavar="SECONDS", help="for its answers (default: 2)")
     add("--device", type=device, metavar="NAME", help="cpu (default), cuda or cuda:N")
     add(
         "--device-mem",
@@ -59,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     check_policy(args.policy)
+    if args.daemon is not None and args.no_reuse:
+        raise InvalidArgumentError("--daemon is for reuse, which --no-reuse turns off")
+    password = os.environ.get(_PASSWORD_VARIABLE) if args.daemon else None
     prompt = read_text(args.prompt_file, args.encoding)
     disk = str(default_swap_folder()) if args.disk is None else args.disk
     try:
@@ -66,6 +81,9 @@ def run(args: argparse.Namespace) -> None:
             args.ram,
             disk,
             disk_size=args.disk_size,
+            daemon=args.daemon,
+            daemon_password=password or None,
+            daemon_deadline=args.daemon_deadline,
             device=args.device,
             device_mem=args.device_mem,
             threads=args.threads,
@@ -93,7 +111,7 @@ def _generate(args: argparse.Namespace, prompt: str, pager: Pager) -> dict[str, 
     max_new_tokens = fit_context(config, len(ids), args.max_new_tokens, args.policy)
     model = load_model(args.model, args.dtype)
     _move_to_device(model, pager, has_budget=args.device_mem is not None)
-    reuse = args.disk is not None and not args.no_reuse
+    reuse = pager.has_daemon or (args.disk is not None and not args.no_reuse)
     with PagedCache(
         model, policy=args.policy, pager=pager, tokenizer=tokenizer, reuse=reuse
     ) as cache:

@@ -23,7 +23,7 @@ from ..errors import BudgetError, InvalidArgumentError, PagerError
 from ..pager import Pager
 from ._history import POSITION, TOKEN, TYPE, History
 from ._identity import Identity, Snapshot, UnsureError, take_snapshot
-from ._memo import Memo
+from ._memo import Memo, shelf_of
 from ._probe import Geometry
 from ._support import KNOWN_INPUTS
 from ._user_hooks import Watch
@@ -75,7 +75,7 @@ class Reuse:
         self._reported: set[str] = set()
         self._model, self._pager = model, pager
         self._tenant, self._salt = c_bytes("tenant", tenant), c_bytes("salt", salt)
-        self._memo = Memo(pager._store.path, _process_memo)
+        self._memo = Memo(shelf_of(pager, tenant), _process_memo)
         self._snapshot: Snapshot | None = None
         self._nr_plain = self._nr_checked = 0
         # The columns that came from the prefix cache, in every row.
@@ -184,9 +184,8 @@ class Reuse:
         """It applies to what the rows have published, too."""
         self.hint = hint
         self._forget_beyond(store.committed_length())
-        if hint and self._nr_checked:
-            plain = plain_columns(store.history.prefix(self._nr_checked), store.geometry)
-            self._offer(store, plain.sum(1).tolist())
+        if hint:
+            self._offer_checked(store)
 
     def invalidate(self, has_longrope: bool) -> None:
         identities = {self._snapshot.identity} if self._snapshot else set()
@@ -248,13 +247,18 @@ class Reuse:
 
     def _publish(self, store: "Store") -> None:
         self._forget_beyond(store.committed_length())
-        if self._nr_plain == self._nr_checked:
+        if not self._nr_plain or (
+            self._nr_plain == self._nr_checked and not self._pager.has_daemon
+        ):
             return
         plain = plain_columns(store.history.prefix(self._nr_plain), store.geometry)
         counts, earlier = plain.sum(1), plain[:, : self._nr_checked].sum(1)
         # A match that ends inside a page found all of that page.
         earlier = earlier.maximum(plain[:, : self._nr_matched].sum(1) + PAGE_TOKENS - 1)
         if not (counts // PAGE_TOKENS > earlier // PAGE_TOKENS).any():
+            if self._pager.has_daemon:
+                # It may have lost what was matched in memory, or published before.
+                self._offer_checked(store)
             return
         expected = self._snapshot
         self._look()
@@ -266,6 +270,11 @@ class Reuse:
         if not self._offer(store, counts.tolist()) and store.batch.is_lossy:
             # The policy has compressed every row, so further columns are not worth a snapshot.
             self._nr_plain = self._nr_checked = 0
+
+    def _offer_checked(self, store: "Store") -> None:
+        if self._nr_checked:
+            plain = plain_columns(store.history.prefix(self._nr_checked), store.geometry)
+            self._offer(store, plain.sum(1).tolist())
 
     def _offer(self, store: "Store", counts: list[int]) -> bool:
         """Publishes each row's first tokens. Says whether any row got all its whole pages in."""

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from .._abi import c_bytes, c_hint
 from .._torch import HOST, device_name
 from ..errors import InvalidArgumentError, PagerError, StoreBusyError, TokensGoneError
-from ..pager import Folder, Pager, Size, parse_device
+from ..pager import Daemon, Folder, Pager, Size, parse_device
 from ..policy import policy_traits
 from . import _hooks
 from ._description import describe
@@ -45,6 +45,7 @@ class PagedCache(_hooks.HookedCache):
         model: a causal language model on the CPU or one GPU. The cache serves this object only.
         ram, disk, disk_size, device, device_mem, threads: for a pager of the cache's own; see
             `kvpager.Pager`. A model on a GPU gets a pager on that GPU.
+        daemon, daemon_password, daemon_deadline: likewise, to share prefixes through a kvpagerd.
         policy: what the cache may lose, such as "auto:ratio=5". "exact" only moves pages.
         tokenizer: for a policy that needs token classes. Default: loaded by the model's name.
         pager: a pager to share with other caches, instead of one of its own.
@@ -52,7 +53,7 @@ class PagedCache(_hooks.HookedCache):
         trim_windows: free the tokens that have left a sliding window. `crop` then reaches back
             no further than the latest forward pass.
         reuse: publish what is computed, and skip the cached part of a prompt. Default: if there
-            is a `disk` or a shared `pager`.
+            is a `disk`, a `daemon` or a shared `pager`.
         tenant, salt: caches reuse each other's prefixes only if both of these are equal.
         hint: "likely" or "never", if you know whether the text will come again.
 
@@ -74,6 +75,9 @@ class PagedCache(_hooks.HookedCache):
         *,
         pager: Pager | None = None,
         disk_size: Size | None = None,
+        daemon: Daemon | None = None,
+        daemon_password: str | None = None,
+        daemon_deadline: float | None = None,
         device: torch.device | str | None = None,
         device_mem: Size | None = None,
         threads: int | None = None,
@@ -86,8 +90,9 @@ class PagedCache(_hooks.HookedCache):
         hint: str | None = None,
     ) -> None:
         c_bytes("tenant", tenant), c_bytes("salt", salt), c_hint(hint)
+        daemon = None if daemon is False else daemon
         if reuse is None:
-            reuse = disk is not None or pager is not None
+            reuse = disk is not None or daemon is not None or pager is not None
         traits = policy_traits(policy)
         check_tokenizer(tokenizer)
         settings = ram, disk, disk_size, device, device_mem, threads
@@ -95,6 +100,9 @@ class PagedCache(_hooks.HookedCache):
             raise InvalidArgumentError(
                 "give ram, disk, disk_size, device, device_mem and threads to the shared pager"
             )
+        attachment = daemon, daemon_password, daemon_deadline
+        if pager is not None and any(x is not None for x in attachment):
+            raise InvalidArgumentError("give the daemon and its settings to the shared pager")
         if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
             raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
         adapter = getattr(model, "active_peft_config", None)
@@ -108,6 +116,9 @@ class PagedCache(_hooks.HookedCache):
                 ram,
                 disk,
                 disk_size=disk_size,
+                daemon=daemon,
+                daemon_password=daemon_password,
+                daemon_deadline=daemon_deadline,
                 device=device,
                 device_mem=device_mem,
                 threads=threads,
