@@ -859,7 +859,8 @@ struct kvp_block_item {
 /*
  * The items are consecutive blocks of one prefix, and their keys name their content,
  * so a put leaves a cached value as it is. A probe is of a whole prompt, and is what
- * replacement learns from. Without this, each put or hit counts as a request of its own.
+ * replacement learns from; one with a parent only continues a request, with its hint.
+ * Without this, each put or hit counts as a request of its own.
  */
 #define KVP_BLOCKS_CHAIN (1u << 0)
 /* It is not a use: replacement learns nothing, and a get adds nothing to RAM. */

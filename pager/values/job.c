@@ -120,7 +120,7 @@ static void stamp_chain(struct kvp_job *job)
 	struct kvp_window *window = job->window;
 	enum kvp_hint hint = (enum kvp_hint)job->batch.hint;
 
-	if (job->batch.op == KVP_BLOCK_PROBE && !window->first)
+	if (job->batch.op == KVP_BLOCK_PROBE && !window->has_parent)
 		kvp_learner_request(learner, window->hashes, window->end, hint, window->stamps);
 	else
 		kvp_learner_admit(learner, window->has_parent ? &window->parent : NULL,
