@@ -43,13 +43,20 @@ void kvp_pager_log(struct kvp_pager *pager, enum kvp_log_level level, const char
 	pager->log(pager->log_context, level, message);
 }
 
+int kvp_pager_check_process(const struct kvp_pager *pager)
+{
+	if (pager->pid != getpid())
+		return kvp_fail(-ECHILD,
+				"a pager does not survive fork(); open one in this process");
+	return 0;
+}
+
 int kvp_pager_enter(struct kvp_pager *pager)
 {
 	if (!pager)
 		return kvp_fail(-EINVAL, "the pager is NULL");
-	if (pager->pid != getpid())
-		return kvp_fail(-ECHILD,
-				"a pager does not survive fork(); open one in this process");
+	if (kvp_pager_check_process(pager))
+		return -ECHILD;
 	pthread_mutex_lock(&pager->lock);
 	return 0;
 }

@@ -130,6 +130,9 @@ static inline uint64_t kvp_swap_used_bytes(const struct kvp_pager *pager)
 	return pager->swap ? pager->slots.nr_used * pager->swap->unit_bytes : 0;
 }
 
+/* Fails in a child of the pager's process. Needs no lock. */
+int kvp_pager_check_process(const struct kvp_pager *pager);
+
 /* Called without the lock. Takes it, unless this is a child of the pager's process. */
 int kvp_pager_enter(struct kvp_pager *pager);
 

@@ -4,6 +4,7 @@
 #include "pager/cache/keys.h"
 #include "pager/cache/share.h"
 #include "pager/cache/storage.h"
+#include "pager/client/batch.h"
 #include "pager/hosting.h"
 #include "pager/values/errand.h"
 
@@ -14,7 +15,7 @@ int kvp_job_begin(struct kvp_job *job)
 	struct kvp_values *values;
 	int err = kvp_values_start(pager);
 
-	if (!err)
+	if (!err && !pager->client)
 		err = kvp_errands_start(pager);
 	if (err) {
 		kvp_namespace_put(space);
@@ -25,6 +26,8 @@ int kvp_job_begin(struct kvp_job *job)
 	job->generation = space->generation;
 	job->ticket = values->nr_tickets++;
 	job->batch.nr_leading = job->batch.nr_items;
+	if (pager->client)
+		kvp_client_begin(job);
 	kvp_list_add_tail(&values->issuing, &job->issue_link);
 	kvp_list_init(&job->wait_link);
 	kvp_list_init(&job->landed);
@@ -32,10 +35,15 @@ int kvp_job_begin(struct kvp_job *job)
 	return 0;
 }
 
-void kvp_job_end(struct kvp_job *job)
+static void export_leading(const struct kvp_job *job)
 {
 	if (job->batch.size >= offsetof(struct kvp_block_batch, parent))
 		job->theirs->nr_leading = job->batch.nr_leading;
+}
+
+void kvp_job_end(struct kvp_job *job)
+{
+	export_leading(job);
 	if (job->store)
 		kvp_storage_put(job->pager);
 	kvp_values_of(job->pager)->nr_jobs--;
@@ -236,6 +244,19 @@ static void await(struct awaited *awaited)
 	pthread_cond_destroy(&awaited->woken);
 }
 
+/* It needs nothing of the pager, and so never waits for its lock. */
+static int run_in_daemon(struct kvp_job *job)
+{
+	int err = kvp_pager_check_process(job->pager);
+
+	if (err)
+		return err;
+	kvp_client_begin(job);
+	kvp_client_run(job);
+	export_leading(job);
+	return 0;
+}
+
 int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 {
 	struct awaited awaited;
@@ -244,6 +265,9 @@ int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 
 	if (err)
 		return err;
+	*used_store = false;
+	if (job->pager->client)
+		return run_in_daemon(job);
 	kvp_job_take_desk(job, &awaited.desk);
 	kvp_job_fill_window(job);
 	err = kvp_pager_enter(job->pager);

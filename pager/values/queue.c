@@ -2,7 +2,8 @@
  * queue.c - run batches on worker threads, and hand them back.
  *
  * One job of a queue issues its items at a time, which keeps their order. Workers take a
- * step of each runnable job in turn, and never wait on behalf of one.
+ * step of each runnable job in turn, and never wait on behalf of one. With a daemon, each
+ * queue has a runner instead: a thread that runs its jobs in turn, and does wait.
  */
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -11,11 +12,13 @@
 
 #include "pager/abi.h"
 #include "pager/cache/share.h"
+#include "pager/client/batch.h"
 #include "pager/values/job.h"
 
 /* A queue has the first from the start, so it works however full RAM gets. */
 #define MIN_SPARE_TASKS 4
 #define MAX_SPARE_TASKS 64
+#define MAX_MERGED_TASKS 64
 #define TASK_BYTES kvp_metadata_cost(sizeof(struct task))
 #define QUEUE_BYTES kvp_metadata_cost(sizeof(struct kvp_block_queue))
 
@@ -32,6 +35,10 @@ struct kvp_block_queue {
 	uint32_t nr_spare;
 	pthread_cond_t has_finished;
 	struct kvp_desk desk;
+
+	pthread_t runner;
+	pthread_cond_t has_work;
+	bool has_runner;
 };
 
 struct task {
@@ -146,6 +153,64 @@ static void *work(void *arg)
 	return NULL;
 }
 
+/* ---- Runners ---- */
+
+/* Small batches go together, which saves round trips and keeps the daemon's disk busy. */
+static uint32_t gather(struct kvp_block_queue *queue, struct kvp_job **jobs)
+{
+	uint32_t nr_jobs = 0, nr_items = 0;
+
+	kvp_list_for_each_item(task, &queue->issuing, struct task, link)
+	{
+		if (nr_jobs == MAX_MERGED_TASKS ||
+		    (nr_jobs && !kvp_client_may_merge(jobs[0], &task->job, nr_items)))
+			break;
+		jobs[nr_jobs++] = &task->job;
+		nr_items += task->job.batch.nr_items;
+	}
+	return nr_jobs;
+}
+
+static void *carry(void *arg)
+{
+	struct kvp_block_queue *queue = arg;
+	struct kvp_pager *pager = queue->pager;
+	struct kvp_job *jobs[MAX_MERGED_TASKS];
+
+	pthread_mutex_lock(&pager->lock);
+	while (queue->has_runner) {
+		uint32_t nr_jobs = gather(queue, jobs);
+
+		if (!nr_jobs) {
+			pthread_cond_wait(&queue->has_work, &pager->lock);
+			continue;
+		}
+		pthread_mutex_unlock(&pager->lock);
+		kvp_client_run_merged(jobs, nr_jobs);
+		pthread_mutex_lock(&pager->lock);
+		for (uint32_t i = 0; i < nr_jobs; i++) {
+			struct task *task = container_of(jobs[i], struct task, job);
+
+			kvp_list_remove(&task->job.issue_link);
+			kvp_list_remove(&task->link);
+			finish(task);
+		}
+		pthread_cond_broadcast(&pager->progress);
+	}
+	pthread_mutex_unlock(&pager->lock);
+	return NULL;
+}
+
+/* May sleep. */
+static void dismiss_runner(struct kvp_block_queue *queue)
+{
+	queue->has_runner = false;
+	pthread_cond_signal(&queue->has_work);
+	pthread_mutex_unlock(&queue->pager->lock);
+	pthread_join(queue->runner, NULL);
+	pthread_mutex_lock(&queue->pager->lock);
+}
+
 /* ---- Tasks ---- */
 
 /* May sleep. */
@@ -202,7 +267,9 @@ static int submit(struct kvp_block_queue *queue, const struct kvp_job *job)
 	}
 	queue->nr_under_way++;
 	kvp_list_add_tail(&queue->issuing, &task->link);
-	if (queue->issuing.next == &task->link)
+	if (queue->has_runner)
+		pthread_cond_signal(&queue->has_work);
+	else if (queue->issuing.next == &task->link)
 		pass_desk(queue);
 	call_for_help(queue->pager);
 	return 0;
@@ -285,10 +352,13 @@ static void queue_destroy(struct kvp_block_queue *queue)
 {
 	struct kvp_pager *pager = queue->pager;
 
+	if (queue->has_runner)
+		dismiss_runner(queue);
 	free_tasks(pager, &queue->finished);
 	free_tasks(pager, &queue->spare);
 	if (queue->fd >= 0)
 		close(queue->fd);
+	pthread_cond_destroy(&queue->has_work);
 	pthread_cond_destroy(&queue->has_finished);
 	kvp_list_remove(&queue->link);
 	free(queue);
@@ -305,6 +375,7 @@ static int queue_start(struct kvp_block_queue *queue, struct kvp_pager *pager)
 	kvp_list_init(&queue->spare);
 	kvp_list_add(&kvp_values_of(pager)->queues, &queue->link);
 	kvp_cond_init_monotonic(&queue->has_finished);
+	pthread_cond_init(&queue->has_work, NULL);
 	queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (queue->fd < 0) {
 		err = -errno;
@@ -313,6 +384,11 @@ static int queue_start(struct kvp_block_queue *queue, struct kvp_pager *pager)
 	}
 	while (!err && queue->nr_spare < MIN_SPARE_TASKS)
 		err = add_spare(queue);
+	if (!err && pager->client) {
+		err = kvp_thread_start(&queue->runner, "kvp-client", carry, queue);
+		queue->has_runner = !err;
+		return err;
+	}
 	return err || kvp_values_of(pager)->nr_workers ? err : start_worker(pager);
 }
 
