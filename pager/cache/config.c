@@ -4,15 +4,15 @@
 #include <stdlib.h>
 
 #include "pager/cache/cache.h"
+#include "pager/client/client.h"
 
 #define DEFAULT_DEADLINE_NS UINT64_C(5000000000)
-#define DEFAULT_DAEMON_DEADLINE_NS UINT64_C(2000000000)
 
 static uint64_t deadline_ns(const struct kvp_config *config)
 {
 	if (config->daemon)
 		return config->daemon_deadline_ns ? config->daemon_deadline_ns :
-						    DEFAULT_DAEMON_DEADLINE_NS;
+						    KVP_DEFAULT_DAEMON_DEADLINE_NS;
 	return config->store_deadline_ns ? config->store_deadline_ns : DEFAULT_DEADLINE_NS;
 }
 

@@ -15,7 +15,6 @@
 #include "pager/client/client.h"
 #include "pager/client/wire.h"
 
-#define DEFAULT_DEADLINE_NS UINT64_C(2000000000)
 /* A century, so that sums of times cannot overflow. */
 #define MAX_DEADLINE_NS UINT64_C(3155760000000000000)
 
@@ -69,7 +68,7 @@ int kvp_address_init(struct kvp_address *address, const char *socket, const char
 		return kvp_fail(-EIO, "libsodium did not start");
 	randombytes_buf(address->client_id, sizeof(address->client_id));
 	address->is_default = !strcmp(path, usual);
-	address->deadline_ns = deadline_ns ? deadline_ns : DEFAULT_DEADLINE_NS;
+	address->deadline_ns = deadline_ns ? deadline_ns : KVP_DEFAULT_DAEMON_DEADLINE_NS;
 	if (address->deadline_ns > MAX_DEADLINE_NS)
 		address->deadline_ns = MAX_DEADLINE_NS;
 	address->path = strdup(path);

@@ -37,7 +37,7 @@ static void count(struct kvp_client *client, const struct kvp_job *job, uint32_t
 	struct kvp_client_counters *counters = &client->counters;
 	uint64_t nr_done = 0, nr_failed = 0;
 
-	for (uint32_t i = first; i < job->next; i++) {
+	for (uint32_t i = first; !job->is_uncounted && i < job->next; i++) {
 		nr_done += !kvp_job_item(job, i)->status;
 		nr_failed +=
 			kvp_job_item(job, i)->status && kvp_job_item(job, i)->status != -ERANGE;

@@ -12,6 +12,8 @@
 
 #include "pager/kvpager.h"
 
+#define KVP_DEFAULT_DAEMON_DEADLINE_NS UINT64_C(2000000000)
+
 struct kvp_client;
 
 /*
@@ -48,6 +50,9 @@ int kvp_client_invalidate(struct kvp_client *client, struct kvp_namespace *space
  * The first reply sets the baseline. An empty probe is a reply too. Needs and takes no lock.
  */
 uint64_t kvp_client_invalidations(const struct kvp_namespace *space);
+
+/* The same, but not for a restart after which nobody has invalidated it. */
+uint64_t kvp_client_evident_invalidations(const struct kvp_namespace *space);
 
 /*
  * Sends one request to daemon/control.h over a connection of its own, and needs no pager.

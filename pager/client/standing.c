@@ -6,12 +6,21 @@ uint64_t kvp_client_invalidations(const struct kvp_namespace *space)
 	return space->standing.nr_noticed;
 }
 
+uint64_t kvp_client_evident_invalidations(const struct kvp_namespace *space)
+{
+	return space->standing.nr_evident;
+}
+
 /* With the lock. Replies on different connections may arrive in any order. */
-static void observe(struct kvp_client_standing *standing, uint64_t birth, uint64_t generation)
+static void observe(const struct kvp_client *client, struct kvp_client_standing *standing,
+		    uint64_t birth, uint64_t generation)
 {
 	if (!birth || (birth == standing->birth && generation <= standing->generation))
 		return;
 	standing->nr_noticed += standing->birth != 0;
+	standing->nr_evident +=
+		standing->birth && (generation || standing->instance == client->instance);
+	standing->instance = client->instance;
 	standing->birth = birth;
 	standing->generation = generation;
 }
@@ -20,7 +29,7 @@ void kvp_standing_observe(struct kvp_client *client, struct kvp_namespace *space
 			  uint64_t generation)
 {
 	pthread_mutex_lock(&client->lock);
-	observe(&space->standing, birth, generation);
+	observe(client, &space->standing, birth, generation);
 	pthread_mutex_unlock(&client->lock);
 }
 
@@ -96,7 +105,7 @@ static int tell(struct kvp_client *client, struct kvp_namespace *space, uint64_t
 		return err ? err : telling.reply.status;
 
 	/* The last step of the generation is our own. */
-	observe(standing, telling.reply.birth, kvp_excess(telling.reply.count, 1));
+	observe(client, standing, telling.reply.birth, kvp_excess(telling.reply.count, 1));
 	standing->generation = kvp_max(standing->generation, telling.reply.count);
 	standing->nr_told = nr_own;
 	if (standing->nr_own == nr_own) {

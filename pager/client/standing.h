@@ -9,6 +9,7 @@
 /* Written under the client's lock. */
 struct kvp_client_standing {
 	_Atomic uint64_t nr_noticed; /* see kvp_client_invalidations() */
+	_Atomic uint64_t nr_evident; /* see kvp_client_evident_invalidations() */
 	_Atomic uint64_t nr_own; /* calls of kvp_client_invalidate() */
 	uint64_t nr_told; /* how many of those the daemon has heard of */
 	struct kvp_list debt_link; /* while the two differ; the list holds a reference */
@@ -16,6 +17,7 @@ struct kvp_client_standing {
 	uint32_t nr_putting; /* requests under way */
 
 	/* From the latest reply. */
+	uint64_t instance;
 	uint64_t birth;
 	uint64_t generation;
 };

@@ -59,6 +59,9 @@ static inline struct kvp_values *kvp_values_of(const struct kvp_pager *pager)
 /* Makes the state, and a cache, if there is none. May sleep. */
 int kvp_values_start(struct kvp_pager *pager);
 
+/* For a new queue of a client, whose owner counts the hits and puts of its batches itself. */
+void kvp_block_queue_hush(struct kvp_block_queue *queue);
+
 /* Frees the queues, which have no job under way, and ends the workers. May sleep. */
 void kvp_queues_stop(struct kvp_pager *pager);
 

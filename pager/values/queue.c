@@ -39,6 +39,7 @@ struct kvp_block_queue {
 	pthread_t runner;
 	pthread_cond_t has_work;
 	bool has_runner;
+	bool is_hushed;
 };
 
 struct task {
@@ -259,6 +260,7 @@ static int submit(struct kvp_block_queue *queue, const struct kvp_job *job)
 	queue->nr_spare--;
 	*task = (struct task){ .job = *job, .queue = queue };
 	task->job.resume = resume_task;
+	task->job.is_uncounted = queue->is_hushed;
 	kvp_list_init(&task->run_link);
 	err = kvp_job_begin(&task->job);
 	if (err) {
@@ -437,6 +439,11 @@ void kvp_block_queue_free(struct kvp_block_queue *queue)
 		pthread_cond_wait(&queue->has_finished, &pager->lock);
 	queue_destroy(queue);
 	kvp_pager_leave(pager);
+}
+
+void kvp_block_queue_hush(struct kvp_block_queue *queue)
+{
+	queue->is_hushed = true;
 }
 
 int kvp_block_queue_fd(const struct kvp_block_queue *queue)
