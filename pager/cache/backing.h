@@ -33,7 +33,7 @@ struct kvp_backing {
 	int (*close)(struct kvp_pager *pager);
 	/* Whether it is there. If so, it stays until kvp_storage_put(). */
 	bool (*get)(struct kvp_pager *pager);
-	/* Catches up with what others have done to cache->era and to @space. Never sleeps. */
+	/* Catches up with what others have done to @space, and with cache->era. Never sleeps. */
 	void (*refresh)(struct kvp_namespace *space);
 	/* How long a sequence may wait for the memory of unwritten blocks. 0: without limit. */
 	uint64_t (*patience_ns)(const struct kvp_pager *pager);

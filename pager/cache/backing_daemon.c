@@ -26,15 +26,16 @@ static bool get(struct kvp_pager *pager)
 static void refresh(struct kvp_namespace *space)
 {
 	struct kvp_pager *pager = space->pager;
-	uint64_t nr_foreign = kvp_client_invalidations(space);
+	uint64_t nr_foreign = kvp_client_evident_invalidations(space);
 	struct kvp_stats stats = { 0 };
 
 	if (space->nr_foreign != nr_foreign)
 		kvp_namespace_expire(space);
 	space->nr_foreign = nr_foreign;
 	kvp_client_add_stats(pager->client, &stats);
+	pager->cache->is_cut_off = !stats.daemon_connected;
 	if (stats.daemon_connected)
-		pager->cache->era = stats.daemon_connects + stats.daemon_failures;
+		pager->cache->era = stats.daemon_failures;
 }
 
 static uint64_t patience_ns(const struct kvp_pager *pager)
@@ -50,6 +51,15 @@ static int flush(struct kvp_pager *pager)
 	err = kvp_client_flush(pager->client);
 	pthread_mutex_lock(&pager->lock);
 	return err;
+}
+
+/* One that was never there has lost nothing, and its absence has been logged. */
+static int close_quietly(struct kvp_pager *pager)
+{
+	struct kvp_stats stats = { 0 };
+
+	kvp_client_add_stats(pager->client, &stats);
+	return stats.daemon_connects ? flush(pager) : 0;
 }
 
 static int invalidate(struct kvp_namespace *space)
@@ -71,7 +81,7 @@ static int invalidate(struct kvp_namespace *space)
 /* Needs no lock. */
 static int run_probe(struct kvp_block_batch *batch, const struct kvp_key *keys, bool *has)
 {
-	struct kvp_block_item *items = calloc(batch->nr_items, PROBE_BLOCK_BYTES);
+	struct kvp_block_item *items = calloc(kvp_max(batch->nr_items, 1), PROBE_BLOCK_BYTES);
 	struct kvp_block_name *names;
 	int err;
 
@@ -111,7 +121,7 @@ static int probe(const struct kvp_chain *chain, const struct kvp_key *parent, ui
 	pthread_mutex_lock(&pager->lock);
 	kvp_cache_uncharge(pager, cost);
 	refresh(chain->space);
-	return err;
+	return !err && pager->cache->is_cut_off ? kvp_fail(-ENOTCONN, "it does not answer") : err;
 }
 
 /* The daemon stamps for itself. */
@@ -144,7 +154,7 @@ const struct kvp_backing kvp_daemon_backing = {
 	.name = "daemon",
 	.is_hinted_behind = true,
 	.open = open_nothing,
-	.close = flush,
+	.close = close_quietly,
 	.get = get,
 	.refresh = refresh,
 	.patience_ns = patience_ns,

@@ -86,6 +86,7 @@ struct kvp_cache {
 	struct kvp_values *values; /* NULL until the block interface is used */
 	struct kvp_writer *writer; /* NULL until a prefix goes to the backing */
 	const struct kvp_backing *backing; /* constant */
+	bool is_cut_off; /* the backing failed its latest request, and only another can tell more */
 	uint64_t era; /* changes when the backing may lack what it had, or was sent */
 
 	/* The store: see storage.h. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "pager/cache/share.h"
+#include "pager/values/blocks.h"
 
 /* The daemon works on the others while one batch is being packed or unpacked. */
 #define NR_BATCHES 4
@@ -30,35 +31,43 @@ static size_t convoy_bytes(const struct kvp_relay *relay)
 	       relay->nr_slots * (sizeof(struct kvp_block_item) + sizeof(struct berth));
 }
 
+static uint64_t convoy_cost(const struct kvp_relay *relay)
+{
+	return kvp_metadata_cost(convoy_bytes(relay));
+}
+
 static void convoy_free(struct kvp_relay *relay, struct kvp_convoy *convoy)
 {
 	free(convoy);
-	kvp_cache_uncharge(relay->pager, kvp_metadata_cost(convoy_bytes(relay)));
+	kvp_cache_uncharge(relay->pager, convoy_cost(relay));
 }
 
 static int convoy_create(struct kvp_relay *relay)
 {
 	struct kvp_pager *pager = relay->pager;
-	struct kvp_convoy *convoy;
-	int err = kvp_cache_charge(pager, kvp_metadata_cost(convoy_bytes(relay)));
+	struct kvp_convoy *convoy = calloc(1, convoy_bytes(relay));
+	int err;
 
-	if (err)
-		return err;
-	convoy = calloc(1, convoy_bytes(relay));
 	if (!convoy) {
-		convoy_free(relay, NULL);
 		kvp_system_refused(convoy_bytes(relay));
 		return -ENOMEM;
+	}
+	err = kvp_cache_charge(pager, convoy_cost(relay));
+	if (err) {
+		free(convoy);
+		return err;
 	}
 	convoy->berths = (void *)(convoy->items + relay->nr_slots);
 	kvp_pager_leave(pager);
 	err = kvp_block_queue_create(pager, &convoy->queue);
 	pthread_mutex_lock(&pager->lock);
-	if (err)
+	if (err) {
 		convoy_free(relay, convoy);
-	else
-		relay->convoy = convoy;
-	return err;
+		return err;
+	}
+	kvp_block_queue_hush(convoy->queue);
+	relay->convoy = convoy;
+	return 0;
 }
 
 static void describe(struct kvp_relay_slot *slot)
@@ -137,13 +146,27 @@ void kvp_convoy_submit(struct kvp_relay_slot *slot)
 		send_waiting(relay);
 }
 
-static void settle(const struct kvp_block_batch *batch)
+/* For puts that another client's invalidation may have overtaken. */
+static void withdraw(struct kvp_block_batch *batch)
+{
+	struct kvp_pager *pager = batch->space->pager;
+
+	batch->op = KVP_BLOCK_DELETE;
+	kvp_pager_leave(pager);
+	(void)!kvp_blocks_run(batch);
+	pthread_mutex_lock(&pager->lock);
+}
+
+static void settle(struct kvp_block_batch *batch)
 {
 	struct kvp_relay_slot *first = batch->context;
+	bool is_stale = is_outdated(&first->order);
 
-	batch->space->pager->cache->backing->refresh(batch->space);
+	if (is_stale && batch->op == KVP_BLOCK_PUT)
+		withdraw(batch);
 	for (uint32_t i = 0; i < batch->nr_items; i++)
-		kvp_relay_settle(first + i, batch->items[i].status, batch->items[i].value_bytes);
+		kvp_relay_settle(first + i, is_stale ? -ESTALE : batch->items[i].status,
+				 batch->items[i].value_bytes);
 }
 
 void kvp_convoy_await(struct kvp_relay_slot *slot)

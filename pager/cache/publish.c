@@ -20,6 +20,7 @@ struct publication {
 	struct kvp_seq *seq;
 	enum kvp_hint hint;
 	const struct kvp_backing *backing; /* held, or NULL */
+	bool is_retry;
 	uint32_t first, end; /* the blocks that it has come to */
 	struct kvp_seq *carrier; /* NULL until it is needed, as is the next */
 	struct kvp_relay *relay;
@@ -104,20 +105,27 @@ static int copy_block(struct publication *publication, uint32_t index, struct kv
 			       stamp);
 }
 
+static int need_carrier(struct publication *publication)
+{
+	int err;
+
+	if (publication->carrier)
+		return 0;
+	err = kvp_carrier_create(publication->seq, &publication->carrier);
+	/* What it holds comes back soon, so a sequence waits rather than be refused. */
+	publication->seq->pager->cache->nr_writing += !err;
+	return err;
+}
+
 /* Has the carrier use the block, so that the writer can read it. */
 static int carry_block(struct publication *publication, uint32_t index, struct kvp_stamp stamp)
 {
 	struct kvp_seq *seq = publication->seq;
 	const struct kvp_key *key = &seq->lineage->links[index].key;
-	int err;
+	int err = need_carrier(publication);
 
-	if (!publication->carrier) {
-		err = kvp_carrier_create(seq, &publication->carrier);
-		if (err)
-			return err;
-		/* What it holds comes back soon, so a sequence waits rather than be refused. */
-		seq->pager->cache->nr_writing++;
-	}
+	if (err)
+		return err;
 	err = kvp_column_share(publication->carrier, key, seq->model->page_tokens, NULL);
 	if (err == -ENOENT && seq->policy && holds_exactly(seq, index))
 		err = copy_block(publication, index, stamp);
@@ -175,11 +183,19 @@ static int publish_run(struct publication *publication, uint32_t first, uint32_t
 	return 0;
 }
 
+/* The writer is to see whether the backing is back, and then to send it what it has missed. */
+static bool needs_retry(const struct kvp_lineage *lineage, enum kvp_hint hint)
+{
+	return lineage->space->pager->cache->is_cut_off && lineage->nr_published &&
+	       hint != KVP_HINT_NEVER;
+}
+
 static bool has_work_behind(const struct publication *publication)
 {
 	if (!publication->backing)
 		return false;
-	return (publication->carrier && publication->carrier->lineage->nr_links) ||
+	return (publication->carrier &&
+		(publication->carrier->lineage->nr_links || publication->is_retry)) ||
 	       (publication->backing->is_hinted_behind && publication->hint != KVP_HINT_NONE &&
 		publication->end > publication->first);
 }
@@ -220,7 +236,7 @@ static int publish(struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hint hint)
 	if (lineage->era != pager->cache->era)
 		lineage->nr_published = lineage->nr_hinted = lineage->nr_backed = 0;
 	lineage->era = pager->cache->era;
-	first = publication.first = first_to_publish(lineage, hint);
+	first = publication.first = publication.end = first_to_publish(lineage, hint);
 	if (hint != KVP_HINT_NONE) {
 		lineage->hint = hint;
 		lineage->nr_hinted = first;
@@ -235,6 +251,7 @@ static int publish(struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hint hint)
 	}
 	if (err && err != -ENOENT && err != -ESTALE)
 		pager->stats.blocks_declined += kvp_excess(nr_blocks, lineage->nr_published);
+	publication.is_retry = needs_retry(lineage, hint) && !need_carrier(&publication);
 	/* The next call then tries again. */
 	if (hand_over(&publication))
 		lineage->nr_published = lineage->nr_hinted = 0;
@@ -251,7 +268,7 @@ static bool has_news(const struct kvp_seq *seq, uint32_t nr_blocks, enum kvp_hin
 	seq->pager->cache->backing->refresh(lineage->space);
 	if (!kvp_lineage_is_current(lineage))
 		return false;
-	return lineage->era != seq->pager->cache->era ||
+	return lineage->era != seq->pager->cache->era || needs_retry(lineage, hint) ||
 	       (nr_blocks > first_to_publish(lineage, hint) &&
 		(hint != KVP_HINT_NONE || !has_lost(seq)));
 }

@@ -15,14 +15,16 @@
 
 struct job {
 	struct kvp_list link;
-	struct kvp_chain chain; /* holds its namespace */
+	struct kvp_chain chain; /* from the prefix's start; holds its namespace */
+	uint32_t first; /* the blocks before this needed nothing in @era */
+	uint64_t era;
 	uint64_t generation;
 	struct kvp_seq *carrier; /* some of the chain's blocks, in order; NULL if none is left */
 	uint32_t nr_done; /* of the carrier's */
 	uint32_t nr_recalled; /* blocks that a sequence could wait for no longer */
 	bool has_relay; /* the writer's suits it */
-	bool is_packing; /* the carrier cannot be taken away */
-	struct kvp_key keys[]; /* the parent's place, and then the chain's */
+	bool is_busy; /* the carrier cannot be taken away */
+	struct kvp_key keys[];
 };
 
 struct kvp_writer {
@@ -40,7 +42,7 @@ struct kvp_writer {
 
 static size_t job_bytes(uint32_t nr_blocks)
 {
-	return sizeof(struct job) + (nr_blocks + (size_t)1) * sizeof(struct kvp_key);
+	return sizeof(struct job) + nr_blocks * sizeof(struct kvp_key);
 }
 
 static void mark_blocks(const struct kvp_seq *carrier, bool writing)
@@ -127,7 +129,7 @@ static int write_block(struct kvp_writer *writer, struct job *job, const struct 
 		.space = job->chain.space,
 		.generation = job->generation,
 		.key = key,
-		.parent = key == job->chain.keys ? job->chain.parent : key - 1,
+		.parent = key == job->keys ? NULL : key - 1,
 	};
 	struct kvp_relay_slot *slot;
 	int err = job->has_relay ? 0 : fit_relay(writer, job);
@@ -140,9 +142,9 @@ static int write_block(struct kvp_writer *writer, struct job *job, const struct 
 	kvp_cache_maintain(writer->pager);
 	if (!job->carrier)
 		return 0;
-	job->is_packing = true;
+	job->is_busy = true;
 	err = kvp_column_pack(job->carrier, job->nr_done, slot->buffer.iov_base);
-	job->is_packing = false;
+	job->is_busy = false;
 	if (err)
 		return err;
 	order.stamp = job->carrier->lineage->links[job->nr_done++].block->entry.rank.stamp;
@@ -159,7 +161,7 @@ static int write_run(struct kvp_writer *writer, struct job *job, uint32_t first)
 	int err;
 
 	run.keys += first;
-	run.parent = first ? run.keys - 1 : run.parent;
+	run.parent = first ? run.keys - 1 : NULL;
 	run.nr_blocks = kvp_min(run.nr_blocks - first, RUN_BLOCKS);
 	err = writer->pager->cache->backing->survey(&run, has);
 	for (uint32_t i = 0; !err && i < run.nr_blocks && nr_left(job) && is_current(job); i++) {
@@ -175,14 +177,17 @@ static int write_run(struct kvp_writer *writer, struct job *job, uint32_t first)
 	return err;
 }
 
-static void write_job(struct kvp_writer *writer, struct job *job)
+/* An empty run is surveyed too: that finds out whether the backing is there. */
+static void write_from(struct kvp_writer *writer, struct job *job, uint32_t first)
 {
 	int err = 0;
 
-	for (uint32_t first = 0;
-	     !err && first < job->chain.nr_blocks && is_current(job) && !job->nr_recalled;
-	     first += RUN_BLOCKS)
+	while (!err && is_current(job) && !job->nr_recalled) {
 		err = write_run(writer, job, first);
+		first += RUN_BLOCKS;
+		if (first >= job->chain.nr_blocks)
+			break;
+	}
 	if (err && nr_left(job))
 		decline(writer, nr_left(job), err);
 	if (job->nr_recalled)
@@ -191,6 +196,33 @@ static void write_job(struct kvp_writer *writer, struct job *job)
 	job->nr_done += nr_left(job);
 	for (uint32_t i = 0; job->has_relay && i < writer->relay->nr_slots; i++)
 		reap(writer, &writer->relay->slots[i]);
+}
+
+/* Has the carrier use all that memory has of the chain, as far as there is room. */
+static void reload(struct job *job)
+{
+	struct kvp_seq *carrier = job->carrier;
+	int err = 0;
+
+	job->is_busy = true;
+	mark_blocks(carrier, false);
+	kvp_seq_set_length(carrier, 0);
+	for (uint32_t i = 0; (!err || err == -ENOENT) && i < job->chain.nr_blocks; i++)
+		err = kvp_column_share(carrier, &job->keys[i], carrier->model->page_tokens, NULL);
+	job->nr_done = 0;
+	job->is_busy = job->has_relay = false;
+}
+
+static void write_job(struct kvp_writer *writer, struct job *job)
+{
+	const struct kvp_cache *cache = writer->pager->cache;
+
+	write_from(writer, job, job->first);
+	if (job->era == cache->era || cache->is_cut_off || !job->carrier || !is_current(job))
+		return;
+	/* This may have been the sequence's last publication. */
+	reload(job);
+	write_from(writer, job, 0);
 }
 
 static void finish_job(struct kvp_writer *writer, struct job *job)
@@ -260,11 +292,12 @@ static void enqueue(struct job *job, const struct kvp_lineage *lineage, uint32_t
 	struct kvp_writer *writer = pager->cache->writer;
 
 	job->chain.space = kvp_namespace_get(lineage->space);
-	job->chain.parent = first ? job->keys : NULL;
-	job->chain.keys = job->keys + 1;
+	job->chain.keys = job->keys;
+	job->first = first;
+	job->era = lineage->era;
 	job->generation = lineage->generation;
-	for (uint32_t i = !first; i <= job->chain.nr_blocks; i++)
-		job->keys[i] = lineage->links[first + i - 1].key;
+	for (uint32_t i = 0; i < job->chain.nr_blocks; i++)
+		job->keys[i] = lineage->links[i].key;
 	/* Only now: others leave such blocks to this job, and their flush must wait for it. */
 	if (job->carrier)
 		mark_blocks(job->carrier, true);
@@ -279,15 +312,15 @@ int kvp_writer_submit(const struct kvp_lineage *lineage, uint32_t first, uint32_
 		      enum kvp_hint hint, struct kvp_seq *carrier)
 {
 	struct kvp_pager *pager = lineage->space->pager;
-	struct job *job = calloc(1, job_bytes(end - first));
-	int err = job ? 0 : kvp_system_refused(job_bytes(end - first));
+	struct job *job = calloc(1, job_bytes(end));
+	int err = job ? 0 : kvp_system_refused(job_bytes(end));
 
 	if (!err && !pager->cache->writer)
 		err = start(pager);
 	if (!err)
-		err = kvp_cache_charge(pager, kvp_metadata_cost(job_bytes(end - first)));
+		err = kvp_cache_charge(pager, kvp_metadata_cost(job_bytes(end)));
 	if (!err && job && pager->cache->writer) {
-		job->chain.nr_blocks = end - first;
+		job->chain.nr_blocks = end;
 		job->chain.hint = hint;
 		job->carrier = carrier;
 		enqueue(job, lineage, first);
@@ -309,7 +342,7 @@ static bool recall(struct kvp_writer *writer)
 	kvp_list_for_each_safe(at, &writer->jobs) {
 		struct job *job = container_of(at, struct job, link);
 
-		if (!job->carrier || job->is_packing)
+		if (!job->carrier || job->is_busy)
 			continue;
 		job->nr_recalled = nr_left(job);
 		drop_carrier(job);

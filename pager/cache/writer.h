@@ -13,7 +13,8 @@
 /*
  * Offers the backing links [@first, @end) of @lineage, and writes those that it lacks and
  * that @carrier uses. Takes @carrier, which may be NULL, over even if it fails. The caller
- * holds the backing. May sleep.
+ * holds the backing. If that turns out to be in a new era, a job with a carrier also offers it
+ * what memory has of the links before. May sleep.
  */
 int kvp_writer_submit(const struct kvp_lineage *lineage, uint32_t first, uint32_t end,
 		      enum kvp_hint hint, struct kvp_seq *carrier);
