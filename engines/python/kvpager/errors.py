@@ -43,7 +43,7 @@ class StoreBusyError(DiskError):
 
 
 class DaemonError(PagerError, ConnectionError):
-    """The daemon did not answer in time, or refused this client."""
+    """The daemon did not answer in time, refused this client, or may have lost what it took."""
 
 
 class DeviceError(PagerError):
@@ -94,6 +94,8 @@ def from_errno(number: int, message: str) -> PagerError:
     # The disk and the device share a number, and only the message tells them apart.
     if number == _errno.EIO and re.search(r"\bcuda:\d+ failed", message):
         kind = DeviceError
+    if message.startswith("the daemon"):
+        kind = DaemonError
     error = kind(message)
     error.errno = number
     return error

@@ -41,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="of the model in the prefix part (default: float32)",
     )
+    add(
+        "--daemon",
+        nargs="?",
+        const=True,
+        metavar="SOCKET",
+        help="time the prefix part through this running kvpagerd too, or the default one",
+    )
     add("--quick", action="store_true", help="small sizes, to check that it runs; no targets")
 
 
@@ -88,7 +95,13 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
         nr_tokens = 96 if args.quick else _PREFIX_TOKENS
         nr_rounds = -(-args.rounds // _BURSTS_PER_PREFIX_ROUND)
         yield from prefix_rows(
-            args.model, args.dtype, nr_tokens, thread_counts[-1], nr_rounds, not args.quick
+            args.model,
+            args.dtype,
+            nr_tokens,
+            thread_counts[-1],
+            nr_rounds,
+            not args.quick,
+            args.daemon,
         )
     if args.only == "prefix":
         return

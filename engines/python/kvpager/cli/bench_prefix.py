@@ -1,9 +1,10 @@
-"""A prompt's first token when it is cached on disk, and when it is not, against recomputing it.
+"""A prompt's first token when it is cached, on disk or in a daemon, and when it is not.
 
 Every timing runs in a child process, as `python -m kvpager.cli.bench_prefix JOB`.
 """
 
 import json
+import secrets
 import statistics
 import subprocess
 import sys
@@ -11,15 +12,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..errors import InvalidArgumentError, PagerError
-from .common import load_model, load_tokenizer, note
+from ..pager import Pager
+from .common import daemon_password, load_model, load_tokenizer, note
 from .swap_folder import default_swap_folder
 from .timing import Row
 
 _HIT_TARGET, _MISS_TARGET = 10.0, 0.97
 _WARM_UP_TOKENS = 256
+_WARM_UP_SALT = "warm-up"
 _PAGE_TOKENS = 32
 _SHORT_NAMES = {"float32": "f32", "bfloat16": "bf16"}
 
@@ -31,40 +35,79 @@ class _Job:
     nr_tokens: int
     nr_threads: int
     folder: str
+    daemon: str | bool | None
+    salt: str
     round: int = 0
-    is_hit: bool = False
+    # Where to find the prompt. None computes it, for every tier.
+    hit: str | None = None
+
+    @property
+    def tiers(self) -> tuple[str, ...]:
+        """As the rows name them."""
+        return ("prefix",) if self.daemon is None else ("prefix", "daemon")
 
 
 def prefix_rows(
-    model: str, dtype: str, nr_tokens: int, nr_threads: int, nr_rounds: int, has_targets: bool
+    model: str,
+    dtype: str,
+    nr_tokens: int,
+    nr_threads: int,
+    nr_rounds: int,
+    has_targets: bool,
+    daemon: str | bool | None,
 ) -> Iterator[Row]:
+    if daemon is not None:
+        _check_daemon(daemon)
     rounds = []
     with tempfile.TemporaryDirectory(prefix="bench-", dir=default_swap_folder()) as folder:
         for index in range(nr_rounds):
             note(f"prefix cache: round {index + 1} of {nr_rounds}")
-            job = _Job(model, dtype, nr_tokens, nr_threads, folder, index)
-            rounds.append(_in_child(job) | _in_child(replace(job, is_hit=True)))
-            _check(rounds[-1], nr_tokens)
+            job = _Job(
+                model, dtype, nr_tokens, nr_threads, folder, daemon, secrets.token_hex(), index
+            )
+            rounds.append(_in_child(job))
+            for tier in job.tiers:
+                rounds[-1] |= _in_child(replace(job, hit=tier))
+                _check(rounds[-1], tier, nr_tokens)
+    for tier in job.tiers:
+        for row in _tier_rows(job, tier, rounds):
+            yield (
+                {"model": model, "threads": nr_threads}
+                | row
+                | ({} if has_targets else {"target": None})
+            )
+
+
+def _tier_rows(job: _Job, tier: str, rounds: list[Row]) -> Iterator[Row]:
     peer = min("dynamic", "paged", key=lambda name: _median(rounds, name))
-    shared = {"model": model, "threads": nr_threads}
-    yield shared | {
-        "name": f"prefix hit {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, new process",
+    hit, miss = f"{tier} hit", f"{tier} miss"
+    shape = f"{_SHORT_NAMES[job.dtype]}, {job.nr_tokens} tokens"
+    yield {
+        "name": f"{hit} {shape}, new process",
         "baseline": "DynamicCache" if peer == "dynamic" else "PagedCache without reuse",
-        "target": _HIT_TARGET if has_targets else None,
-        **_times(rounds, "hit", peer, "ms"),
-        "tokens_reused": min(x["hit"]["tokens_reused"] for x in rounds),
-        "logit_difference": max(abs(x["hit"]["logit"] - x[peer]["logit"]) for x in rounds),
+        "target": _HIT_TARGET,
+        **_times(rounds, hit, peer, "ms"),
+        "tokens_reused": min(x[hit]["tokens_reused"] for x in rounds),
+        "logit_difference": max(abs(x[hit]["logit"] - x[peer]["logit"]) for x in rounds),
     }
     for end, key in ("first token", "ms"), ("flushed", "closed_ms"):
-        yield shared | {
-            "name": f"prefix miss {_SHORT_NAMES[dtype]}, {nr_tokens} tokens, {end}",
+        yield {
+            "name": f"{miss} {shape}, {end}",
             "baseline": "PagedCache without reuse",
-            "target": _MISS_TARGET if has_targets else None,
-            **_times(rounds, "miss", "paged", key),
-            "added_ms": statistics.median(_added_ms(x["miss"], x["paged"], key) for x in rounds),
+            "target": _MISS_TARGET,
+            **_times(rounds, miss, "paged", key),
+            "added_ms": statistics.median(_added_ms(x[miss], x["paged"], key) for x in rounds),
             "fingerprint_ms": _median(rounds, "fingerprint"),
             "first_fingerprint_ms": _median(rounds, "first_fingerprint"),
         }
+
+
+def _check_daemon(daemon: str | bool) -> None:
+    """Before minutes are spent on misses."""
+    with Pager(daemon=daemon, daemon_password=daemon_password()) as pager:
+        pager.namespace("bench").probe(["any"])
+        if not pager.stats()["daemon_connected"]:
+            raise InvalidArgumentError("the daemon does not answer; start kvpagerd first")
 
 
 def _added_ms(miss: Row, peer: Row, key: str) -> float:
@@ -82,11 +125,12 @@ def _in_child(job: _Job) -> Row:
     return results
 
 
-def _check(results: Row, nr_tokens: int) -> None:
-    tokens = {name: results[name]["token"] for name in ("dynamic", "paged", "miss", "hit")}
+def _check(results: Row, tier: str, nr_tokens: int) -> None:
+    names = f"{tier} hit", f"{tier} miss"
+    tokens = {name: results[name]["token"] for name in ("dynamic", "paged", *names)}
     if len(set(tokens.values())) > 1:
         raise PagerError(f"the first tokens differ: {tokens}")
-    hit, miss = (results[name]["tokens_reused"] for name in ("hit", "miss"))
+    hit, miss = (results[name]["tokens_reused"] for name in names)
     if miss or hit < nr_tokens - _PAGE_TOKENS:
         raise PagerError(f"of {nr_tokens} tokens, the hit reused {hit} and the miss {miss}")
 
@@ -122,11 +166,18 @@ def _measure(job: _Job) -> Row:
     if getattr(config, "max_position_embeddings", job.nr_tokens) < job.nr_tokens:
         raise InvalidArgumentError(f"the benchmark needs a model that takes {job.nr_tokens} tokens")
 
-    def stored(salt: str = f"round {job.round}") -> PagedCache:
-        return PagedCache(model, disk=job.folder, salt=salt)
+    def stored(tier: str, salt: str = job.salt) -> PagedCache:
+        if tier == "prefix":
+            return PagedCache(model, disk=job.folder, salt=salt)
+        return PagedCache(model, daemon=job.daemon, daemon_password=daemon_password(), salt=salt)
 
-    if job.is_hit:
-        return {"hit": _first_token(model, ids, stored)}
+    if job.hit:
+        hit = _first_token(model, ids, partial(stored, job.hit))
+        # A daemon outlives the benchmark.
+        for salt in job.salt, _WARM_UP_SALT:
+            with stored(job.hit, salt) as cache:
+                cache.invalidate()
+        return {f"{job.hit} hit": hit}
     results, memo = {}, Memo(None)
     for name in "first_fingerprint", "fingerprint":
         started = time.perf_counter()
@@ -135,14 +186,16 @@ def _measure(job: _Job) -> Row:
     makers: dict[str, Callable[[], Any]] = {
         "dynamic": lambda: DynamicCache(config=model.config),
         "paged": lambda: PagedCache(model),
-        "miss": stored,
     }
-    for make in makers["dynamic"], makers["paged"], lambda: stored("warm-up"):
+    warm_ups = makers | {tier: partial(stored, tier, _WARM_UP_SALT) for tier in job.tiers}
+    for make in warm_ups.values():
         _first_token(model, ids[:, :_WARM_UP_TOKENS], make)
+    misses = {f"{tier} miss": partial(stored, tier) for tier in job.tiers}
+    makers |= misses
     edges: list[float] = []
     model.register_forward_pre_hook(lambda *_: edges.append(-time.perf_counter()))
     model.register_forward_hook(lambda *_: edges.append(time.perf_counter()))
-    for name in ("dynamic", "miss", "paged") if job.round % 2 else makers:
+    for name in ("dynamic", *misses, "paged") if job.round % 2 else makers:
         edges.clear()
         results[name] = _first_token(model, ids, makers[name])
         results[name]["passes_ms"] = 1e3 * sum(edges)

@@ -12,10 +12,16 @@ from ..pager import parse_device, parse_size
 from ..policy import PolicyTraits, policy_traits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSWORD_VARIABLE = "KVPAGER_PASSWORD"
 
 
 def note(message: object) -> None:
     print(f"kvpager: {message}", file=sys.stderr, flush=True)
+
+
+def daemon_password() -> str | None:
+    """Not a flag, which other users could read."""
+    return os.environ.get(PASSWORD_VARIABLE) or None
 
 
 def size(text: str) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 import time
 from typing import Any
@@ -11,7 +10,9 @@ from ..errors import DeviceMissingError, InvalidArgumentError, PagerError
 from ..pager import Pager
 from ..policy import PolicyTraits, check_policy, policy_traits
 from .common import (
+    PASSWORD_VARIABLE,
     count,
+    daemon_password,
     device,
     fit_context,
     format_size,
@@ -24,8 +25,6 @@ from .common import (
 )
 from .swap_folder import default_swap_folder
 from .text_file import read_text
-
-_PASSWORD_VARIABLE = "KVPAGER_PASSWORD"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         metavar="SOCKET",
         help="share prompts through this kvpagerd, or the default one; --disk is then only for "
-        f"swap. A password is taken from {_PASSWORD_VARIABLE}",
+        f"swap. A password is taken from {PASSWORD_VARIABLE}",
     )
     add("--daemon-deadline", type=float, metavar="SECONDS", help="for its answers (default: 2)")
     add("--device", type=device, metavar="NAME", help="cpu (default), cuda or cuda:N")
@@ -73,7 +72,6 @@ def run(args: argparse.Namespace) -> None:
     check_policy(args.policy)
     if args.daemon is not None and args.no_reuse:
         raise InvalidArgumentError("--daemon is for reuse, which --no-reuse turns off")
-    password = os.environ.get(_PASSWORD_VARIABLE) if args.daemon else None
     prompt = read_text(args.prompt_file, args.encoding)
     disk = str(default_swap_folder()) if args.disk is None else args.disk
     try:
@@ -82,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
             disk,
             disk_size=args.disk_size,
             daemon=args.daemon,
-            daemon_password=password or None,
+            daemon_password=daemon_password() if args.daemon else None,
             daemon_deadline=args.daemon_deadline,
             device=args.device,
             device_mem=args.device_mem,
