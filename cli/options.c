@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/util.h"
 #include "cli/exit.h"
 #include "cli/text.h"
@@ -17,6 +18,7 @@
 #define HELP_INDENT 26
 #define HELP_WIDTH 80
 #define MESSAGE_BYTES 1024
+#define MAX_NAME_BYTES 64
 
 /* Keeps any duration within 64 bits of nanoseconds, with room to add some. */
 #define MAX_SECONDS 1e8
@@ -43,7 +45,7 @@ int kvp_usage_error(const char *command, const char *format, ...)
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
 	kvp_complain(command, message);
-	fprintf(stderr, "Try 'kvpager %s --help'.\n", command);
+	fprintf(stderr, "Try '%s%s --help'.\n", kvp_command_prefix(command), command);
 	return KVP_EXIT_USAGE;
 }
 
@@ -112,8 +114,9 @@ static void print_help(const struct kvp_command *command)
 {
 	const struct kvp_option *operand = find_operand(command);
 
-	printf("Usage: kvpager %s%s%s [OPTION]...\n%s\n", command->name, operand ? " " : "",
-	       operand ? operand->placeholder : "", command->summary);
+	printf("Usage: %s%s%s%s [OPTION]...\n%s\n", kvp_command_prefix(command->name),
+	       command->name, operand ? " " : "", operand ? operand->placeholder : "",
+	       command->summary);
 	for (size_t i = 0; i < command->nr_options; i++) {
 		const struct kvp_option *option = &command->options[i];
 		char text[MESSAGE_BYTES] = "";
@@ -238,8 +241,7 @@ static void set_word(const struct kvp_option *option, const char *text, char *wh
 	append_choices(why, option->choices);
 }
 
-static int set_value(const struct kvp_command *command, const struct kvp_option *option,
-		     const char *text)
+int kvp_option_set(const struct kvp_option *option, const char *text)
 {
 	char why[MESSAGE_BYTES] = "";
 
@@ -255,8 +257,15 @@ static int set_value(const struct kvp_command *command, const struct kvp_option 
 		set_seconds(option, text, why);
 	else
 		set_word(option, text, why);
-	if (*why)
-		return kvp_usage_error(command->name, "--%s '%.200s': %s", option->name, text, why);
+	return *why ? kvp_fail(-EINVAL, "%s", why) : 0;
+}
+
+static int set_value(const struct kvp_command *command, const struct kvp_option *option,
+		     const char *text)
+{
+	if (kvp_option_set(option, text))
+		return kvp_usage_error(command->name, "--%s '%.200s': %s", option->name, text,
+				       kvp_error_message());
 	return 0;
 }
 
@@ -270,6 +279,45 @@ static const struct kvp_option *find_option(const struct kvp_command *command, c
 			return option;
 	}
 	return NULL;
+}
+
+/* Levenshtein's, between texts of less than MAX_NAME_BYTES. */
+static size_t distance(const char *a, const char *b)
+{
+	size_t row[MAX_NAME_BYTES], len = strlen(b);
+
+	for (size_t j = 0; j <= len; j++)
+		row[j] = j;
+	for (; *a; a++) {
+		size_t diagonal = row[0]++;
+
+		for (size_t j = 1; j <= len; j++) {
+			size_t replacing = diagonal + (*a != b[j - 1]);
+
+			diagonal = row[j];
+			row[j] = kvp_min(replacing, kvp_min(row[j], row[j - 1]) + 1);
+		}
+	}
+	return row[len];
+}
+
+const char *kvp_option_nearest(const struct kvp_option *options, size_t nr_options,
+			       const char *word)
+{
+	const char *nearest = NULL;
+	size_t least = SIZE_MAX;
+
+	for (size_t i = 0; strlen(word) < MAX_NAME_BYTES && i < nr_options; i++) {
+		const char *name = options[i].name;
+		size_t edits = name ? distance(name, word) : SIZE_MAX;
+
+		if (edits < least && (edits <= kvp_max(strlen(word) / 3, 2) || strstr(word, name) ||
+				      strstr(name, word))) {
+			nearest = name;
+			least = edits;
+		}
+	}
+	return nearest;
 }
 
 static int refuse_unknown(const struct kvp_command *command, const char *word, size_t len)

@@ -38,7 +38,7 @@ struct kvp_option {
 };
 
 struct kvp_command {
-	const char *name; /* "load" */
+	const char *name; /* "load", or "kvpagerd" */
 	const char *summary;
 	const struct kvp_option *options;
 	size_t nr_options;
@@ -50,6 +50,13 @@ struct kvp_command {
  * printed the help or a complaint, and *@exit_status says which.
  */
 bool kvp_options_parse(const struct kvp_command *command, int argc, char **argv, int *exit_status);
+
+/* Sets an option that is no flag. The message says only what is wrong with @text. */
+int kvp_option_set(const struct kvp_option *option, const char *text);
+
+/* The name that @word may be a slip for, or NULL. */
+const char *kvp_option_nearest(const struct kvp_option *options, size_t nr_options,
+			       const char *word);
 
 /* Prints "kvpager COMMAND: ..." on stderr, points to --help, and returns KVP_EXIT_USAGE. */
 __attribute__((format(printf, 2, 3))) int kvp_usage_error(const char *command, const char *format,

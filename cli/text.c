@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Decodes one character and returns its length, or 0 if @text does not start with one. */
 static size_t utf8_decode(const unsigned char *text, uint32_t *code)
@@ -26,6 +27,16 @@ static size_t utf8_decode(const unsigned char *text, uint32_t *code)
 	if (*code < shortest[len] || *code > 0x10ffff || (*code >= 0xd800 && *code < 0xe000))
 		return 0;
 	return len;
+}
+
+bool kvp_text_is_utf8(const char *text)
+{
+	uint32_t code;
+	size_t len;
+
+	while (*text && (len = utf8_decode((const unsigned char *)text, &code)))
+		text += len;
+	return !*text;
 }
 
 static bool is_control(uint32_t code)
@@ -55,9 +66,14 @@ void kvp_text_print(FILE *out, const char *text)
 	escape(out, text, true);
 }
 
+const char *kvp_command_prefix(const char *command)
+{
+	return strncmp(command, "kvpager", strlen("kvpager")) ? "kvpager " : "";
+}
+
 void kvp_complain(const char *command, const char *message)
 {
-	fprintf(stderr, "kvpager %s: ", command);
+	fprintf(stderr, "%s%s: ", kvp_command_prefix(command), command);
 	kvp_text_print(stderr, message);
 	fputc('\n', stderr);
 }

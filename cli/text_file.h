@@ -1,0 +1,13 @@
+/* text_file.h - read a small file that a person wrote. */
+#ifndef KVP_CLI_TEXT_FILE_H
+#define KVP_CLI_TEXT_FILE_H
+
+#define KVP_MAX_TEXT_FILE_BYTES (1u << 20)
+
+/* Gives it without a byte-order mark, and as UTF-8 if that said UTF-16. The caller frees *@out. */
+int kvp_text_file_read(const char *path, char **out);
+
+/* The same for a file of one line, which comes without its line ending. */
+int kvp_password_file_read(const char *path, char **out);
+
+#endif
