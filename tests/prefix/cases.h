@@ -2,6 +2,7 @@
 #ifndef KVP_TESTS_PREFIX_CASES_H
 #define KVP_TESTS_PREFIX_CASES_H
 
+#include "tests/support/daemon.h"
 #include "tests/support/probe.h"
 
 /* Of the default model. */
@@ -12,6 +13,12 @@
 void prefix_use_folder(void);
 void prefix_teardown(void);
 const char *prefix_store_path(void);
+
+/* A deadline that no healthy daemon misses. */
+#define PATIENT_NS UINT64_C(60000000000)
+
+/* Starts a daemon with @flags, to which this test's rigs attach, until prefix_teardown(). */
+struct test_daemon *prefix_use_daemon(const char *flags, uint64_t deadline_ns);
 
 struct kvp_namespace *prefix_space(const struct rig *rig, const char *weights);
 
@@ -37,12 +44,17 @@ uint32_t prefix_request(struct rig *rig, struct kvp_namespace *space, const int3
 uint32_t prefix_peek(struct rig *rig, struct kvp_namespace *space, const int32_t *prompt,
 		     uint32_t nr_tokens);
 
+/* The same in a new pager without a disk, and the namespace "weights". */
+uint32_t prefix_peek_anew(const int32_t *prompt, uint32_t nr_tokens);
+
 void add_sharing_tests(Suite *suite);
 void add_key_tests(Suite *suite);
 void add_budget_tests(Suite *suite);
 void add_restart_tests(Suite *suite);
 void add_prefix_failure_tests(Suite *suite);
 void add_lossy_prefix_tests(Suite *suite);
+void add_attached_tests(Suite *suite);
+void add_outage_tests(Suite *suite);
 void add_prefix_stress_tests(Suite *suite);
 
 #endif

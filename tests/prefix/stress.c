@@ -1,4 +1,8 @@
-/* stress.c - threads match, publish, fork and invalidate while budgets and the store change. */
+/* stress.c - threads match, publish, fork and invalidate while what is below them changes. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "pager/pager.h"
 #include "tests/prefix/cases.h"
 
 #define NR_THREADS 3
@@ -10,6 +14,7 @@ struct client {
 	struct kvp_namespace *space;
 	uint64_t random;
 	pthread_t thread;
+	_Atomic uint32_t nr_requests;
 };
 
 /* A path through a tree with three branches every 50 tokens. An id names its whole path. */
@@ -32,15 +37,20 @@ static bool has_room(int err)
 	return !err;
 }
 
+static int unless_unheard(const struct kvp_pager *pager, int err)
+{
+	return err == -ENOTCONN && pager->client ? 0 : err;
+}
+
 static void disturb(struct client *client)
 {
 	struct kvp_pager *pager = client->rig->pager;
 	uint32_t choice = kvp_random_below(&client->random, 40);
 
 	if (choice == 0)
-		require_ok(kvp_namespace_invalidate(client->space));
+		require_ok(unless_unheard(pager, kvp_namespace_invalidate(client->space)));
 	else if (choice == 1)
-		has_room(kvp_pager_flush(pager));
+		has_room(unless_unheard(pager, kvp_pager_flush(pager)));
 	else if (choice < 5)
 		has_room(rig_set_budget(client->rig, choice * 512 * KIB));
 	else if (choice == 5 && rig_stats(client->rig).store_size_bytes)
@@ -92,6 +102,7 @@ static void *run_client(void *arg)
 			converse(client, shadow);
 		shadow_free(shadow);
 		free(prompt);
+		client->nr_requests++;
 	}
 	return NULL;
 }
@@ -119,9 +130,39 @@ START_TEST(test_every_match_is_right_whatever_else_goes_on)
 }
 END_TEST
 
+/* Each thread has a pager of its own, but for the last two, which share one. */
+START_TEST(test_every_match_is_right_while_the_daemon_comes_and_goes)
+{
+	static const char flags[] = "--disk DISK --disk-size 16M";
+	struct test_daemon *daemon = prefix_use_daemon(flags, 500000000);
+	struct rig *rigs[] = { rig_open(RIG_CPU, MIB, RIG_NO_DISK),
+			       rig_open(_i ? RIG_DEFERRED : RIG_CPU, MIB, 12 * MIB) };
+	struct client clients[NR_THREADS];
+
+	for (int i = 0; i < NR_THREADS; i++) {
+		clients[i] = (struct client){ rigs[i > 0], prefix_space(rigs[i > 0], "weights"),
+					      .random = test_seed(_i * NR_THREADS + i) };
+		require(!pthread_create(&clients[i].thread, NULL, run_client, &clients[i]));
+	}
+	for (uint32_t third = 1; third < 3; third++) {
+		while (clients[1].nr_requests < NR_REQUESTS * third / 3)
+			usleep(500);
+		daemon_stop(daemon, third == 1 ? SIGKILL : SIGTERM);
+		daemon_start(daemon, flags);
+	}
+	for (int i = 0; i < NR_THREADS; i++)
+		pthread_join(clients[i].thread, NULL);
+	for (size_t i = 0; i < ARRAY_SIZE(rigs); i++) {
+		ck_assert_uint_gt(rig_stats(rigs[i]).tokens_reused, 0);
+		rig_close(rigs[i]);
+	}
+}
+END_TEST
+
 void add_prefix_stress_tests(Suite *suite)
 {
 	TCase *tcase = rig_case(suite, "prefix-stress", prefix_teardown);
 
 	tcase_add_loop_test(tcase, test_every_match_is_right_whatever_else_goes_on, 0, 8);
+	tcase_add_loop_test(tcase, test_every_match_is_right_while_the_daemon_comes_and_goes, 0, 2);
 }

@@ -7,6 +7,7 @@
 #include "tests/prefix/cases.h"
 
 static char folder[PATH_MAX / 2], parent[PATH_MAX / 4];
+static struct test_daemon attached;
 
 void prefix_use_folder(void)
 {
@@ -23,8 +24,21 @@ const char *prefix_store_path(void)
 	return path;
 }
 
+struct test_daemon *prefix_use_daemon(const char *flags, uint64_t deadline_ns)
+{
+	daemon_prepare(&attached, NULL);
+	daemon_start(&attached, flags);
+	rig_use_daemon(attached.socket, deadline_ns);
+	return &attached;
+}
+
 void prefix_teardown(void)
 {
+	if (*attached.dir) {
+		rig_use_daemon(NULL, 0);
+		daemon_finish(&attached);
+		*attached.dir = '\0';
+	}
 	if (!*folder)
 		return;
 	unlink(prefix_store_path());
@@ -110,6 +124,15 @@ uint32_t prefix_peek(struct rig *rig, struct kvp_namespace *space, const int32_t
 	return nr_matched;
 }
 
+uint32_t prefix_peek_anew(const int32_t *prompt, uint32_t nr_tokens)
+{
+	struct rig *rig = rig_open(RIG_CPU, 16 * MIB, RIG_NO_DISK);
+	uint32_t nr_matched = prefix_peek(rig, prefix_space(rig, "weights"), prompt, nr_tokens);
+
+	rig_close(rig);
+	return nr_matched;
+}
+
 Suite *kvp_prefix_suite(void)
 {
 	Suite *suite = suite_create("prefix");
@@ -120,6 +143,8 @@ Suite *kvp_prefix_suite(void)
 	add_restart_tests(suite);
 	add_prefix_failure_tests(suite);
 	add_lossy_prefix_tests(suite);
+	add_attached_tests(suite);
+	add_outage_tests(suite);
 	add_prefix_stress_tests(suite);
 	return suite;
 }

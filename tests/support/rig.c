@@ -18,6 +18,8 @@ static struct {
 } latest_case;
 static int nr_skipped;
 static bool is_in_twin;
+static const char *daemon_socket;
+static uint64_t daemon_deadline_ns;
 
 TCase *rig_case(Suite *suite, const char *name, SFun teardown)
 {
@@ -151,6 +153,12 @@ static const struct kvp_guest_ops *cuda_guest_ops(void)
 	return plugin->guest;
 }
 
+void rig_use_daemon(const char *socket, uint64_t deadline_ns)
+{
+	daemon_socket = socket;
+	daemon_deadline_ns = deadline_ns;
+}
+
 struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
 			   uint64_t disk_bytes)
 {
@@ -158,6 +166,8 @@ struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = top_bytes, .nr_threads = 3,
 					    .log = count_message, .log_context = rig);
 
+	config.daemon = daemon_socket;
+	config.daemon_deadline_ns = daemon_deadline_ns;
 	if (is_in_twin) {
 		kind = RIG_CUDA;
 		rig->guest_ops = cuda_guest_ops();

@@ -74,6 +74,9 @@ struct rig *rig_open(enum rig_kind kind, uint64_t ram_bytes, uint64_t disk_bytes
 struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
 			   uint64_t disk_bytes);
 
+/* Rigs that are opened from now on attach to this daemon, or with NULL to none. It is kept. */
+void rig_use_daemon(const char *socket, uint64_t deadline_ns);
+
 /* Of the top tier. */
 int rig_set_budget(struct rig *rig, uint64_t bytes);
 
