@@ -1,6 +1,7 @@
 /* attached.c - prefixes that pagers share through a daemon. */
 #include <unistd.h>
 
+#include "pager/cache/convoy.h"
 #include "pager/cache/lineage.h"
 #include "tests/prefix/cases.h"
 
@@ -208,6 +209,49 @@ START_TEST(test_an_invalidation_ends_every_clients_blocks_and_publications)
 }
 END_TEST
 
+static bool daemon_has(struct kvp_namespace *space, const struct kvp_key *key)
+{
+	struct kvp_block_name name;
+	struct kvp_block_item item = KVP_INIT(kvp_block_item, .key = kvp_block_name(&name, key));
+	struct kvp_block_batch batch = KVP_INIT(kvp_block_batch, .op = KVP_BLOCK_PROBE,
+						.space = space, .items = &item, .nr_items = 1);
+
+	require_ok(kvp_blocks_run(&batch));
+	return batch.nr_leading;
+}
+
+START_TEST(test_no_block_outlives_an_invalidation_that_overtakes_its_put)
+{
+	enum {
+		NR_BLOCKS = 256
+	};
+	int32_t *prompt = prefix_prompt(0, NR_BLOCKS * BLOCK_TOKENS);
+	struct kvp_namespace *theirs;
+	const struct kvp_link *links;
+	struct rig *rig, *other;
+	struct shadow *shadow;
+
+	prefix_use_daemon("", PATIENT_NS);
+	rig = rig_open(RIG_CPU, 16 * MIB, RIG_NO_DISK);
+	other = open_rig(RIG_CPU);
+	theirs = prefix_space(other, "weights");
+	shadow = prefix_shadow(&rig->model, prefix_space(rig, "weights"), NULL, prompt);
+	require_ok(shadow_grow(shadow, NR_BLOCKS * BLOCK_TOKENS));
+	prefix_publish(shadow);
+	links = shadow->seq->lineage->links;
+	while (!daemon_has(theirs, &links[8].key))
+		;
+	require_ok(kvp_namespace_invalidate(theirs));
+	require_ok(kvp_pager_flush(rig->pager));
+	for (uint32_t i = 0; i < NR_BLOCKS; i++)
+		require_msg(!daemon_has(theirs, &links[i].key), "block %u is there", i);
+	shadow_free(shadow);
+	rig_close(other);
+	rig_close(rig);
+	free(prompt);
+}
+END_TEST
+
 /* The daemon has room for about five of these prompts, and no disk. */
 START_TEST(test_the_daemon_evicts_first_what_a_publication_says_is_over)
 {
@@ -254,5 +298,6 @@ void add_attached_tests(Suite *suite)
 	tcase_add_test(tcase, test_a_value_under_a_blocks_key_is_no_block);
 	tcase_add_loop_test(tcase, test_an_invalidation_ends_every_clients_blocks_and_publications,
 			    0, 4);
+	tcase_add_test(tcase, test_no_block_outlives_an_invalidation_that_overtakes_its_put);
 	tcase_add_test(tcase, test_the_daemon_evicts_first_what_a_publication_says_is_over);
 }

@@ -39,7 +39,9 @@ static bool has_room(int err)
 
 static int unless_unheard(const struct kvp_pager *pager, int err)
 {
-	return err == -ENOTCONN && pager->client ? 0 : err;
+	bool is_lost = err == -EIO && strstr(kvp_error_message(), "the daemon has restarted");
+
+	return pager->client && (err == -ENOTCONN || is_lost) ? 0 : err;
 }
 
 static void disturb(struct client *client)
