@@ -47,6 +47,7 @@ int main(int argc, char **argv)
 	srunner_add_suite(runner, kvp_tiers_suite());
 	srunner_add_suite(runner, kvp_prefix_suite());
 	srunner_add_suite(runner, kvp_blocks_suite());
+	srunner_add_suite(runner, kvp_native_suite());
 	srunner_add_suite(runner, kvp_cuda_suite());
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_tools_suite());

@@ -38,6 +38,7 @@ Suite *kvp_stress_suite(void);
 Suite *kvp_tiers_suite(void);
 Suite *kvp_prefix_suite(void);
 Suite *kvp_blocks_suite(void);
+Suite *kvp_native_suite(void);
 Suite *kvp_cuda_suite(void);
 Suite *kvp_policy_suite(void);
 Suite *kvp_tools_suite(void);

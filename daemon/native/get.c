@@ -20,7 +20,7 @@ struct getting {
 	struct kvp_session *session;
 	struct kvp_request *request;
 	bool is_sized;
-	bool is_slow; /* the next item is not in RAM */
+	bool is_slow; /* an item was not in RAM, so the rest may not be either */
 	bool is_starved; /* so the window stays as it is */
 	uint32_t nr_retries; /* of the next item */
 	uint32_t retried;
@@ -223,7 +223,6 @@ static int get_from_below(struct getting *getting, uint64_t wish_bytes)
 	err = kvp_session_run_batch(session, &batch);
 	if (!err)
 		deliver_all(session, batch.nr_items, NULL);
-	getting->is_slow = false;
 	return err;
 }
 

@@ -74,6 +74,19 @@ void kvp_household_join(struct kvp_household *household, struct kvp_session *ses
 	pthread_mutex_unlock(&household->lock);
 }
 
+/* With the lock. */
+static void move_out(struct kvp_session *session)
+{
+	struct kvp_lodging *lodging = session->lodging;
+
+	if (!lodging)
+		return;
+	lodging->nr_users--;
+	kvp_list_remove(&lodging->link);
+	kvp_list_add(&session->household->lodgings, &lodging->link);
+	session->lodging = NULL;
+}
+
 void kvp_household_leave(struct kvp_session *session)
 {
 	struct kvp_household *household = session->household;
@@ -81,8 +94,7 @@ void kvp_household_leave(struct kvp_session *session)
 	pthread_mutex_lock(&household->lock);
 	kvp_list_remove(&session->household_link);
 	household->nr_sessions--;
-	if (session->lodging)
-		session->lodging->nr_users--;
+	move_out(session);
 	pthread_mutex_unlock(&household->lock);
 }
 
@@ -103,12 +115,9 @@ static bool move_in(struct kvp_session *session, const struct kvp_wire_space *na
 
 		if (!has_name(lodging, name))
 			continue;
-		if (session->lodging)
-			session->lodging->nr_users--;
+		move_out(session);
 		session->lodging = lodging;
 		lodging->nr_users++;
-		kvp_list_remove(at);
-		kvp_list_add(lodgings, at);
 		return true;
 	}
 	return false;

@@ -5,8 +5,7 @@
  * up another. It never does so with a loan. Functions that return an error end the session:
  * -EPROTO, -E2BIG and -ETIMEDOUT are the client's fault, and -EPIPE means that it has gone.
  *
- * Locks, outermost first: a window's, its household's, and the pager's. The server's nests
- * with none.
+ * Locks, outermost first: a window's, and then its household's, the server's or the pager's.
  */
 #ifndef KVP_DAEMON_NATIVE_SESSION_H
 #define KVP_DAEMON_NATIVE_SESSION_H

@@ -8,12 +8,14 @@
 
 #include "pager/values/values.h"
 #include "tests/blocks/recount.h"
+#include "tests/support/daemon.h"
 
 #define DEVICE_BYTES (8 * MIB)
 /* A range is put and got in batches of about this much. */
 #define PARCEL_BYTES MIB
 
 static char store_path[PATH_MAX];
+static struct test_daemon own_daemon;
 
 static void make_folder(void)
 {
@@ -26,6 +28,8 @@ static void make_folder(void)
 
 static void remove_folder(void)
 {
+	if (own_daemon.pid)
+		daemon_finish(&own_daemon);
 	unlink(store_path);
 	require(!rmdir(test_dir()));
 }
@@ -48,9 +52,27 @@ void add_with_store(TCase *tcase, const TTest *test)
 	tcase_add_loop_test(tcase, test, 0, PLACE_RAM_ONLY);
 }
 
+void add_with_daemon(TCase *tcase, const TTest *test)
+{
+	tcase_add_loop_test(tcase, test, PLACE_DAEMON, PLACE_DAEMON + 1);
+}
+
 void add_heavy(TCase *tcase, const TTest *test, enum place end)
 {
 	tcase_add_loop_test(tcase, test, 0, IS_SANITIZED ? 1 : end);
+}
+
+static struct rig *attach_to_daemon(uint64_t ram_bytes)
+{
+	const struct kvp_config config =
+		KVP_INIT(kvp_config, .ram_bytes = ram_bytes, .daemon = own_daemon.socket,
+			 .daemon_deadline_ns = UINT64_MAX);
+	struct rig *rig = test_alloc(0, sizeof(*rig));
+
+	daemon_prepare(&own_daemon, NULL);
+	daemon_start(&own_daemon, "--ram 128M");
+	require_ok(kvp_pager_open(&config, &rig->pager));
+	return rig;
 }
 
 struct client client_open_bare(enum place place, uint64_t ram_bytes, uint64_t store_bytes)
@@ -60,7 +82,9 @@ struct client client_open_bare(enum place place, uint64_t ram_bytes, uint64_t st
 				 .store_bytes = store_bytes };
 	uint64_t disk_bytes = place == PLACE_RAM_ONLY ? RIG_NO_DISK : 2 * store_bytes;
 
-	if (place == PLACE_DEVICE)
+	if (place == PLACE_DAEMON)
+		client.rig = attach_to_daemon(ram_bytes);
+	else if (place == PLACE_DEVICE)
 		client.rig = rig_open_tiers(RIG_DEFERRED, DEVICE_BYTES, ram_bytes, disk_bytes);
 	else
 		client.rig = rig_open(place == PLACE_THREADS ? RIG_CPU_THREAD_IO : RIG_CPU,

@@ -15,6 +15,7 @@ enum place {
 	PLACE_DEVICE,
 	PLACE_RAM_ONLY,
 	NR_PLACES,
+	PLACE_DAEMON, /* one without a disk; see add_with_daemon() */
 };
 
 struct client {
@@ -28,13 +29,14 @@ struct client {
 
 static inline bool has_store(const struct client *client)
 {
-	return client->place != PLACE_RAM_ONLY;
+	return client->place < PLACE_RAM_ONLY;
 }
 
 /* A case whose tests each get a new folder, which is removed after them. */
 TCase *client_case(Suite *suite, const char *name);
 void add_everywhere(TCase *tcase, const TTest *test);
 void add_with_store(TCase *tcase, const TTest *test);
+void add_with_daemon(TCase *tcase, const TTest *test);
 /* For the places before @end or, under a sanitizer, for the first alone. */
 void add_heavy(TCase *tcase, const TTest *test, enum place end);
 

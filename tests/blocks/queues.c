@@ -204,4 +204,6 @@ void add_block_queue_tests(TCase *tcase)
 	add_heavy(tcase, test_closing_finishes_the_batches_that_are_left, NR_PLACES);
 	add_heavy(tcase, test_an_invalidation_ends_puts_that_were_submitted_before_it,
 		  PLACE_RAM_ONLY);
+	add_with_daemon(tcase, test_batches_take_effect_in_the_order_of_their_submission);
+	add_with_daemon(tcase, test_the_descriptor_is_readable_while_a_finished_batch_waits);
 }

@@ -347,4 +347,11 @@ void add_block_value_tests(TCase *tcase)
 	add_heavy(tcase, test_a_chain_leaves_cached_values_as_they_are, NR_PLACES);
 	add_heavy(tcase, test_direct_values_stay_out_of_ram, NR_PLACES);
 	tcase_add_test(tcase, test_a_batch_of_a_million_items_keeps_to_the_budget);
+	add_with_daemon(tcase, test_segments_may_be_scattered_and_unaligned);
+	add_with_daemon(tcase, test_too_little_room_gives_the_length);
+	add_with_daemon(tcase, test_a_put_replaces_and_a_delete_ends);
+	add_with_daemon(tcase, test_every_byte_of_a_key_counts);
+	add_with_daemon(tcase, test_another_tenant_can_neither_see_nor_end_a_value);
+	add_with_daemon(tcase, test_a_value_of_the_same_size_in_another_layout_is_a_miss);
+	add_with_daemon(tcase, test_direct_values_stay_out_of_ram);
 }

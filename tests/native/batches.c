@@ -33,7 +33,7 @@ static void check_item(struct ledger *ledger, const struct parcel *parcel, uint3
 		return;
 	}
 	require_msg(item->value_bytes == len_bytes &&
-			    item->status == (!len_bytes			  ? -ENOENT :
+			    item->status == (!len_bytes			      ? -ENOENT :
 					     is_get && len_bytes > room_bytes ? -ERANGE :
 										0),
 		    "item %u: status %d and %llu bytes, for %llu", i, item->status,
@@ -44,8 +44,8 @@ static void check_item(struct ledger *ledger, const struct parcel *parcel, uint3
 
 static void run_random_batch(struct ledger *ledger, struct kvp_namespace *space, uint64_t *random)
 {
-	static const enum kvp_block_op ops[] = { KVP_BLOCK_PUT, KVP_BLOCK_PUT,	 KVP_BLOCK_GET,
-						 KVP_BLOCK_GET, KVP_BLOCK_GET,	 KVP_BLOCK_GET,
+	static const enum kvp_block_op ops[] = { KVP_BLOCK_PUT,	  KVP_BLOCK_PUT,   KVP_BLOCK_GET,
+						 KVP_BLOCK_GET,	  KVP_BLOCK_GET,   KVP_BLOCK_GET,
 						 KVP_BLOCK_PROBE, KVP_BLOCK_DELETE };
 	static const uint32_t flags[] = { 0, 0, KVP_BLOCKS_PEEK, KVP_BLOCKS_DIRECT };
 	enum kvp_block_op op = ops[kvp_random_below(random, ARRAY_SIZE(ops))];
@@ -63,7 +63,8 @@ static void run_random_batch(struct ledger *ledger, struct kvp_namespace *space,
 			pattern_fill(segment->data, segment->len_bytes, parcel->keys[i],
 				     ledger->nr_versions + i);
 		} else if (kvp_random_below(random, 2)) {
-			segment->len_bytes = kvp_min(most_bytes, ledger->len_bytes[parcel->keys[i]]);
+			segment->len_bytes =
+				kvp_min(most_bytes, ledger->len_bytes[parcel->keys[i]]);
 		}
 	}
 	require_ok(kvp_blocks_run(&parcel->batch));
@@ -311,8 +312,9 @@ static void *overwrite_and_read(void *space)
 		for (uint32_t key = 0; key < NR_SHARED_KEYS; key++) {
 			const struct kvp_block_item *item = &get->batch.items[key];
 
-			require(!item->status && pattern_is(get->segments[key].data, item->value_bytes,
-							    key, item->value_bytes));
+			require(!item->status &&
+				pattern_is(get->segments[key].data, item->value_bytes, key,
+					   item->value_bytes));
 		}
 	}
 	parcel_free(get);
@@ -359,7 +361,8 @@ START_TEST(test_a_child_process_is_refused_and_leaves_the_connection_alone)
 		_exit(!is_refused);
 	}
 	require(waitpid(child, &status, 0) == child && !status);
-	require(!get_one(client.space, 0, 0, 1, 9000) && attached_stats(&client).daemon_connects == 1);
+	require(!get_one(client.space, 0, 0, 1, 9000) &&
+		attached_stats(&client).daemon_connects == 1);
 	parcel_free(parcel);
 	kvp_pager_close(client.pager);
 	daemon_finish(&daemon);
@@ -374,8 +377,9 @@ void add_native_block_tests(TCase *tcase)
 	tcase_add_test(tcase, test_small_batches_of_a_queue_keep_their_order_and_their_own_results);
 	tcase_add_test(tcase, test_closing_the_pager_finishes_its_batches_and_flushes_them);
 	tcase_add_test(tcase, test_an_invalidation_ends_the_puts_that_were_submitted_before_it);
-	tcase_add_test(tcase,
-		       test_a_client_notices_the_invalidations_of_others_and_assumes_what_it_cannot_know);
+	tcase_add_test(
+		tcase,
+		test_a_client_notices_the_invalidations_of_others_and_assumes_what_it_cannot_know);
 	tcase_add_test(tcase, test_values_that_are_overwritten_meanwhile_are_never_torn);
 	tcase_add_test(tcase, test_a_child_process_is_refused_and_leaves_the_connection_alone);
 }

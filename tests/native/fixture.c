@@ -137,12 +137,15 @@ size_t raw_compose(struct raw_request *request, const struct kvp_namespace *spac
 
 	*request = (struct raw_request){
 		.header = kvp_wire_header(KVP_WIRE_BLOCKS, body_bytes),
-		.blocks = { .op = op, .nr_items = nr_items, .space = { space->node.key, space->id } },
+		.blocks = { .op = op,
+			    .nr_items = nr_items,
+			    .space = { space->node.key, space->id } },
 	};
 	kvp_wire_swap_blocks(&request->blocks);
 	for (uint64_t key = first_key; key < first_key + nr_items; key++)
 		request->items[key - first_key] = (struct kvp_wire_item){
-			kvp_key_of_value(&space->node.key, &(struct kvp_bytes){ &key, sizeof(key) }),
+			kvp_key_of_value(&space->node.key,
+					 &(struct kvp_bytes){ &key, sizeof(key) }),
 			htole64(len_bytes)
 		};
 	return sizeof(request->header) + body_bytes;

@@ -11,8 +11,14 @@
 #define WINDOW_BYTES (64 * KIB)
 #define FILE_BYTES (KVP_WIRE_WINDOW_OFFSET + WINDOW_BYTES)
 #define ROOM_BYTES 1000
-#define RESULT(...) { .kind = KVP_NOTE_RESULT, __VA_ARGS__ }
-#define GRANT(...) { .kind = KVP_NOTE_GRANT, __VA_ARGS__ }
+#define RESULT(...) \
+	{ \
+		.kind = KVP_NOTE_RESULT, __VA_ARGS__ \
+	}
+#define GRANT(...) \
+	{ \
+		.kind = KVP_NOTE_GRANT, __VA_ARGS__ \
+	}
 
 /* How the mock departs from an honest daemon. It posts its notes, and then an end. */
 struct script {
@@ -250,7 +256,8 @@ START_TEST(test_a_flush_outlasts_the_deadline_while_there_are_pulses)
 {
 	int err = -ENOTCONN;
 
-	for (uint64_t deadline_ns = BRIEF_NS; err && deadline_ns < 64 * BRIEF_NS; deadline_ns *= 2) {
+	for (uint64_t deadline_ns = BRIEF_NS; err && deadline_ns < 64 * BRIEF_NS;
+	     deadline_ns *= 2) {
 		const struct script busy = { .chatter = KVP_WIRE_PULSE,
 					     .chatter_ns = 3 * deadline_ns,
 					     .reply_bytes = sizeof(struct kvp_wire_reply) };

@@ -281,7 +281,8 @@ void add_native_outage_tests(TCase *tcase)
 	tcase_add_test(tcase, test_a_daemon_that_is_absent_at_first_is_found_by_the_next_call);
 	tcase_add_test(tcase, test_a_flush_after_a_crash_says_once_that_puts_may_be_lost);
 	tcase_add_test(tcase, test_restarts_in_the_middle_of_batches_give_only_misses);
-	tcase_add_test(tcase, test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes);
+	tcase_add_test(tcase,
+		       test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes);
 	tcase_add_test(tcase, test_a_full_backlog_is_silence_too);
 	tcase_add_test(tcase, test_a_later_epoch_ends_the_requests_of_its_client_alone);
 	tcase_add_test(tcase, test_an_invalidation_that_fails_is_made_good_before_anything_else);

@@ -69,8 +69,9 @@ START_TEST(test_a_bad_hello_is_told_what_is_wrong)
 		      "upgrade the client");
 	require_error(hello_with(&scene, HELLO(.max_version = 1, .role = 1), 39), -EPROTO,
 		      "too short");
-	require_error(hello_with(&scene, HELLO(.max_version = 1, .role = 1, .password_bytes = ~0u), 48),
-		      -EPROTO, "too short");
+	require_error(
+		hello_with(&scene, HELLO(.max_version = 1, .role = 1, .password_bytes = ~0u), 48),
+		-EPROTO, "too short");
 	require_error(hello_with(&scene, HELLO(.max_version = 1, .role = 3), 40), -EPROTO, "role");
 	require_error(hello_with(&scene, HELLO(.max_version = 1), UINT32_MAX), -E2BIG, "limit");
 	/* A later client that can also speak this version is welcome. */
@@ -139,17 +140,22 @@ END_TEST
 static int stall(struct raw *raw, const struct scene *scene, int where)
 {
 	struct raw_request request;
-	size_t len_bytes = raw_compose(&request, scene->client.space,
-				       where == 2 ? KVP_BLOCK_PUT : KVP_BLOCK_GET, 0, 1, VALUE_BYTES);
+	size_t len_bytes =
+		raw_compose(&request, scene->client.space,
+			    where == 2 ? KVP_BLOCK_PUT : KVP_BLOCK_GET, 0, 1, VALUE_BYTES);
 
 	raw_open(raw, &scene->daemon, NULL, NULL, 0);
-	send_bytes(raw->connection->link.fd, &request, where == 0 ? 5 : where == 1 ? 50 : len_bytes);
+	send_bytes(raw->connection->link.fd, &request,
+		   where == 0 ? 5 :
+		   where == 1 ? 50 :
+				len_bytes);
 	if (where >= 2)
 		require(raw_note(raw).len_bytes == VALUE_BYTES);
 	return raw->connection->link.fd;
 }
 
-/* They would stall for longer than the test may take. They do not hold up the daemon's end either. */
+/* They would stall for longer than the test may take. They do not hold up the daemon's end either.
+ */
 START_TEST(test_stalled_clients_delay_no_other)
 {
 	struct scene scene;
@@ -159,7 +165,8 @@ START_TEST(test_stalled_clients_delay_no_other)
 	for (int where = 0; where < 4; where++)
 		stall(&raws[where], &scene, where);
 	put_range(scene.client.space, 0, 0, 200, 2, VALUE_BYTES);
-	require(!put_one(scene.client.space, 0, 0, 3, 100) && !get_one(scene.client.space, 0, 0, 3, 100));
+	require(!put_one(scene.client.space, 0, 0, 3, 100) &&
+		!get_one(scene.client.space, 0, 0, 3, 100));
 	require_ok(kvp_namespace_invalidate(scene.client.space));
 	kvp_pager_close(scene.client.pager);
 	daemon_finish(&scene.daemon);
@@ -178,7 +185,8 @@ START_TEST(test_a_stalled_client_is_dropped_and_an_idle_one_is_not)
 	for (int where = 0; where < 4; where++)
 		stall(&raws[where], &scene, where);
 	for (int where = 0; where < 4; where++) {
-		require_error(await_farewell(raws[where].connection->link.fd), -ETIMEDOUT, "stalled");
+		require_error(await_farewell(raws[where].connection->link.fd), -ETIMEDOUT,
+			      "stalled");
 		raw_close(&raws[where]);
 	}
 	raw_ask(&idle, scene.client.space, KVP_BLOCK_PROBE, 0, 1, 0);
@@ -200,8 +208,8 @@ START_TEST(test_random_damage_to_requests_and_the_board_harms_nobody_else)
 	put_range(space, 0, 100, 4, 1, 5000);
 	for (int round = 0; round < (getenv("KVP_TEST_LONG") ? 20000 : 60); round++) {
 		struct raw_request request;
-		size_t len_bytes = raw_compose(&request, space, 1 + kvp_random_below(&random, 3), 100,
-					       4, 1 + kvp_random_below(&random, 200000));
+		size_t len_bytes = raw_compose(&request, space, 1 + kvp_random_below(&random, 3),
+					       100, 4, 1 + kvp_random_below(&random, 200000));
 		_Atomic uint64_t *words;
 		struct raw raw;
 

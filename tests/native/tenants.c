@@ -67,7 +67,8 @@ START_TEST(test_a_new_or_grown_window_shows_nobodys_bytes)
 		kvp_pager_close(red.pager);
 		await_condition(nr_windows(&daemon) == 1);
 		raw_open(&raw, &daemon, BLUE, NULL, 0);
-		require(is_blank((char *)raw.connection->board->notes, sizeof(raw.connection->board->notes)));
+		require(is_blank((char *)raw.connection->board->notes,
+				 sizeof(raw.connection->board->notes)));
 		raw_ask(&raw, blue.space, KVP_BLOCK_PUT, 1, 1, len_bytes);
 		grant = raw_note(&raw);
 		require(grant.kind == KVP_NOTE_GRANT && grant.len_bytes == len_bytes);

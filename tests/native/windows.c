@@ -72,11 +72,12 @@ static void *put_and_get(void *arg)
 	struct member *member = arg;
 
 	for (uint32_t version = 0; version < 2; version++) {
-		int status = put_one(member->client.space, 0, member->key, version, member->len_bytes);
+		int status =
+			put_one(member->client.space, 0, member->key, version, member->len_bytes);
 
 		require(!status || status == -ENOMEM);
-		member->nr_failed +=
-			get_one(member->client.space, 0, member->key, version, member->len_bytes) != 0;
+		member->nr_failed += get_one(member->client.space, 0, member->key, version,
+					     member->len_bytes) != 0;
 	}
 	return NULL;
 }
@@ -137,7 +138,8 @@ START_TEST(test_an_idle_window_goes_to_a_client_that_needs_it)
 }
 END_TEST
 
-/* The waiting client hears pulses meanwhile, and the stalled one can tell that its bytes are gone. */
+/* The waiting client hears pulses meanwhile, and the stalled one can tell that its bytes are gone.
+ */
 START_TEST(test_a_stalled_client_loses_a_window_that_another_needs)
 {
 	struct kvp_wire_header header;
@@ -197,10 +199,12 @@ START_TEST(test_clients_that_die_in_a_request_leave_nothing_behind)
 		require(!put_one(client.space, 0, 0, round, 3 * MIB));
 		child = fork();
 		if (!child)
-			die_half_way(&daemon, client.space, round % 2 ? KVP_BLOCK_GET : KVP_BLOCK_PUT);
+			die_half_way(&daemon, client.space,
+				     round % 2 ? KVP_BLOCK_GET : KVP_BLOCK_PUT);
 		require(waitpid(child, &status, 0) == child && WIFSIGNALED(status));
 		await_condition(daemon_nr_descriptors(&daemon) == nr_descriptors);
-		require(!get_one(client.space, 0, 0, round, 3 * MIB) && !probe_one(client.space, 1));
+		require(!get_one(client.space, 0, 0, round, 3 * MIB) &&
+			!probe_one(client.space, 1));
 	}
 	require(nr_windows(&daemon) == 1);
 	kvp_pager_close(client.pager);

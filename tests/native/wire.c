@@ -1,4 +1,5 @@
-/* wire.c - the bytes that docs/protocol.md promises, from a client that shares no code with ours. */
+/* wire.c - the bytes that docs/protocol.md promises, from a client that shares no code with ours.
+ */
 #include <sys/mman.h>
 #include <sys/socket.h>
 
