@@ -1,9 +1,12 @@
 /* bench.c - kvpager bench, end to end. Its figures are not judged here, only its report. */
 #include <signal.h>
 
+#include "tests/support/test.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/stock.h"
 #include "tools/bench/fio.h"
+#include "tools/bench/values.h"
+#include "tools/process.h"
 
 START_TEST(test_rows_name_their_baseline_ratio_and_target)
 {
@@ -97,6 +100,56 @@ START_TEST(test_lossy_policies_have_rows)
 }
 END_TEST
 
+START_TEST(test_the_daemon_races_redis_or_says_that_it_is_missing)
+{
+	struct kvp_child child = { 0 };
+	char path[PATH_MAX];
+	json_t *report, *rows, *row;
+	bool has_peer;
+	size_t index;
+
+	if (_i)
+		ck_assert(!setenv("PATH", "/nonexistent", 1));
+	has_peer = kvp_program_find("redis-server", false, path) ||
+		   kvp_program_find("valkey-server", false, path);
+	kvp_child_run(&child, 0, "bench --json --rounds 1 --working-set 1M --only x16");
+	report = kvp_child_json(&child);
+	rows = json_object_get(report, "rows");
+	ck_assert_uint_eq(json_array_size(rows), 5);
+	ck_assert_str_eq(kvp_json_text(json_array_get(rows, 0), "name"), "daemon get 64K x16");
+	json_array_foreach(rows, index, row) {
+		ck_assert_double_eq(kvp_json_number(row, "target"), index ? 1 : 2);
+		if (has_peer)
+			ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+		else
+			assert_contains(kvp_json_text(row, "skipped"), "neither redis-server nor");
+	}
+	json_decref(report);
+}
+END_TEST
+
+START_TEST(test_a_raced_value_must_be_its_keys_own)
+{
+	struct kvp_bench_values values;
+	char name[KVP_BENCH_KEY_BYTES], *bytes;
+	uint32_t key;
+
+	require_ok(kvp_bench_values_init(&values, 16 * KIB, 100, 1));
+	bytes = kvp_bench_values_buffer(&values, 0);
+	key = kvp_bench_values_draw(&values, 0, true, name);
+	require_ok(kvp_bench_values_check(&values, 0, key));
+	require_error(kvp_bench_values_check(&values, 0, key + 1), -EIO, "other bytes");
+	bytes[8 * KIB] ^= 1;
+	require_error(kvp_bench_values_check(&values, 0, key), -EIO, "other bytes");
+	bytes[8 * KIB] ^= 1;
+	values.thorough = true;
+	require_ok(kvp_bench_values_check(&values, 0, key));
+	bytes[5000] ^= 1;
+	require_error(kvp_bench_values_check(&values, 0, key), -EIO, "other bytes");
+	kvp_bench_values_destroy(&values);
+}
+END_TEST
+
 START_TEST(test_bad_usage_names_the_choices)
 {
 	struct kvp_child child = { 0 };
@@ -120,6 +173,8 @@ TCase *kvp_bench_case(void)
 	tcase_add_test(tcase, test_reopening_is_measured_on_a_store_of_its_own);
 	tcase_add_test(tcase, test_an_interrupted_bench_removes_its_store);
 	tcase_add_test(tcase, test_lossy_policies_have_rows);
+	tcase_add_loop_test(tcase, test_the_daemon_races_redis_or_says_that_it_is_missing, 0, 2);
+	tcase_add_test(tcase, test_a_raced_value_must_be_its_keys_own);
 	tcase_add_test(tcase, test_bad_usage_names_the_choices);
 	return tcase;
 }

@@ -13,6 +13,8 @@ TCase *kvp_load_case(void);
 TCase *kvp_load_failures_case(void);
 TCase *kvp_trace_files_case(void);
 TCase *kvp_trace_load_case(void);
+TCase *kvp_crowd_case(void);
+TCase *kvp_crowd_checks_case(void);
 TCase *kvp_bench_case(void);
 TCase *kvp_stat_case(void);
 TCase *kvp_fsck_case(void);

@@ -44,7 +44,8 @@ static void print_presets(FILE *out)
 	fputs("\n\nModels:\n", out);
 	for (const struct kvp_geometry *preset = kvp_geometry_presets; preset->name; preset++)
 		fprintf(out, "  %-14s%s\n", preset->name, kvp_geometry_describe(preset).text);
-	fputs("\nTo replay a trace through the prefix cache instead: kvpager load --trace --help\n",
+	fputs("\nTo replay a trace through the prefix cache instead: kvpager load --trace --help\n"
+	      "To load a daemon from many processes: kvpager load --daemon --help\n",
 	      out);
 	fputs("\nExit status: 0 if all comparisons agreed, 1 for a failure, 2 for bad usage.\n",
 	      out);
@@ -166,7 +167,7 @@ static bool parse(struct kvp_load_config *config, struct names *names, int argc,
 	return kvp_options_parse(&command, argc, argv, exit_status);
 }
 
-static int refuse_model(const char *name)
+int kvp_load_refuse_model(const char *name)
 {
 	char choices[256] = "";
 	size_t len = 0;
@@ -234,7 +235,7 @@ bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv
 		return false;
 	preset = kvp_geometry_find(names.model);
 	if (!preset) {
-		*exit_status = refuse_model(names.model);
+		*exit_status = kvp_load_refuse_model(names.model);
 		return false;
 	}
 	/* Again, on top of the preset, so that overrides may come before --model. */

@@ -8,6 +8,8 @@
 
 #define KVP_LOAD_MAX_BATCH 256
 #define KVP_LOAD_MAX_CHUNK 8192
+/* Not an option, which any user could read from the list of processes. */
+#define KVP_LOAD_PASSWORD_VARIABLE "KVPAGER_PASSWORD"
 
 enum kvp_idle_advice {
 	KVP_IDLE_COLD,
@@ -63,5 +65,8 @@ struct kvp_load_config {
 
 /* Like kvp_options_parse(), and leaves no field that the load needs at "default". */
 bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv, int *exit_status);
+
+/* Complains that there is no such preset, and returns the exit status. */
+int kvp_load_refuse_model(const char *name);
 
 #endif

@@ -1,10 +1,12 @@
 /* load.c - kvpager load: turn a run's outcome into a report and an exit status. */
 #include <errno.h>
 #include <math.h>
+#include <string.h>
 
 #include "cli/options.h"
 #include "cli/text.h"
 #include "tools/commands.h"
+#include "tools/crowd/crowd.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/report.h"
 #include "tools/load/trace_run.h"
@@ -56,14 +58,24 @@ static int conclude(const struct kvp_load_run *run)
 	return KVP_EXIT_FAILURE;
 }
 
+static bool has_option(int argc, char **argv, const char *name)
+{
+	for (int i = 1; i < argc; i++)
+		if (strcspn(argv[i], "=") == strlen(name) && !strncmp(argv[i], name, strlen(name)))
+			return true;
+	return false;
+}
+
 int kvp_load_main(int argc, char **argv)
 {
 	struct kvp_load_config config;
 	struct kvp_load_run run = { .config = &config };
 	int status;
 
-	if (kvp_trace_load_wanted(argc, argv))
+	if (has_option(argc, argv, "--trace"))
 		return kvp_trace_load_main(argc, argv);
+	if (has_option(argc, argv, "--daemon"))
+		return kvp_crowd_main(argc, argv);
 	if (!kvp_load_config_parse(&config, argc, argv, &status))
 		return status;
 	kvp_interrupts_catch();

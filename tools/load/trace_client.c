@@ -10,6 +10,7 @@
 #include "base/pages.h"
 #include "base/random.h"
 #include "base/util.h"
+#include "tools/load/payload.h"
 
 #define BATCH_BYTES (32 * MIB)
 #define MIN_ITEMS 256
@@ -51,34 +52,13 @@ static uint64_t payload_state(const struct kvp_trace_run *run, uint32_t id)
 	return kvp_mix64(run->payload_seed + id);
 }
 
-/* Segments are whole pages apart, so the last word always fits. */
-static void fill(const struct kvp_segment *segment, uint64_t state)
-{
-	uint64_t *words = segment->data;
-	uint64_t nr_words = kvp_div_up(segment->len_bytes, sizeof(*words));
-
-	for (uint64_t i = 0; i < nr_words; i++)
-		words[i] = kvp_random(&state);
-}
-
-static bool matches(const struct kvp_segment *segment, uint64_t state)
-{
-	const uint64_t *words = segment->data;
-	uint64_t nr_whole = segment->len_bytes / sizeof(*words), differences = 0, last;
-
-	for (uint64_t i = 0; i < nr_whole; i++)
-		differences |= words[i] ^ kvp_random(&state);
-	last = kvp_random(&state);
-	return !differences && !memcmp(words + nr_whole, &last, segment->len_bytes % sizeof(last));
-}
-
 static void verify(struct kvp_trace_run *run, const struct kvp_block_item *item, uint32_t id)
 {
 	char message[80];
 
 	run->verified++;
 	if (!item->status && item->value_bytes == run->config->block_bytes &&
-	    matches(item->segments, payload_state(run, id)))
+	    kvp_payload_matches(item->segments->data, item->value_bytes, payload_state(run, id)))
 		return;
 	if (run->mismatches++ >= MAX_COMPLAINTS)
 		return;
@@ -175,7 +155,8 @@ static int put_rest(struct kvp_trace_client *client, const uint32_t *ids, uint32
 		struct kvp_block_batch batch = make_link(client, KVP_BLOCK_PUT, ids, first, end);
 
 		for (uint32_t i = 0; i < batch.nr_items; i++)
-			fill(&client->segments[i], payload_state(run, ids[first + i]));
+			kvp_payload_fill(client->segments[i].data, run->config->block_bytes,
+					 payload_state(run, ids[first + i]));
 		if (run->config->wrong_byte)
 			((uint8_t *)client->buffer)[run->config->block_bytes - 1] ^= 1;
 		err = run_timed(&batch, &total_ns);
@@ -221,7 +202,10 @@ static int keep_cached(struct kvp_trace_client *client, uint64_t stride, uint32_
 int kvp_trace_client_audit(struct kvp_trace_client *client)
 {
 	struct kvp_trace_run *run = client->run;
-	uint64_t nr_held = kvp_max(run->stats.cache_blocks, run->stats.store_blocks);
+	/* Of a daemon, only the most that it can have is known. */
+	uint64_t nr_held = run->config->daemon ?
+				   kvp_min(run->blocks, run->trace->nr_distinct) :
+				   kvp_max(run->stats.cache_blocks, run->stats.store_blocks);
 	uint64_t stride = nr_held * run->config->block_bytes / AUDIT_BYTES + 1, unused_ns = 0;
 	/* What it reads must not evict what it has yet to count. */
 	uint32_t flags = KVP_BLOCKS_PEEK | (run->config->disk_dir ? KVP_BLOCKS_DIRECT : 0);

@@ -21,17 +21,7 @@ static const struct kvp_trace_config defaults = {
 	.block_bytes = 4 * KIB,
 	.seed = 1,
 	.nr_threads = 1,
-	.replacement = "learned",
 };
-
-bool kvp_trace_load_wanted(int argc, char **argv)
-{
-	for (int i = 1; i < argc; i++)
-		if (!strcmp(argv[i], "--trace") ||
-		    !strncmp(argv[i], "--trace=", strlen("--trace=")))
-			return true;
-	return false;
-}
 
 static void print_notes(FILE *out)
 {
@@ -40,6 +30,29 @@ static void print_notes(FILE *out)
 	      "\nExit status: 0 if all comparisons agreed, 1 for a failure, 2 for bad usage or "
 	      "input.\n",
 	      out);
+}
+
+static int check(const struct kvp_trace_config *config)
+{
+	const struct {
+		const char *name;
+		bool given;
+	} tiers[] = {
+		{ "ram", config->ram_bytes },		{ "disk", config->disk_dir },
+		{ "disk-size", config->disk_bytes },	{ "warm", config->warm },
+		{ "replacement", config->replacement }, { "io-engine", config->io_engine },
+	};
+
+	for (size_t i = 0; config->daemon && i < ARRAY_SIZE(tiers); i++)
+		if (tiers[i].given)
+			return kvp_usage_error(COMMAND,
+					       "--%s does not go with --daemon: the tiers are the "
+					       "daemon's, as it was started",
+					       tiers[i].name);
+	if (!config->disk_dir && (config->disk_bytes || config->warm))
+		return kvp_usage_error(COMMAND, "--%s needs --disk DIR",
+				       config->warm ? "warm" : "disk-size");
+	return 0;
 }
 
 static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *exit_status)
@@ -63,6 +76,8 @@ static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *e
 		  .flag = &config->wrong_byte },
 
 		{ .help = "Pager" },
+		{ "daemon", "SOCKET", "use the tiers of this kvpagerd, in place of those below",
+		  .string = &config->daemon },
 		{ "ram", "SIZE", "RAM budget (default half of the usable memory)",
 		  .size = &config->ram_bytes, .min = 1 },
 		{ "disk", "DIR", "folder for a temporary store (default no disk tier)",
@@ -71,8 +86,8 @@ static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *e
 		  .size = &config->disk_bytes, .min = KVP_STORE_MIN_BYTES },
 		{ "warm", NULL, "use and keep the folder's own store, evicting from it as needed",
 		  .flag = &config->warm },
-		{ "replacement", "NAME", "what is evicted first", .string = &config->replacement,
-		  .choices = replacements },
+		{ "replacement", "NAME", "what is evicted first (default learned)",
+		  .string = &config->replacement, .choices = replacements },
 		{ "io-engine", "NAME", "auto, io_uring or threads", .string = &config->io_engine },
 
 		{ .help = "Output" },
@@ -90,9 +105,9 @@ static bool parse(struct kvp_trace_config *config, int argc, char **argv, int *e
 
 	if (!kvp_options_parse(&command, argc, argv, exit_status))
 		return false;
-	if (!config->disk_dir && (config->disk_bytes || config->warm))
-		*exit_status = kvp_usage_error(COMMAND, "--%s needs --disk DIR",
-					       config->warm ? "warm" : "disk-size");
+	*exit_status = check(config);
+	if (!config->replacement && !config->daemon)
+		config->replacement = replacements[0];
 	return !*exit_status;
 }
 

@@ -18,6 +18,8 @@ const char *kvp_trace_run_failure(const struct kvp_trace_run *run)
 		return "the pager exceeded its RAM budget";
 	if (run->stats.store_file_bytes > run->stats.store_size_bytes)
 		return "the store exceeded its size";
+	if (!run->verified && run->declined_blocks && run->config->daemon)
+		return "nothing was verified, since the daemon took no block";
 	if (!run->verified && run->declined_blocks)
 		return "nothing was verified, since no tier had room for a block; raise --ram or "
 		       "--disk-size, or lower --block-bytes";
@@ -58,8 +60,14 @@ static void print_hits(const struct kvp_trace_run *run, FILE *out)
 		run->config->warm ? ", from cold" : "");
 	fprintf(out, "             %.2f%% with %" PRIu64 ", if they had no overhead\n",
 		100 * kvp_replay_hit_ratio(&run->nominal.counts), run->nominal.capacity_blocks);
-	fprintf(out, "puts         %" PRIu64 " blocks, %" PRIu64 " declined\n\n", run->put_blocks,
-		run->declined_blocks);
+}
+
+static void print_daemon(const struct kvp_trace_run *run, FILE *out)
+{
+	fputs("daemon       ", out);
+	kvp_text_print(out, run->config->daemon);
+	fprintf(out, ", holding %" PRIu64 " of the blocks; %" PRIu64 " connection failures\n",
+		run->cached_blocks, run->stats.daemon_failures);
 }
 
 static void print_tiers(const struct kvp_trace_run *run, FILE *out)
@@ -91,15 +99,21 @@ void kvp_trace_report_print(const struct kvp_trace_run *run, FILE *out)
 		" blocks of %s, replacement %s\n\n",
 		run->trace->lengths_only ? " (lengths only, so nothing is shared)" : "",
 		run->requests, run->trace->nr_requests, run->blocks, SIZE(config->block_bytes),
-		config->replacement);
-	print_hits(run, out);
+		config->daemon ? "by the daemon" : config->replacement);
+	if (config->daemon)
+		fprintf(out, "hits         %.2f%%: %" PRIu64 " blocks\n",
+			100 * ratio(run->hit_blocks, run->blocks), run->hit_blocks);
+	else
+		print_hits(run, out);
+	fprintf(out, "puts         %" PRIu64 " blocks, %" PRIu64 " declined\n\n", run->put_blocks,
+		run->declined_blocks);
 	fprintf(out, "speed        %.0f requests/s, %s/s, over %.2f s\n",
 		per_second(run, run->requests), SIZE((uint64_t)bytes_per_second(run)),
 		(double)(run->serving_ns + run->flush_ns) / 1e9);
 	kvp_report_print_latency("fetch", &run->fetch_ns, out);
 	kvp_report_print_latency("put", &run->put_ns, out);
 	fputc('\n', out);
-	print_tiers(run, out);
+	(config->daemon ? print_daemon : print_tiers)(run, out);
 	fprintf(out, "\nverified     %" PRIu64 " blocks, %" PRIu64 " mismatches\n", run->verified,
 		run->mismatches);
 	fprintf(out, "result       %s%s\n", kvp_trace_run_failure(run) ? "FAILED" : "ok",
@@ -148,6 +162,7 @@ static bool add_counts(json_t *object, const struct kvp_trace_run *run)
 		{ "store_checksum_errors", stats->store_checksum_errors },
 		{ "store_io_errors", stats->store_io_errors },
 		{ "store_timeouts", stats->store_timeouts },
+		{ "daemon_failures", stats->daemon_failures },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(counts); i++)
@@ -163,19 +178,26 @@ static json_t *outcome(const struct kvp_trace_run *run)
 	const struct kvp_trace_config *config = run->config;
 	const char *failure = kvp_trace_run_failure(run);
 
-	return json_pack("{sb so sb so sb ss so sb so}", "ok", !failure, "error",
+	return json_pack("{sb so sb so sb ss? so so sb so}", "ok", !failure, "error",
 			 kvp_text_json(failure), "interrupted", run->interrupted, "trace",
 			 kvp_text_json(config->path), "lengths_only", run->trace->lengths_only,
-			 "replacement", config->replacement, "disk",
-			 kvp_text_json(config->disk_dir), "warm", config->warm, "io_engine",
-			 kvp_text_json(run->stats.io_engine));
+			 "replacement", config->replacement, "daemon",
+			 kvp_text_json(config->daemon), "disk", kvp_text_json(config->disk_dir),
+			 "warm", config->warm, "io_engine", kvp_text_json(run->stats.io_engine));
+}
+
+static json_t *replay_json(const struct kvp_trace_run *run,
+			   const struct kvp_trace_yardstick *yardstick)
+{
+	return run->config->daemon ? json_null() :
+				     json_real(kvp_replay_hit_ratio(&yardstick->counts));
 }
 
 static json_t *ratios(const struct kvp_trace_run *run)
 {
-	return json_pack("{sf sf sf so}", "hit_ratio", ratio(run->hit_blocks, run->blocks),
-			 "replay_hit_ratio", kvp_replay_hit_ratio(&run->usable.counts),
-			 "nominal_replay_hit_ratio", kvp_replay_hit_ratio(&run->nominal.counts),
+	return json_pack("{sf so so so}", "hit_ratio", ratio(run->hit_blocks, run->blocks),
+			 "replay_hit_ratio", replay_json(run, &run->usable),
+			 "nominal_replay_hit_ratio", replay_json(run, &run->nominal),
 			 "write_amplification",
 			 run->stats.store_put_bytes ? json_real(write_amplification(&run->stats)) :
 						      json_null());

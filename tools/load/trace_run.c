@@ -11,8 +11,10 @@
 #include "base/util.h"
 #include "blockstore/file.h"
 #include "blockstore/store/store.h"
+#include "tools/load/config.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/trace_client.h"
+#include "tools/process.h"
 
 /* Often enough to see the fullest that RAM gets, and seldom enough to cost nothing. */
 #define SAMPLE_REQUESTS 8
@@ -47,9 +49,15 @@ static int open_tiers(struct kvp_trace_run *run, const char *dir)
 		kvp_config, .nr_threads = 1, .ram_bytes = config->ram_bytes, .disk_dir = dir,
 		.disk_bytes = config->disk_bytes, .store_bytes = config->disk_bytes,
 		.io_engine = config->io_engine, .replacement = config->replacement,
+		.daemon = config->daemon,
+		.daemon_password = config->daemon ? getenv(KVP_LOAD_PASSWORD_VARIABLE) : NULL,
 		.log = log_message, .log_context = run);
-	int err = kvp_pager_open(&pager_config, &run->pager);
+	pid_t listener;
+	/* A pager would go on without it, and only miss. */
+	int err = config->daemon ? kvp_socket_listener(config->daemon, &listener) : 0;
 
+	if (!err)
+		err = kvp_pager_open(&pager_config, &run->pager);
 	return err ? err : open_namespace(run);
 }
 
@@ -167,7 +175,7 @@ static int run_clients(struct kvp_trace_run *run, struct kvp_trace_client *clien
 static int flush(struct kvp_trace_run *run)
 {
 	uint64_t started_ns = kvp_now_ns();
-	int err = run->config->disk_dir ? kvp_pager_flush(run->pager) : 0;
+	int err = run->config->disk_dir || run->config->daemon ? kvp_pager_flush(run->pager) : 0;
 
 	run->flush_ns = kvp_now_ns() - started_ns;
 	return err;
@@ -220,6 +228,8 @@ static void load(struct kvp_trace_run *run, struct kvp_trace_client *clients)
 	kvp_first_error_note(failure, sample(run));
 	if (kvp_interrupts_seen() < 2)
 		kvp_first_error_note(failure, kvp_trace_client_audit(clients));
+	if (run->config->daemon)
+		return;
 	find_capacities(run);
 	kvp_first_error_note(failure, replay(run, &run->usable));
 	kvp_first_error_note(failure, replay(run, &run->nominal));

@@ -20,6 +20,7 @@ struct kvp_trace_config {
 	bool wrong_byte;
 
 	/* The pager; zero and NULL are its own defaults. */
+	const char *daemon; /* has the tiers, so that none of the rest apply */
 	uint64_t ram_bytes;
 	const char *disk_dir;
 	uint64_t disk_bytes;
@@ -71,8 +72,6 @@ struct kvp_trace_run {
 	struct kvp_trace_yardstick nominal; /* the larger budget over the block size */
 };
 
-/* Whether the command line asks for a trace, and so is kvp_trace_load_main()'s. */
-bool kvp_trace_load_wanted(int argc, char **argv);
 int kvp_trace_load_main(int argc, char **argv);
 
 /* @run has its config and trace, and is otherwise zero. */

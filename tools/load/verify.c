@@ -269,7 +269,7 @@ static bool piece_matches(struct kvp_verifier *verifier, const struct kvp_subjec
 	return false;
 }
 
-static int read_back(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+int kvp_verify_bytes(struct kvp_verifier *verifier, const struct kvp_subject *subject,
 		     uint32_t layer, enum kvp_audit_depth depth)
 {
 	struct kvp_span span = visible_span(verifier->geometry, subject->history, layer), part;
@@ -300,7 +300,8 @@ int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *su
 {
 	int err = probe(verifier, subject, layer, depth);
 
-	return err || subject->promise.lossy ? err : read_back(verifier, subject, layer, depth);
+	return err || subject->promise.lossy ? err :
+					       kvp_verify_bytes(verifier, subject, layer, depth);
 }
 
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject)

@@ -82,6 +82,10 @@ int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *su
 		     uint32_t layer, enum kvp_audit_depth depth);
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject);
 
+/* kvp_verify_layer() without attention, for a lossless sequence. */
+int kvp_verify_bytes(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		     uint32_t layer, enum kvp_audit_depth depth);
+
 /* For a sequence that its policy has just compressed. */
 int kvp_verify_policy(struct kvp_verifier *verifier, const struct kvp_subject *subject);
 
