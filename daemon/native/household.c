@@ -18,6 +18,7 @@ struct kvp_household *kvp_household_create(struct kvp_tenant *tenant)
 		return NULL;
 	household->tenant = tenant;
 	pthread_mutex_init(&household->flush_lock, NULL);
+	pthread_cond_init(&household->flush_ended, NULL);
 	pthread_mutex_init(&household->lock, NULL);
 	kvp_list_init(&household->sessions);
 	kvp_list_init(&household->lodgings);
@@ -37,6 +38,7 @@ void kvp_household_destroy(struct kvp_household *household)
 	kvp_list_for_each_safe(at, &household->lodgings)
 		lodging_free(container_of(at, struct kvp_lodging, link));
 	pthread_mutex_destroy(&household->lock);
+	pthread_cond_destroy(&household->flush_ended);
 	pthread_mutex_destroy(&household->flush_lock);
 	free(household);
 }
@@ -96,6 +98,36 @@ void kvp_household_leave(struct kvp_session *session)
 	household->nr_sessions--;
 	move_out(session);
 	pthread_mutex_unlock(&household->lock);
+}
+
+/* ---- Flushes ---- */
+
+/* Any that begins after this call does covers it. One that fails covers only its own caller. */
+int kvp_household_flush(struct kvp_household *household, uint64_t *nr_failed)
+{
+	uint64_t nr_earlier;
+	int err = 0;
+
+	pthread_mutex_lock(&household->flush_lock);
+	nr_earlier = household->nr_flushes;
+	while (household->is_flushing && household->last_good_flush <= nr_earlier)
+		pthread_cond_wait(&household->flush_ended, &household->flush_lock);
+	if (household->last_good_flush <= nr_earlier) {
+		household->is_flushing = true;
+		household->nr_flushes++;
+		pthread_mutex_unlock(&household->flush_lock);
+		err = kvp_tenant_flush(household->tenant);
+		pthread_mutex_lock(&household->flush_lock);
+		household->is_flushing = false;
+		if (err)
+			household->nr_failed_flushes++;
+		else
+			household->last_good_flush = household->nr_flushes;
+		pthread_cond_broadcast(&household->flush_ended);
+	}
+	*nr_failed = household->nr_failed_flushes;
+	pthread_mutex_unlock(&household->flush_lock);
+	return err;
 }
 
 /* ---- Namespaces ---- */

@@ -26,7 +26,12 @@ struct kvp_household {
 	struct kvp_tenant *tenant;
 	struct kvp_list server_link;
 
-	pthread_mutex_t flush_lock; /* so that a failure is counted before the next flush ends */
+	/* One flush runs at a time, so that a failure is counted before the next ends. */
+	pthread_mutex_t flush_lock; /* guards these, and does not span a flush */
+	pthread_cond_t flush_ended;
+	bool is_flushing;
+	uint64_t nr_flushes; /* that have begun */
+	uint64_t last_good_flush; /* its number, from 1 */
 	_Atomic uint64_t nr_failed_flushes;
 
 	pthread_mutex_t lock; /* all that follows; the counts may be read without it */
@@ -45,6 +50,9 @@ void kvp_household_destroy(struct kvp_household *household);
 /* Joining dismisses the client's earlier epochs, and waits until they can change nothing. */
 void kvp_household_join(struct kvp_household *household, struct kvp_session *session);
 void kvp_household_leave(struct kvp_session *session);
+
+/* As kvp_tenant_flush(), but all that wait for their turn share one. Gives nr_failed_flushes. */
+int kvp_household_flush(struct kvp_household *household, uint64_t *nr_failed);
 
 /* Makes that namespace session->lodging. */
 int kvp_household_lodge(struct kvp_session *session, const struct kvp_wire_space *name);

@@ -24,13 +24,9 @@ int kvp_session_begin_write(struct kvp_session *session)
 
 static int serve_flush(struct kvp_session *session)
 {
-	struct kvp_household *household = session->household;
 	struct kvp_wire_reply reply = { 0 };
 
-	pthread_mutex_lock(&household->flush_lock);
-	reply.status = kvp_tenant_flush(household->tenant);
-	reply.count = household->nr_failed_flushes += reply.status != 0;
-	pthread_mutex_unlock(&household->flush_lock);
+	reply.status = kvp_household_flush(session->household, &reply.count);
 	return kvp_session_reply(session, reply, NULL);
 }
 
