@@ -52,8 +52,8 @@ static void log_message(void *context, enum kvp_log_level level, const char *mes
 	struct kvp_board *board = context;
 	const double *faults = board->config->fault_seconds;
 
-	if (level != KVP_LOG_ERROR &&
-	    faults[KVP_FAULT_KILL_DAEMON] + faults[KVP_FAULT_STOP_DAEMON] != 0)
+	(void)level;
+	if (faults[KVP_FAULT_KILL_DAEMON] + faults[KVP_FAULT_STOP_DAEMON] != 0)
 		return;
 	if (board->nr_warnings++ < MAX_WARNINGS)
 		kvp_complain("load", message);
