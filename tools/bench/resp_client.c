@@ -310,9 +310,11 @@ int kvp_resp_client_run(struct kvp_resp_client *client, uint64_t nr_requests)
 
 	for (uint32_t i = 0; i < client->nr_lines; i++)
 		client->lines[i].first_buffer = i * client->depth;
-	for (uint32_t i = 0; !err && nr_requests; i = (i + 1) % client->nr_lines)
-		err = take_turn(client, &client->lines[i], &nr_requests);
-	for (uint32_t i = 0; !err && i < client->nr_lines; i++)
-		err = take_turn(client, &client->lines[i], &nr_requests);
+	/* The last round only awaits replies. */
+	for (bool last = false; !err && !last;) {
+		last = !nr_requests;
+		for (uint32_t i = 0; !err && i < client->nr_lines; i++)
+			err = take_turn(client, &client->lines[i], &nr_requests);
+	}
 	return err;
 }

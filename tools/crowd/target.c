@@ -67,7 +67,8 @@ int kvp_target_start(struct kvp_target *target)
 		argv[argc++] = flags[i][0];
 		argv[argc++] = flags[i][1];
 	}
-	target->started_ns = target->board->era = kvp_now_ns();
+	target->started_ns = kvp_now_ns();
+	target->board->era = target->started_ns;
 	return kvp_process_start(argv, target->log_fd, &target->child);
 }
 
