@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "cli/folders.h"
+#include "daemon/http.h"
 #include "daemon/log.h"
 #include "daemon/plan.h"
 
@@ -119,6 +120,8 @@ static int start(struct kvp_daemon *daemon)
 		return err;
 	kvp_roster_set_access(daemon->roster, settings->tenants);
 	err = kvp_listener_start(daemon->roster, daemon->endpoints, &servers, &daemon->listener);
+	if (!err && settings->metrics)
+		err = kvp_http_start(daemon, &settings->metrics_secret, &daemon->http);
 	if (err)
 		return err;
 	announce("the native protocol", &daemon->endpoints[KVP_PROTOCOL_NATIVE]);
@@ -195,6 +198,7 @@ int kvp_daemon_stop(struct kvp_daemon *daemon)
 {
 	int err;
 
+	kvp_http_stop(daemon->http);
 	kvp_listener_stop(daemon->listener);
 	for (int i = 0; i < KVP_NR_PROTOCOLS; i++)
 		kvp_endpoint_close(&daemon->endpoints[i]);

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "cli/exit.h"
-#include "daemon/daemon.h"
+#include "daemon/change.h"
 #include "daemon/log.h"
 #include "daemon/notify.h"
 #include "daemon/plan.h"
@@ -54,7 +54,7 @@ static int serve(struct kvp_settings *settings, int argc, char **argv)
 	kvp_log("ready");
 	kvp_notify("READY=1");
 	while (!sigwait(&signals, &number) && number == SIGHUP)
-		(void)argc, (void)argv;
+		kvp_change_reload(daemon, argc, argv);
 	kvp_log("stopping");
 	kvp_notify("STOPPING=1");
 	if (kvp_daemon_stop(daemon))

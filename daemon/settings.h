@@ -82,6 +82,7 @@ struct kvp_tenant_settings *kvp_settings_tenant(struct kvp_settings *settings, c
 /* Parts of loading, in settings_file.c and settings_check.c. */
 int kvp_settings_read_file(struct kvp_settings *settings, const char *path);
 int kvp_settings_check(struct kvp_settings *settings);
+int kvp_settings_check_exposure(const struct kvp_settings *settings);
 int kvp_settings_parse_mode(const char *text, mode_t *mode);
 int kvp_settings_parse_group(const char *text, gid_t *group);
 int kvp_settings_parse_user(const char *text, uid_t *uid);

@@ -146,7 +146,7 @@ static int resolve_tenants(struct kvp_settings *settings)
 	return 0;
 }
 
-static int check_exposure(const struct kvp_settings *settings)
+int kvp_settings_check_exposure(const struct kvp_settings *settings)
 {
 	bool has_password = false;
 
@@ -189,7 +189,7 @@ int kvp_settings_check(struct kvp_settings *settings)
 		err = kvp_secret_load(settings->metrics_password, settings->metrics_password_file,
 				      &settings->metrics_secret);
 	if (!err)
-		err = check_exposure(settings);
+		err = kvp_settings_check_exposure(settings);
 	if (!err && settings->remote_url)
 		err = about("remote", kvp_remote_check_url(settings->remote_url));
 	return err ? err : check_quotas(settings);

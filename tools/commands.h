@@ -9,6 +9,7 @@ int kvp_load_main(int argc, char **argv);
 int kvp_replay_main(int argc, char **argv);
 int kvp_bench_main(int argc, char **argv);
 int kvp_stat_main(int argc, char **argv);
+int kvp_set_main(int argc, char **argv);
 int kvp_fsck_main(int argc, char **argv);
 int kvp_purge_main(int argc, char **argv);
 

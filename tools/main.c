@@ -15,7 +15,8 @@ static const struct {
 	{ "load", kvp_load_main, "run a synthetic serving load and verify its attention" },
 	{ "replay", kvp_replay_main, "count a trace's prefix-cache hits, to size a cache" },
 	{ "bench", kvp_bench_main, "measure speed beside this machine's limits" },
-	{ "stat", kvp_stat_main, "show what a store holds" },
+	{ "stat", kvp_stat_main, "show what a store holds, or what a daemon does" },
+	{ "set", kvp_set_main, "change a running daemon's RAM budgets" },
 	{ "fsck", kvp_fsck_main, "check a store for damage, or repair it" },
 	{ "purge", kvp_purge_main, "empty a store, or one namespace in it" },
 };

@@ -2,20 +2,93 @@
 #include "tools/store/common.h"
 
 #include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "base/error.h"
+#include "blockstore/store/store.h"
+#include "cli/folders.h"
 #include "cli/text.h"
 
 struct kvp_option kvp_store_path_option(struct kvp_store_args *args)
 {
-	return (struct kvp_option){ "disk", "DIR",
-				    "the store's folder, or its file; --disk may be left out",
-				    .string = &args->path, .operand = true };
+	return (struct kvp_option){
+		"disk", "DIR",
+		"the store's folder or file, or a daemon's folder; --disk may be left out",
+		.string = &args->path, .operand = true
+	};
 }
 
 struct kvp_option kvp_store_json_option(struct kvp_store_args *args)
 {
 	return (struct kvp_option){ "json", NULL, "print one JSON object", .flag = &args->json };
+}
+
+struct kvp_option kvp_store_tenant_option(struct kvp_store_args *args)
+{
+	return (struct kvp_option){ "tenant", "NAME", "only this one of a daemon's tenants",
+				    .string = &args->tenant };
+}
+
+int kvp_store_report(const char *command, struct kvp_store_args *args, json_t *report)
+{
+	if (!args->gathered || !report)
+		return kvp_print_store_report(command, report);
+	json_object_set_new(report, "tenant", kvp_text_json(args->tenant));
+	return json_array_append_new(args->gathered, report) ? KVP_EXIT_FAILURE : KVP_EXIT_OK;
+}
+
+static bool has_own_store(const char *dir)
+{
+	char path[PATH_MAX + sizeof("/" KVP_STORE_FILE)];
+
+	snprintf(path, sizeof(path), "%s/" KVP_STORE_FILE, dir);
+	return !access(path, F_OK);
+}
+
+static json_int_t total_of(const json_t *reports, const char *key)
+{
+	json_int_t total = 0;
+
+	for (size_t i = 0; i < json_array_size(reports); i++)
+		total += json_integer_value(json_object_get(json_array_get(reports, i), key));
+	return total;
+}
+
+static int print_gathered(const char *command, const struct kvp_store_args *args)
+{
+	return kvp_print_store_report(
+		command, json_pack("{s:o, s:I, s:I, s:o}", "path", kvp_text_json(args->path),
+				   "blocks", total_of(args->gathered, "blocks"), "bytes",
+				   total_of(args->gathered, "bytes"), "stores", args->gathered));
+}
+
+int kvp_store_for_each(const char *command, struct kvp_store_args *args, kvp_store_fn *work,
+		       void *context)
+{
+	struct kvp_folder *folders, one;
+	uint64_t status = KVP_EXIT_OK;
+	size_t nr_folders;
+
+	if (args->tenant) {
+		int err = kvp_folder_of(args->path, args->tenant, &one);
+
+		return err ? kvp_store_complain(command, err) : work(args, one.path, context);
+	}
+	if (kvp_folders_list(args->path, &folders, &nr_folders) || !nr_folders) {
+		free(folders);
+		return work(args, args->path, context);
+	}
+	args->gathered = args->json ? json_array() : NULL;
+	if (has_own_store(args->path))
+		status = work(args, args->path, context);
+	for (size_t i = 0; i < nr_folders; i++) {
+		args->tenant = folders[i].tenant;
+		status = kvp_max(status, work(args, folders[i].path, context));
+	}
+	args->tenant = NULL;
+	free(folders);
+	return (int)kvp_max(status, args->gathered ? print_gathered(command, args) : 0);
 }
 
 bool kvp_store_args_parse(const struct kvp_command *command, const struct kvp_store_args *args,

@@ -9,13 +9,26 @@
 #include "tools/commands.h"
 
 struct kvp_store_args {
-	const char *path;
+	const char *path, *tenant;
 	bool json;
+	json_t *gathered; /* takes the reports on a daemon's stores, which are printed as one */
 };
 
 /* The first and the last row of such a command's options. */
 struct kvp_option kvp_store_path_option(struct kvp_store_args *args);
 struct kvp_option kvp_store_json_option(struct kvp_store_args *args);
+
+struct kvp_option kvp_store_tenant_option(struct kvp_store_args *args);
+
+/* Works on the store at @path, and returns an exit status. */
+typedef int kvp_store_fn(struct kvp_store_args *args, const char *path, void *context);
+
+/* Runs @work on the store, or on each in a daemon's folder. Returns the worst exit status. */
+int kvp_store_for_each(const char *command, struct kvp_store_args *args, kvp_store_fn *work,
+		       void *context);
+
+/* kvp_print_store_report() for one store of those. */
+int kvp_store_report(const char *command, struct kvp_store_args *args, json_t *report);
 
 /* As kvp_options_parse(), and requires the store's name. */
 bool kvp_store_args_parse(const struct kvp_command *command, const struct kvp_store_args *args,

@@ -154,7 +154,7 @@ static int repair(struct check *check)
 	return err;
 }
 
-static int run(struct check *check, bool repairing, bool json)
+static int run(struct check *check, bool repairing, struct kvp_store_args *args)
 {
 	int err = kvp_survey_run(&check->survey), status = KVP_EXIT_OK;
 
@@ -168,11 +168,31 @@ static int run(struct check *check, bool repairing, bool json)
 		err = repair(check);
 	if (err)
 		kvp_complain("fsck", kvp_error_message());
-	if (json)
-		status = kvp_print_store_report("fsck", report_json(check));
+	if (args->json)
+		status = kvp_store_report("fsck", args, report_json(check));
 	else
 		print_text(check);
 	return check->nr_found && !check->repaired ? KVP_EXIT_FAILURE : status;
+}
+
+static int check_store(struct kvp_store_args *args, const char *path, void *context)
+{
+	const bool repairing = *(bool *)context;
+	struct kvp_image image;
+	struct check check = {
+		.survey = { &image, .check_payloads = true, .found = note_damage,
+			    .progress = tell_progress, .context = &check },
+		.told_ns = kvp_now_ns(),
+	};
+	int status, err;
+
+	err = kvp_image_open(path, repairing ? KVP_IMAGE_WRITE : KVP_IMAGE_READ, &image);
+	if (err)
+		return kvp_store_complain("fsck", err);
+	status = run(&check, repairing, args);
+	kvp_survey_free(&check.survey);
+	kvp_image_close(&image);
+	return status;
 }
 
 static void print_notes(FILE *out)
@@ -190,27 +210,16 @@ int kvp_fsck_main(int argc, char **argv)
 		kvp_store_path_option(&args),
 		{ "repair", NULL, "drop the damaged blocks, and restore a damaged superblock",
 		  .flag = &repairing },
+		kvp_store_tenant_option(&args),
 		kvp_store_json_option(&args),
 	};
 	const struct kvp_command command = {
 		"fsck", "Check every block of a store. Without --repair it changes nothing.",
 		options, ARRAY_SIZE(options), print_notes
 	};
-	struct kvp_image image;
-	struct check check = {
-		.survey = { &image, .check_payloads = true, .found = note_damage,
-			    .progress = tell_progress, .context = &check },
-		.told_ns = kvp_now_ns(),
-	};
-	int status, err;
+	int status;
 
 	if (!kvp_store_args_parse(&command, &args, argc, argv, &status))
 		return status;
-	err = kvp_image_open(args.path, repairing ? KVP_IMAGE_WRITE : KVP_IMAGE_READ, &image);
-	if (err)
-		return kvp_store_complain("fsck", err);
-	status = run(&check, repairing, args.json);
-	kvp_survey_free(&check.survey);
-	kvp_image_close(&image);
-	return status;
+	return kvp_store_for_each("fsck", &args, check_store, &repairing);
 }

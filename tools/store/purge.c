@@ -116,6 +116,27 @@ static json_t *report_json(const struct kvp_image *image, const struct outcome *
 			 (json_int_t)outcome->freed_bytes);
 }
 
+static int purge_store(struct kvp_store_args *args, const char *path, void *context)
+{
+	const char *prefix = *(const char **)context;
+	struct outcome outcome = { 0 };
+	struct kvp_image image;
+	int status = KVP_EXIT_OK, err;
+
+	err = kvp_image_open(path, KVP_IMAGE_WRITE, &image);
+	if (err)
+		return kvp_store_complain("purge", err);
+	err = prefix ? purge_space(&image, prefix, &outcome) : purge_all(&image, &outcome);
+	if (err)
+		status = kvp_store_complain("purge", err);
+	else if (args->json)
+		status = kvp_store_report("purge", args, report_json(&image, &outcome, prefix));
+	else
+		print_text(&image, &outcome, prefix);
+	kvp_image_close(&image);
+	return status;
+}
+
 int kvp_purge_main(int argc, char **argv)
 {
 	struct kvp_store_args args = { 0 };
@@ -125,6 +146,7 @@ int kvp_purge_main(int argc, char **argv)
 		{ "namespace", "ID",
 		  "only this namespace, as 'kvpager stat' lists it; a unique prefix is enough",
 		  .string = &prefix },
+		kvp_store_tenant_option(&args),
 		kvp_store_json_option(&args),
 	};
 	const struct kvp_command command = {
@@ -132,9 +154,7 @@ int kvp_purge_main(int argc, char **argv)
 		"Drop every block of a store that is not in use, and give its disk space back.",
 		options, ARRAY_SIZE(options), NULL
 	};
-	struct outcome outcome = { 0 };
-	struct kvp_image image;
-	int status, err;
+	int status;
 
 	if (!kvp_store_args_parse(&command, &args, argc, argv, &status))
 		return status;
@@ -142,16 +162,5 @@ int kvp_purge_main(int argc, char **argv)
 		return kvp_usage_error(
 			"purge", "--namespace '%.200s': expected up to %zu hexadecimal digits",
 			prefix, ID_DIGITS);
-	err = kvp_image_open(args.path, KVP_IMAGE_WRITE, &image);
-	if (err)
-		return kvp_store_complain("purge", err);
-	err = prefix ? purge_space(&image, prefix, &outcome) : purge_all(&image, &outcome);
-	if (err)
-		status = kvp_store_complain("purge", err);
-	else if (args.json)
-		status = kvp_print_store_report("purge", report_json(&image, &outcome, prefix));
-	else
-		print_text(&image, &outcome, prefix);
-	kvp_image_close(&image);
-	return status;
+	return kvp_store_for_each("purge", &args, purge_store, &prefix);
 }

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "cli/text.h"
-#include "tools/store/common.h"
+#include "tools/store/live.h"
 
 /* What looks like damage in a store that is changing is only change. */
 static uint64_t nr_problems(const struct kvp_survey *survey)
@@ -79,32 +79,67 @@ static json_t *report_json(const struct kvp_survey *survey)
 		"problems", (json_int_t)nr_problems(survey), "namespaces", spaces_json(survey));
 }
 
-int kvp_stat_main(int argc, char **argv)
+static int stat_store(struct kvp_store_args *args, const char *path, void *context)
 {
-	struct kvp_store_args args = { 0 };
-	const struct kvp_option options[] = { kvp_store_path_option(&args),
-					      kvp_store_json_option(&args) };
-	const struct kvp_command command = {
-		"stat", "Show what a store holds. It changes nothing, and the store may be in use.",
-		options, ARRAY_SIZE(options), NULL
-	};
 	struct kvp_image image;
 	struct kvp_survey survey = { .image = &image };
-	int status, err;
+	int status = KVP_EXIT_OK, err = kvp_image_open(path, KVP_IMAGE_PEEK, &image);
 
-	if (!kvp_store_args_parse(&command, &args, argc, argv, &status))
-		return status;
-	err = kvp_image_open(args.path, KVP_IMAGE_PEEK, &image);
+	(void)context;
 	if (err)
 		return kvp_store_complain("stat", err);
 	err = kvp_survey_run(&survey);
 	if (err)
 		status = kvp_store_complain("stat", err);
-	else if (args.json)
-		status = kvp_print_store_report("stat", report_json(&survey));
+	else if (args->json)
+		status = kvp_store_report("stat", args, report_json(&survey));
 	else
 		print_text(&survey);
 	kvp_survey_free(&survey);
 	kvp_image_close(&image);
 	return status;
+}
+
+int kvp_stat_main(int argc, char **argv)
+{
+	struct kvp_store_args args = { 0 };
+	struct kvp_live_args live = { 0 };
+	bool watches = false;
+	double seconds = 0;
+	uint32_t count = 0;
+	const struct kvp_option options[] = {
+		kvp_store_path_option(&args),
+		kvp_store_tenant_option(&args),
+		kvp_store_json_option(&args),
+		{ .help = "A running daemon" },
+		{ "daemon", "SOCKET", "ask the daemon at this socket", .string = &live.socket },
+		{ "password-file", "FILE", "has a tenant's password",
+		  .string = &live.password_file },
+		{ "watch", NULL, "print a line each interval; without --daemon, of the default one",
+		  .flag = &watches },
+		{ "interval", "TIME", "between lines (default 1 s)", .seconds = &seconds,
+		  .min = 0.01 },
+		{ "count", "N", "stop after so many intervals", .count = &count, .min = 1 },
+	};
+	const struct kvp_command command = {
+		"stat", "Show what a store holds, even in use, or what a daemon is doing.", options,
+		ARRAY_SIZE(options), NULL
+	};
+	int status;
+
+	if (!kvp_options_parse(&command, argc, argv, &status))
+		return status;
+	live.tenant = args.tenant;
+	live.json = args.json;
+	watches |= count || seconds != 0;
+	if (args.path && (watches || live.socket || live.password_file))
+		return kvp_usage_error("stat", "name a store or a daemon, not both");
+	if (watches)
+		return kvp_live_watch(&live, seconds != 0 ? seconds : 1, count);
+	if (live.socket)
+		return kvp_live_show("stat", &live, 0);
+	if (!args.path)
+		return kvp_usage_error("stat",
+				       "name the store's folder or file, or --daemon SOCKET");
+	return kvp_store_for_each("stat", &args, stat_store, NULL);
 }
