@@ -42,5 +42,6 @@ Suite *kvp_native_suite(void);
 Suite *kvp_cuda_suite(void);
 Suite *kvp_policy_suite(void);
 Suite *kvp_tools_suite(void);
+Suite *kvp_daemon_suite(void);
 
 #endif
