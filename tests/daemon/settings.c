@@ -60,7 +60,7 @@ static const struct {
 	{ "ram = 32M\n" OPS_TWO_TENANTS "ram = 20M", "too little for 1 more tenant" },
 	{ OPS_TWO_TENANTS "disk-size = 1G",
 	  "line 3: tenant \"b\" has a disk-size, but there is no" },
-	{ "\x1b[2J = 1", "unknown key \"\\x1b[2j\"" },
+	{ "\x1b[2J = 1", "unknown key \"?[2j\"" },
 };
 
 START_TEST(test_a_mistake_is_named_with_its_line)

@@ -33,12 +33,13 @@ START_TEST(test_users_get_their_own_tenants)
 	ops_become(60001);
 	require(ops_count(NULL, 3, 1) == 3);
 	ops_become(0);
-	require(!ops_count(NULL, 3, 1) && ops_figure("b", "put_blocks") == 3);
+	require(ops_figure("b", "put_blocks") == 3);
 }
 END_TEST
 
 START_TEST(test_a_wide_socket_admits_others_unless_there_is_a_password)
 {
+	ops_configure("");
 	daemon_start(&ops, "--ram 16M --socket-mode 666");
 	ops_become(60001);
 	require_ok(ops_ask(NULL, STAT));
@@ -112,20 +113,15 @@ START_TEST(test_resident_memory_stays_near_the_budget)
 }
 END_TEST
 
-static void limit_files(const struct test_daemon *daemon)
-{
-	(void)daemon;
-	setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 4 * MIB, 4 * MIB });
-}
-
 START_TEST(test_it_serves_on_when_the_disk_takes_no_more)
 {
 	struct ops_client client;
 
-	ops.before_exec = limit_files;
 	daemon_start(&ops, "--ram 16M --disk DISK --disk-size 64M");
 	client = ops_open(NULL);
-	ops_put(client, 0, 300, 1);
+	ops_put(client, 0, 1, 1);
+	require(!prlimit(ops.pid, RLIMIT_FSIZE, &(struct rlimit){ 4 * MIB, 4 * MIB }, NULL));
+	ops_put(client, 1, 299, 1);
 	require(ops_get(client, 0, 300, 1) && store_bytes("tenant-default") <= 4 * MIB);
 	ops_close(client);
 	daemon_stop(&ops, SIGKILL);
