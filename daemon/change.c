@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/util.h"
@@ -162,17 +163,31 @@ static int reload_locked(struct kvp_daemon *daemon, struct kvp_settings *new)
 	return err;
 }
 
+static int reload(struct kvp_daemon *daemon, int argc, char **argv)
+{
+	const char *path = daemon->settings->config_file;
+	struct kvp_settings *new;
+	struct stat info;
+	int err;
+
+	/* A pipe would now be empty, which means no passwords, or would never end. */
+	if (path && !stat(path, &info) && !S_ISREG(info.st_mode))
+		return kvp_fail(-EINVAL, "%.300s is no regular file, so it is read only once",
+				path);
+	err = kvp_settings_load(argc, argv, &new, &(int){ 0 });
+	if (!new)
+		return err;
+	pthread_mutex_lock(&daemon->change_lock);
+	err = reload_locked(daemon, new);
+	pthread_mutex_unlock(&daemon->change_lock);
+	kvp_settings_free(new);
+	return err;
+}
+
 void kvp_change_reload(struct kvp_daemon *daemon, int argc, char **argv)
 {
-	struct kvp_settings *new;
-	int err = kvp_settings_load(argc, argv, &new, &(int){ 0 });
+	int err = reload(daemon, argc, argv);
 
-	if (new) {
-		pthread_mutex_lock(&daemon->change_lock);
-		err = reload_locked(daemon, new);
-		pthread_mutex_unlock(&daemon->change_lock);
-		kvp_settings_free(new);
-	}
 	if (err) {
 		daemon->nr_failed_reloads++;
 		kvp_log("%s; the old settings stay", kvp_error_message());

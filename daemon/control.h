@@ -9,7 +9,8 @@
 
 /*
  * Answers @request, as far as @peer may see or do. An admin needs no tenant. Both texts are
- * JSON. It may wait. The caller frees *@reply; an error's message is fit for the peer.
+ * JSON, as docs/daemon.md gives it. It may wait. The caller frees *@reply; an error's message is
+ * fit for the peer.
  */
 int kvp_control(struct kvp_peer *peer, const char *request, char **reply);
 

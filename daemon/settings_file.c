@@ -158,8 +158,8 @@ static int add_users(struct file *file, char *list)
 {
 	int err = 0;
 
-	for (const char *user; !err && (user = strtok_r(list, ", \t\"'", &list));)
-		err = add_user(file, user);
+	for (char *user; !err && (user = strtok_r(list, ", \t\"'", &list));)
+		err = add_user(file, kvp_ini_trim(user));
 	return err;
 }
 

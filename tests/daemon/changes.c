@@ -50,6 +50,8 @@ START_TEST(test_a_reload_applies_all_or_nothing)
 	ops_reload("ram = 80M\n[tenant a]\npassword = new", "reloaded");
 	require_error(ops_ask("pb", STAT), -EACCES, "password");
 	require(ops_metric("kvpager_reloads_total{result=\"failed\"}") == 1);
+	require(!unlink(ops.config) && !mkfifo(ops.config, 0600) && !kill(ops.pid, SIGHUP));
+	daemon_await_log(&ops, "is read only once; the old settings stay");
 }
 END_TEST
 

@@ -72,8 +72,9 @@ END_TEST
 
 START_TEST(test_flags_win_and_the_rest_is_shared_evenly)
 {
-	ops_configure("ram = 1G\nmax-connections = 10\n" OPS_TWO_TENANTS
-		      "[tenant c]\nusers = root\nram = 100M\ndisk = 2M\nmax-connections = 4");
+	ops_configure(
+		"ram = 1G\nmax-connections = 10\n" OPS_TWO_TENANTS
+		"[tenant c]\nusers =\xc2\xa0root\nram = 100M\ndisk = 2M\nmax-connections = 4");
 	ops_run("--check --ram 200M --disk DISK --disk-size 10M", 0,
 		"ram = 50.0 MiB\ndisk-size = 4.0 MiB\nmax-connections = 3\n\n[tenant c]\nusers = "
 		"0\n"

@@ -158,6 +158,8 @@ START_TEST(test_blocks_outlive_a_kill_and_can_be_purged)
 	kvp_child_run(&child, 0, ops_format("fsck %s --json", ops.disk));
 	json_decref(kvp_child_json(&child));
 	assert_contains(child.out, "\n  \"blocks\": 15,");
+	kvp_child_run(&child, 2, ops_format("purge %s --namespace 0", ops.disk));
+	assert_contains(child.err, "give --tenant");
 	kvp_child_run(&child, 0, ops_format("purge %s --tenant b", ops.disk));
 	daemon_start(&ops, "--ram 32M --disk DISK --disk-size 16M");
 	require(daemon_has_logged(&ops, "removed the stale socket"));
