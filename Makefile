@@ -20,7 +20,7 @@ SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS))
 
 BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libsodium-dev libjansson-dev \
 	libevent-dev libhiredis-dev libinih-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config redis-server redis-tools
+TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config redis-server redis-tools prometheus mandoc
 LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
