@@ -49,8 +49,8 @@ static int look_up(const char *host, const char *port, struct kvp_address *out)
 		return kvp_fail(-EINVAL, "cannot find the host \"%.256s\": %s", host,
 				gai_strerror(result));
 	best = found;
-	for (struct addrinfo *at = found; at && best->ai_family != AF_INET; at = at->ai_next)
-		best = at->ai_family == AF_INET ? at : best;
+	while (best->ai_family != AF_INET && best->ai_next)
+		best = best->ai_next;
 	*out = (struct kvp_address){ .len_bytes = best->ai_addrlen };
 	memcpy(&out->v6, best->ai_addr, best->ai_addrlen);
 	freeaddrinfo(found);

@@ -54,7 +54,7 @@ static int take_lock(const struct kvp_endpoint *endpoint, const char *path, int 
 {
 	for (;;) {
 		int fd = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
-		struct stat held, named;
+		struct stat held = { 0 }, named;
 		int err;
 
 		if (fd < 0)

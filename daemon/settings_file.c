@@ -278,7 +278,7 @@ static int set_key(struct file *file, struct kvp_ini_entry *entry)
 					 "password? Put the password in quotes");
 	if (!*entry->value)
 		return kvp_fail(-EINVAL, "%s has no value; give one, or remove the line", key);
-	if (option->string == &file->users)
+	if (file->tenant && option->string == &file->users)
 		return add_users(file, entry->value);
 	if (rival_line(keys, option))
 		return kvp_fail(-EINVAL, "%s was already set on line %d",

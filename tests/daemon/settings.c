@@ -8,8 +8,7 @@ static const char *const spellings[] = {
 	"; one\n# two\n\n[kvpagerd] ; three\nram = 64M ; four\nstall-timeout = 3 # five",
 	"[ Daemon ]\n  RAM: 64 MiB  \n\t\tStall_Timeout = 3s\n",
 	"ram = \"64mb\" # quoted\nstall timeout = '3000ms'\n",
-	"\xc2\xa0--ram\xc2\xa0=\xc2\xa0"
-	"64M\xc2\xa0\nstall-timeout = 3\n",
+	"\u00a0--ram\u00a0=\u00a064M\u00a0\nstall-timeout = 3\n",
 };
 
 START_TEST(test_every_spelling_means_the_same)
