@@ -14,8 +14,7 @@ static int watch(struct kvp_session *session, uint64_t since_ns, uint64_t *limit
 
 	if (session->is_dismissed)
 		return kvp_fail(-EPIPE, "the connection was ended");
-	if (session->household && session->household->nr_claimants &&
-	    session->window.size_bytes > KVP_WINDOW_HOT_BYTES)
+	if (session->household && session->household->nr_claimants && session->window.size_bytes)
 		stall_ns = kvp_min(stall_ns, PRESSED_STALL_NS);
 	*limit_ns = kvp_min(since_ns + stall_ns, now_ns + PRESSURE_POLL_NS);
 	if (now_ns < since_ns + stall_ns)
