@@ -70,8 +70,8 @@ static void announce_tenant(const struct kvp_tenant *tenant, const char *disk_di
 static int open_tenant(struct kvp_daemon *daemon, const struct kvp_plan *plan, uint32_t index)
 {
 	const struct kvp_settings *settings = daemon->settings;
-	const struct kvp_remote_config remote = { settings->remote_url,
-						  to_ns(settings->remote_seconds) };
+	const struct kvp_remote_config remote = { .url = settings->remote_url,
+						  .timeout_ns = to_ns(settings->remote_seconds) };
 	struct kvp_folder folder;
 	const struct kvp_tenant_config config = {
 		.name = settings->tenants[index].name,

@@ -44,8 +44,12 @@ static int start(struct kvp_tenant *tenant, const struct kvp_tenant_config *conf
 		err = kvp_pager_open(&own, &tenant->pager);
 	if (!err && config->disk_dir)
 		err = kvp_pager_open_store(tenant->pager);
-	if (!err && config->remote)
-		err = kvp_remote_open(config->remote, tenant, &tenant->remote);
+	if (!err && config->remote) {
+		struct kvp_remote_config remote = *config->remote;
+
+		remote.disk_dir = config->disk_dir;
+		err = kvp_remote_open(&remote, tenant, &tenant->remote);
+	}
 	return err;
 }
 
@@ -100,10 +104,15 @@ int kvp_tenant_set_ram(struct kvp_tenant *tenant, uint64_t ram_bytes)
 int kvp_tenant_namespace(struct kvp_tenant *tenant, const struct kvp_key *key,
 			 const struct kvp_space_id *id, struct kvp_namespace **out)
 {
+	int err;
+
 	/* Or a client could have the others' blocks of that key stored under a false name. */
 	if (memcmp(id->digest, key->bytes, sizeof(id->digest)) != 0)
 		return kvp_fail(-EINVAL, "the namespace's id does not belong to its key");
-	return kvp_namespace_open_key(tenant->pager, key, id, out);
+	err = kvp_namespace_open_key(tenant->pager, key, id, out);
+	if (!err && tenant->remote)
+		kvp_remote_meet(tenant->remote, *out);
+	return err;
 }
 
 static void add(_Atomic uint64_t *counter, uint64_t amount)
@@ -180,13 +189,8 @@ int kvp_tenant_flush(struct kvp_tenant *tenant)
 
 int kvp_tenant_invalidate(struct kvp_tenant *tenant, struct kvp_namespace *space)
 {
-	struct kvp_first_error failure = { 0 };
-
-	/* In this order, or a get between the two could bring an old block back from there. */
-	if (tenant->remote)
-		kvp_first_error_note(&failure, kvp_remote_invalidate(tenant->remote, space));
-	kvp_first_error_note(&failure, kvp_namespace_invalidate(space));
-	return kvp_first_error_raise(&failure);
+	return tenant->remote ? kvp_remote_invalidate(tenant->remote, space) :
+				kvp_namespace_invalidate(space);
 }
 
 uint64_t kvp_tenant_buffer_limit(const struct kvp_tenant *tenant)

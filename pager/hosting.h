@@ -9,6 +9,11 @@
 int kvp_namespace_open_key(struct kvp_pager *pager, const struct kvp_key *key,
 			   const struct kvp_space_id *id, struct kvp_namespace **out);
 
+const struct kvp_key *kvp_namespace_key(const struct kvp_namespace *space);
+
+/* Another handle to it, for kvp_namespace_close(). */
+struct kvp_namespace *kvp_namespace_hold(struct kvp_namespace *space);
+
 /* kvp_blocks_run(), which also says whether the batch waited for the store. */
 int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store);
 

@@ -17,6 +17,7 @@ struct kvp_tenant;
 struct kvp_remote_config {
 	const char *url;
 	uint64_t timeout_ns; /* 0: the default */
+	const char *disk_dir; /* the tenant's, which sets this; NULL for none */
 };
 
 /* The message names the fault, and never repeats a password. */
@@ -37,7 +38,16 @@ bool kvp_remote_follow(struct kvp_remote *remote, struct kvp_block_batch *batch)
 /* Waits for the writes behind, for as long as the servers take them. */
 void kvp_remote_flush(struct kvp_remote *remote);
 
-/* Even if it fails, this daemon reads no older block of @space from there. */
+/*
+ * A client has opened @space. From now on, another daemon's invalidation ends its blocks in the
+ * pager too. The first call waits for the servers, so that puts after it are of their epoch.
+ */
+void kvp_remote_meet(struct kvp_remote *remote, struct kvp_namespace *space);
+
+/*
+ * Invalidates @space in the pager and on the servers, and so for every daemon. With
+ * -EHOSTUNREACH some node has yet to be told, but this daemon reads no older block even so.
+ */
 int kvp_remote_invalidate(struct kvp_remote *remote, struct kvp_namespace *space);
 
 struct kvp_remote_stats {

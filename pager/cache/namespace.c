@@ -100,6 +100,19 @@ int kvp_namespace_open(struct kvp_pager *pager, const struct kvp_namespace_desc 
 	return err ? err : kvp_namespace_open_key(pager, &key, &id, out);
 }
 
+const struct kvp_key *kvp_namespace_key(const struct kvp_namespace *space)
+{
+	return &space->node.key;
+}
+
+struct kvp_namespace *kvp_namespace_hold(struct kvp_namespace *space)
+{
+	pthread_mutex_lock(&space->pager->lock);
+	kvp_namespace_get(space);
+	pthread_mutex_unlock(&space->pager->lock);
+	return space;
+}
+
 void kvp_namespace_close(struct kvp_namespace *space)
 {
 	struct kvp_pager *pager = space ? space->pager : NULL;
