@@ -7,14 +7,21 @@
 # make test-oracle   the policies against kvpress
 # make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
 # make cuda          the CUDA plug-in; cuda.mk has the other targets that need NVIDIA's toolkit
+# make install       into PREFIX; see install.mk
+# make test-install  that, and pip's installs, used from outside the checkout
 # make lint          formatters, linters and the type checker
+
+VERSION := $(shell sed -n 's/^.define KVP_VERSION "\(.*\)"/\1/p' pager/kvpager.h)
+# Changes only if a program built against an earlier release would stop working.
+SONAME := libkvpager.so.0
 
 BUILD ?= build
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvpager/venv
 KVPRESS_VENV ?= $(dir $(VENV))kvpress
 CFLAGS ?= -O2 -g
-# Keeps nvcc out of the installs below.
+# pip's installs below leave nvcc out, and use what is built already.
 export KVPAGER_BUILD_CUDA ?= 0
+export KVPAGER_BUILD_DIR = $(BUILD)
 JOBS := $(shell nproc 2>/dev/null || echo 1)
 SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS)),,-j$(JOBS))
 
@@ -53,13 +60,14 @@ ANALYZER_NODES ?= 50000
 tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(3)' {} -- $(2) \
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
-.PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
-	test-engines test-oracle bench packages lint lint-c lint-python format clean
+.PHONY: all lib run test test-asan test-tsan run-suites suites embedded-suites python-package run-model \
+	test-engines test-install test-oracle bench packages lint lint-c lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
 
 include cuda.mk
+include install.mk
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -79,9 +87,11 @@ $(BUILD)/lib/libkvpager.a: $(call objects,$(LIB_SOURCES))
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
-$(BUILD)/lib/libkvpager.so: $(call objects,$(LIB_SOURCES))
+$(BUILD)/lib/libkvpager.so: $(call objects,$(LIB_SOURCES)) pager/kvpager.map
 	@mkdir -p $(@D)
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-z,defs $^ $(LIBS) -o $@
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared $(filter %.o,$^) $(LIBS) -o $@ \
+		-Wl,-z,defs,-soname,$(SONAME),--version-script=pager/kvpager.map
+	@ln -sf $(@F) $(@D)/$(SONAME)
 
 $(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES) $(CLI_SOURCES)) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
@@ -115,7 +125,9 @@ test-tsan:
 run-suites: suites
 	@$(SUITES_ENV) $(BUILD)/bin/kvpager-tests
 
-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
+suites: embedded-suites $(BUILD)/bin/kvpagerd
+
+embedded-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
 	@mkdir -p $(BUILD)/scratch
 
 python-package:
@@ -134,6 +146,12 @@ test-engines: python-package
 	$(if $(HAS_CUDA),@scripts/need-packages g++ && $(SUBMAKE) cuda-emulated)
 	$(if $(HAS_CUDA),KVP_TEST_EMULATED_PLUGIN=$(abspath $(EMULATED_PLUGIN))) \
 		KVP_TEST_DAEMON=$(abspath $(BUILD))/bin/kvpagerd $(VENV)/bin/python -m pytest tests/engines
+
+test-install:
+	@scripts/need-packages $(TEST_PACKAGES) g++ git
+	@scripts/python-env $(VENV)
+	@$(SUBMAKE) all
+	$(VENV)/bin/python -m pytest tests/install
 
 # Pytest plugins of the borrowed packages do not match the versions that shadow them.
 test-oracle:
@@ -156,7 +174,8 @@ lint: lint-c lint-python
 
 lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
-	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES)
+	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES) examples/*.c
+	@$(call tidy,examples/*.c,-std=c11 -Ipager $(WARNINGS))
 	@$(call tidy,$(SOURCES),$(LANGUAGE) $(WARNINGS) $(if $(AVX2_SOURCES),$(AVX2_FLAGS)))
 
 lint-python:
@@ -167,7 +186,7 @@ lint-python:
 	$(VENV)/bin/mypy engines scripts
 
 format:
-	clang-format -i $(SOURCES) $(HEADERS) $(CUDA_FILES)
+	clang-format -i $(SOURCES) $(HEADERS) $(CUDA_FILES) examples/*.c
 	$(VENV)/bin/ruff format .
 
 clean:

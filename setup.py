@@ -1,4 +1,4 @@
-"""Builds libkvpager, and perhaps its CUDA plug-in, and puts them inside the package."""
+"""Builds libkvpager, both programs and perhaps the CUDA plug-in, and puts them in the package."""
 
 import ctypes
 import logging
@@ -17,12 +17,20 @@ from setuptools.errors import CompileError, OptionError
 
 ROOT = Path(__file__).resolve().parent
 CUDA_SWITCH = "KVPAGER_BUILD_CUDA"
-PLUGIN = "libkvpager-cuda.so"
+# A folder of make's to build in, which spares compiling what is there already.
+BUILD_FOLDER = "KVPAGER_BUILD_DIR"
+# The package is laid out like that folder, so the programs find the plug-in.
+PRODUCTS = ("lib/libkvpager.so", "bin/kvpager", "bin/kvpagerd")
+PLUGIN = "lib/libkvpager-cuda.so"
 HEADER_PACKAGES = {
     "stdio.h": "libc6-dev",
     "liburing.h": "liburing-dev",
     "xxhash.h": "libxxhash-dev",
     "sodium.h": "libsodium-dev",
+    "jansson.h": "libjansson-dev",
+    "event2/event.h": "libevent-dev",
+    "hiredis/hiredis.h": "libhiredis-dev",
+    "ini.h": "libinih-dev",
 }
 
 
@@ -61,13 +69,20 @@ def make(target: str, build: str) -> bool:
     return not subprocess.run(command, cwd=ROOT, env=env).returncode
 
 
+def copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A program that is running, or a library that is loaded, must not be written to.
+    target.unlink(missing_ok=True)
+    shutil.copy(source, target)
+
+
 def build_plugin(package: Path, build: str, switch: str) -> None:
     """Unasked, only where it could run. The driver tells that: pip hides torch from a build."""
     (package / PLUGIN).unlink(missing_ok=True)
     if switch == "0" or not (switch or has_nvidia_driver()):
         return
     if make("cuda", build):
-        shutil.copy(Path(build, "lib", PLUGIN), package)
+        copy(ROOT / build / PLUGIN, package / PLUGIN)
     elif switch:
         raise CompileError(f"{CUDA_SWITCH}=1, but the CUDA plug-in did not build; see above")
     else:
@@ -82,10 +97,13 @@ def build_library(package: Path) -> None:
             "kvpager cannot build its C library because system packages are missing. "
             f"On Debian or Ubuntu, run: sudo apt-get install {' '.join(missing)}"
         )
-    with tempfile.TemporaryDirectory() as build:
-        if not make("lib", build):
+    with tempfile.TemporaryDirectory() as scratch:
+        build = os.environ.get(BUILD_FOLDER) or scratch
+        if not make("all", build):
             raise CompileError("kvpager's C library did not build; the compiler's output is above")
-        shutil.copy(Path(build, "lib", "libkvpager.so"), package)
+        for product in PRODUCTS:
+            copy(ROOT / build / product, package / product)
+        copy(ROOT / "pager" / "kvpager.h", package / "include" / "kvpager.h")
         build_plugin(package, build, switch)
 
 

@@ -7,7 +7,8 @@ import pytest
 
 setuptools = pytest.importorskip("setuptools", minversion="70.1")
 
-LIBRARY, PLUGIN = "libkvpager.so", "libkvpager-cuda.so"
+PRODUCTS = {"lib/libkvpager.so", "bin/kvpager", "bin/kvpagerd"}
+ALWAYS, PLUGIN = {*PRODUCTS, "include/kvpager.h"}, "lib/libkvpager-cuda.so"
 
 
 @pytest.fixture
@@ -23,15 +24,18 @@ def build(tmp_path, monkeypatch):
             targets.append(target)
             if target == "cuda" and not has_nvcc:
                 return False
-            Path(folder, "lib").mkdir(exist_ok=True)
-            Path(folder, "lib", PLUGIN if target == "cuda" else LIBRARY).touch()
+            for product in [PLUGIN] if target == "cuda" else PRODUCTS:
+                Path(folder, product).parent.mkdir(exist_ok=True)
+                Path(folder, product).touch()
             return True
 
         monkeypatch.setenv("KVPAGER_BUILD_CUDA", switch)
         build_library.__globals__.update(make=make, has_nvidia_driver=lambda: has_driver)
+        monkeypatch.delenv("KVPAGER_BUILD_DIR", raising=False)
+        (tmp_path / "lib").mkdir()
         (tmp_path / PLUGIN).write_text("left by an earlier build")
         build_library(tmp_path)
-        return targets, {path.name for path in tmp_path.iterdir()}
+        return targets, {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
 
     return run
 
@@ -39,11 +43,11 @@ def build(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("switch", "has_driver", "has_nvcc", "targets", "files"),
     [
-        ("", False, True, ["lib"], {LIBRARY}),
-        ("0", True, True, ["lib"], {LIBRARY}),
-        ("", True, False, ["lib", "cuda"], {LIBRARY}),
-        ("", True, True, ["lib", "cuda"], {LIBRARY, PLUGIN}),
-        ("1", False, True, ["lib", "cuda"], {LIBRARY, PLUGIN}),
+        ("", False, True, ["all"], ALWAYS),
+        ("0", True, True, ["all"], ALWAYS),
+        ("", True, False, ["all", "cuda"], ALWAYS),
+        ("", True, True, ["all", "cuda"], {*ALWAYS, PLUGIN}),
+        ("1", False, True, ["all", "cuda"], {*ALWAYS, PLUGIN}),
     ],
 )
 def test_the_rule(build, switch, has_driver, has_nvcc, targets, files):

@@ -277,7 +277,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 def _load() -> ctypes.CDLL:
-    path = os.environ.get("KVPAGER_LIBRARY") or str(Path(__file__).with_name("libkvpager.so"))
+    path = os.environ.get("KVPAGER_LIBRARY") or str(Path(__file__).parent / "lib/libkvpager.so")
     try:
         library = ctypes.CDLL(path)
     except OSError as error:
