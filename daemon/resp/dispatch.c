@@ -72,7 +72,7 @@ bool kvp_resp_look_ahead(const struct kvp_resp_session *session, struct kvp_resp
 	return true;
 }
 
-/* SAVE and the flushes, which wait for the disk. */
+/* SAVE and the flushes, which wait for the disk. The remote tier has no records to drop. */
 static void administer(struct kvp_resp_session *session, const struct kvp_resp_request *request)
 {
 	struct kvp_resp_home *home = session->home;
@@ -88,7 +88,7 @@ static void administer(struct kvp_resp_session *session, const struct kvp_resp_r
 		}
 	}
 	if (request->verb == KVP_RESP_SAVE ? kvp_tenant_flush(home->tenant) :
-					     kvp_tenant_invalidate(home->tenant, home->space))
+					     kvp_namespace_invalidate(home->space))
 		kvp_resp_reply_error(session, "ERR %s", kvp_error_message());
 	else
 		kvp_resp_reply_ok(session);

@@ -213,9 +213,6 @@ static void on_tick(evutil_socket_t fd, short what, void *arg)
 /* It may wait, but before the loop has anyone else to serve. */
 static int open_home(struct kvp_resp_home *home)
 {
-	const struct kvp_namespace_desc desc =
-		KVP_INIT(kvp_namespace_desc, .weights = { "RESP", 4 },
-			 .layout = { "kvpagerd RESP records 1", 23 });
 	struct kvp_stats stats = { .size = sizeof(stats) };
 	int err;
 
@@ -223,7 +220,7 @@ static int open_home(struct kvp_resp_home *home)
 		return 0;
 	err = kvp_pager_stats(home->tenant->pager, &stats);
 	home->has_store = stats.store_size_bytes;
-	return err ? err : kvp_namespace_open(home->tenant->pager, &desc, &home->space);
+	return err ? err : kvp_resp_open_namespace(home->tenant->pager, &home->space);
 }
 
 static int attach(struct kvp_resp_loop *loop, struct kvp_resp_conn *conn)

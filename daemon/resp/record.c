@@ -7,6 +7,8 @@
 #include <time.h>
 
 #include "base/util.h"
+#include "pager/cache/keys.h"
+#include "pager/hosting.h"
 
 #define FOOTER_VERSION 1
 #define NOTE_MARK 'n'
@@ -27,6 +29,23 @@ uint64_t kvp_resp_wall_ms(void)
 
 	clock_gettime(CLOCK_REALTIME, &now);
 	return (uint64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+int kvp_resp_open_namespace(struct kvp_pager *pager, struct kvp_namespace **out)
+{
+	/* Every other namespace's key is a digest. */
+	static const char text[] = "kvpagerd RESP records, version 1";
+	const struct kvp_namespace_desc desc =
+		KVP_INIT(kvp_namespace_desc, .weights = { "RESP", 4 });
+	struct kvp_space_id id;
+	struct kvp_key key;
+	/* For the id of the tenant that has no name. */
+	int err = kvp_key_of_namespace(&desc, &key, &id);
+
+	static_assert(sizeof(text) - 1 == sizeof(key), "the text is the whole key");
+	memcpy(key.bytes, text, sizeof(key));
+	memcpy(id.digest, text, sizeof(id.digest));
+	return err ? err : kvp_namespace_open_key(pager, &key, &id, out);
 }
 
 struct kvp_bytes kvp_resp_note_name(const struct kvp_bytes *record_name, char *room)

@@ -24,6 +24,9 @@ struct kvp_resp_facts {
 
 uint64_t kvp_resp_wall_ms(void);
 
+/* The namespace of all records, which no kvp_namespace_desc describes. */
+int kvp_resp_open_namespace(struct kvp_pager *pager, struct kvp_namespace **out);
+
 /* The name of a key's record is the key and a CR, which follows every argument anyway. */
 static inline struct kvp_bytes kvp_resp_record_name(const struct kvp_bytes *arg)
 {
