@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gpus import CUDA
-from kvpager import UnsupportedError
-from kvpager.transformers import PagedCache, _fingerprint
-from kvpager.transformers._memo import FILE_NAME, FileShelf, Memo
+from kvpager import UnsupportedError, _fingerprint
+from kvpager._memo import FILE_NAME, FileShelf, Memo
+from kvpager.transformers import PagedCache
 from reuse import computed_tokens, generate_counting, published, reused
 from support import (
     TWO_LAYERS,

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpus import CUDA
-from kvpager import Pager, StoreBusyError
+from kvpager import Pager, StoreBusyError, _fingerprint
+from kvpager._memo import Memo
 from kvpager.cli import bench_prefix
-from kvpager.transformers import PagedCache, _fingerprint, _reuse
-from kvpager.transformers._memo import Memo
+from kvpager.transformers import PagedCache, _reuse
 from reuse import NEW_TOKENS, generate_counting, reused
 from support import (
     REAL_MODELS,

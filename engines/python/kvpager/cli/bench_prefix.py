@@ -155,9 +155,9 @@ def _measure(job: _Job) -> Row:
     import torch
     from transformers import DynamicCache
 
+    from .._memo import Memo
     from ..transformers import PagedCache
     from ..transformers._identity import take_snapshot
-    from ..transformers._memo import Memo
 
     torch.set_num_threads(job.nr_threads)
     ids = torch.tensor([_prompt(job)])

@@ -16,9 +16,9 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .._fingerprint import fingerprint
+from .._memo import Memo
 from ..errors import first_line
-from ._fingerprint import fingerprint
-from ._memo import Memo
 from ._user_hooks import Hooks, find_hooks
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.Size, range, slice}

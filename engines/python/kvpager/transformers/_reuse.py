@@ -18,12 +18,12 @@ from transformers import PreTrainedModel
 
 from .. import _abi
 from .._abi import c_bytes, c_hint, check, lib
+from .._memo import Memo, shelf_of
 from .._torch import HOST
 from ..errors import BudgetError, InvalidArgumentError, PagerError
 from ..pager import Pager
 from ._history import POSITION, TOKEN, TYPE, History
 from ._identity import Identity, Snapshot, UnsureError, take_snapshot
-from ._memo import Memo, shelf_of
 from ._probe import Geometry
 from ._support import KNOWN_INPUTS
 from ._user_hooks import Watch

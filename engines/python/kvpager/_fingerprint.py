@@ -15,8 +15,8 @@ from functools import partial
 import torch
 import xxhash
 
-from .._torch import HOST
 from ._memo import Memo
+from ._torch import HOST
 
 # The digest depends on this. Pieces are hashed on several threads.
 _PIECE_BYTES = 16 << 20

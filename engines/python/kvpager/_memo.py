@@ -12,9 +12,9 @@ import secrets
 import tempfile
 from typing import Protocol
 
-from ..blocks import Namespace
-from ..errors import PagerError
-from ..pager import Pager
+from .blocks import Namespace
+from .errors import PagerError
+from .pager import Pager
 
 FILE_NAME = "fingerprints"
 _HEADER = "kvpager-fingerprints-1"
