@@ -43,5 +43,6 @@ Suite *kvp_cuda_suite(void);
 Suite *kvp_policy_suite(void);
 Suite *kvp_tools_suite(void);
 Suite *kvp_daemon_suite(void);
+Suite *kvp_resp_suite(void);
 
 #endif
