@@ -29,12 +29,18 @@ END_TEST
 
 START_TEST(test_strangers_crowd_out_only_themselves)
 {
-	int crowd[CROWD], patient;
+	int crowd[CROWD], first, patient;
 	uint32_t nr_idle;
 
 	ops_configure(OPS_TWO_TENANTS);
 	daemon_start(&ops, "--ram 32M --max-connections 4 --login-timeout 1h --resp :0");
-	nr_idle = daemon_nr_descriptors(&ops);
+	/* The first starts the loop that serves them all, which has descriptors of its own. */
+	first = ops_connect_tcp("RESP");
+	assert_contains(ops_exchange(first, "PING\r\n", "\n"), "-NOAUTH");
+	nr_idle = daemon_nr_descriptors(&ops) - 1;
+	close(first);
+	while (daemon_nr_descriptors(&ops) > nr_idle)
+		usleep(1000);
 	patient = ops_connect(ops.socket);
 	for (int i = 0; i < CROWD; i++)
 		crowd[i] = ops_connect_tcp("RESP");
@@ -98,6 +104,7 @@ START_TEST(test_without_descriptors_it_refuses_and_does_not_spin)
 	int fd, scraper;
 
 	daemon_start(&ops, "--ram 16M --metrics :0");
+	assert_contains(ops_exchange(ops_connect(ops.resp), "PING\r\n", "\n"), "+PONG");
 	require(!prlimit(ops.pid, RLIMIT_NOFILE, NULL, &former));
 	require(!prlimit(ops.pid, RLIMIT_NOFILE,
 			 &(struct rlimit){ daemon_nr_descriptors(&ops), former.rlim_max }, NULL));
