@@ -32,6 +32,7 @@ static int furnish(struct kvp_session *session)
 	}
 	session->link.own = &session->window.board->daemon;
 	session->link.peer = &session->window.board->client;
+	session->link.letter = session->window.board->letter;
 	return 0;
 }
 

@@ -63,8 +63,9 @@ static int send_request(const struct progress *progress)
 	struct kvp_wire_header header = kvp_wire_header(
 		KVP_WIRE_BLOCKS, sizeof(blocks) + (progress->end - job->next) * sizeof(*items));
 	struct iovec parts[3] = { { &header, sizeof(header) }, { &blocks, sizeof(blocks) } };
+	struct kvp_connection *connection = progress->connection;
 	uint32_t index = job->next;
-	int err;
+	int err = 0;
 
 	do {
 		uint32_t count = 0;
@@ -75,9 +76,13 @@ static int send_request(const struct progress *progress)
 			items[count].len_bytes = htole64(room_bytes(job, index));
 		}
 		parts[2] = (struct iovec){ items, count * sizeof(*items) };
-		err = kvp_connection_send(progress->connection, parts, ARRAY_SIZE(parts));
+		if (count == progress->end - job->next &&
+		    kvp_link_leave_letter(&connection->link, connection->board, parts,
+					  ARRAY_SIZE(parts)))
+			break;
+		err = kvp_connection_send(connection, parts, ARRAY_SIZE(parts));
 	} while (!err && index < progress->end);
-	progress->connection->is_sent = !err;
+	connection->is_sent = !err;
 	return err;
 }
 
@@ -284,5 +289,7 @@ int kvp_exchange_run(struct kvp_connection *connection, void *arg)
 	exchange->instance = connection->welcome.instance;
 	while (!err && !progress.has_ended)
 		err = advance(&progress);
+	if (err && kvp_link_is_letter_waiting(&connection->link))
+		connection->is_sent = false;
 	return err;
 }

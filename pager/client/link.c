@@ -4,13 +4,18 @@
  * Waking a thread on another CPU takes longer than copying 64 KiB, so a wait begins with a
  * short spin on the board. A spin in vain doubles the number of waits that then go without,
  * which leaves next to none on a machine that is busy or a connection that is quiet.
+ * Next comes a nap on a futex, which costs half as much as a nudge. Only then does it sleep on the
+ * socket, which alone can tell that the other end has gone.
  */
 #include "pager/client/link.h"
 
+#include <assert.h>
 #include <errno.h>
+#include <linux/futex.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -20,6 +25,10 @@
 #define SPIN_NS 100000
 #define MAX_SPIN_PENALTY 127
 #define SPINS_PER_CLOCK 16
+/* No shorter than a tick, or each nap would have to set the hardware's timer. */
+#define NAP_NS 10000000
+
+static_assert(KVP_WIRE_LETTER_BYTES <= KVP_LINK_INBOX_BYTES, "a letter is taken whole");
 
 union fd_message {
 	struct cmsghdr header;
@@ -38,6 +47,22 @@ static int lost(int err)
 	if (!err || err == -EPIPE || err == -ECONNRESET)
 		return kvp_fail(-EPIPE, "it closed the connection");
 	return kvp_fail(-EPIPE, "the connection failed: %s", kvp_strerror(err));
+}
+
+/*
+ * The caller has stored its news, and the peer stores is_asleep before its last look. So one of
+ * the two sees the other.
+ */
+static void rouse(struct kvp_link *link, uint64_t if_sleep)
+{
+	uint64_t sleep = kvp_wire_load(&link->peer->is_asleep) & if_sleep;
+
+	if (sleep)
+		sleep = le64toh(atomic_exchange(&link->peer->is_asleep, 0));
+	if (sleep & KVP_SLEEP_ON_FUTEX)
+		syscall(SYS_futex, &link->peer->is_asleep, FUTEX_WAKE, 1, NULL, NULL, 0);
+	else if (sleep)
+		kvp_link_signal(link->fd, KVP_WIRE_NUDGE);
 }
 
 static void attach_fd(struct msghdr *message, union fd_message *control, int fd)
@@ -62,8 +87,10 @@ ssize_t kvp_link_send(struct kvp_link *link, struct iovec *parts, int nr_parts, 
 	sent_bytes = sendmsg(link->fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
 	if (sent_bytes < 0)
 		return errno == EAGAIN || errno == EINTR ? 0 : lost(-errno);
-	if (link->own)
-		kvp_wire_store(&link->own->mail, ++link->nr_mailed);
+	if (link->own) {
+		atomic_store(&link->own->mail, htole64(++link->nr_mailed));
+		rouse(link, KVP_SLEEP_ON_FUTEX);
+	}
 	for (size_t left_bytes = sent_bytes; left_bytes; parts++) {
 		size_t len_bytes = kvp_min(left_bytes, parts->iov_len);
 
@@ -81,6 +108,25 @@ void kvp_link_signal(int fd, enum kvp_wire_type type)
 	struct kvp_wire_header header = kvp_wire_header(type, 0);
 
 	(void)send(fd, &header, sizeof(header), MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+bool kvp_link_leave_letter(struct kvp_link *link, struct kvp_wire_board *board,
+			   const struct iovec *parts, int nr_parts)
+{
+	size_t len_bytes = 0;
+
+	if (!kvp_wire_load(&link->peer->cpu))
+		return false;
+	for (const struct iovec *part = parts; part < parts + nr_parts; part++) {
+		if (part->iov_len > sizeof(board->letter) - len_bytes)
+			return false;
+		memcpy(board->letter + len_bytes, part->iov_base, part->iov_len);
+		len_bytes += part->iov_len;
+	}
+	kvp_wire_store(&link->own->letter_bytes, len_bytes);
+	atomic_store(&link->own->letters, htole64(++link->nr_letters));
+	rouse(link, KVP_SLEEP_ON_FUTEX | KVP_SLEEP_ON_SOCKET);
+	return true;
 }
 
 /* The buffer's padding has room for a second descriptor. */
@@ -128,6 +174,8 @@ int kvp_link_receive(struct kvp_link *link)
 	if (len_bytes <= 0)
 		return lost(len_bytes ? -errno : 0);
 	link->end += len_bytes;
+	/* The socket may have more, so the next look must go there. */
+	link->seen_mail -= (size_t)len_bytes == room.iov_len;
 	if (link->expects_fd && accept_fds(link, &message))
 		return -EPROTO;
 	return (int)len_bytes;
@@ -152,15 +200,13 @@ size_t kvp_link_take(struct kvp_link *link, void *data, size_t len_bytes)
 
 /* ---- Waking ---- */
 
-/* Both this store and that of is_asleep come before a load of the other, so one sees it. */
 void kvp_link_wake(struct kvp_link *link)
 {
 	if (!link->owes_nudge)
 		return;
 	link->owes_nudge = false;
 	atomic_store(&link->own->steps, htole64(link->nr_steps));
-	if (atomic_load(&link->peer->is_asleep) && atomic_exchange(&link->peer->is_asleep, 0))
-		kvp_link_signal(link->fd, KVP_WIRE_NUDGE);
+	rouse(link, KVP_SLEEP_FOR_STEPS);
 }
 
 static bool shares_cpu(struct kvp_link *link)
@@ -174,7 +220,7 @@ static bool shares_cpu(struct kvp_link *link)
 
 void kvp_link_offer(struct kvp_link *link)
 {
-	if (atomic_load(&link->peer->is_asleep) && !shares_cpu(link))
+	if (kvp_wire_load(&link->peer->is_asleep) & KVP_SLEEP_FOR_STEPS && !shares_cpu(link))
 		kvp_link_wake(link);
 }
 
@@ -188,10 +234,30 @@ static bool has_changed(const _Atomic uint64_t *word, uint64_t *seen)
 	return *seen != former;
 }
 
+/* It is checked in the inbox, where the client cannot change it. */
+static bool take_letter(struct kvp_link *link)
+{
+	if (!link->letter || kvp_link_unread_bytes(link) ||
+	    !has_changed(&link->peer->letters, &link->nr_letters))
+		return false;
+	link->start = 0;
+	link->end = kvp_min(kvp_wire_load(&link->peer->letter_bytes), KVP_WIRE_LETTER_BYTES);
+	memcpy(link->inbox, link->letter, link->end);
+	kvp_wire_store(&link->own->letters, link->nr_letters);
+	return true;
+}
+
+/* Returns whether there is news. */
+static bool look_at_board(struct kvp_link *link, bool for_steps)
+{
+	return (for_steps && has_changed(&link->peer->steps, &link->seen_steps)) ||
+	       take_letter(link);
+}
+
 /* Returns 1 if there is news. */
 static int look(struct kvp_link *link, bool for_steps)
 {
-	if (for_steps && has_changed(&link->peer->steps, &link->seen_steps))
+	if (look_at_board(link, for_steps))
 		return 1;
 	return has_changed(&link->peer->mail, &link->seen_mail) ? kvp_link_receive(link) : 0;
 }
@@ -229,6 +295,26 @@ static int spin(struct kvp_link *link, bool for_steps)
 	return news;
 }
 
+/* A peer that says where it runs has promised to end naps. */
+static int nap(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
+{
+	const struct timespec left = { 0,
+				       (long)kvp_min(kvp_excess(limit_ns, kvp_now_ns()), NAP_NS) };
+	uint32_t sleep = KVP_SLEEP_ON_FUTEX | (for_steps ? KVP_SLEEP_FOR_STEPS : 0);
+	int news;
+
+	if (!kvp_wire_load(&link->peer->cpu))
+		return 0;
+	atomic_store(&link->own->is_asleep, htole64(sleep));
+	news = look(link, for_steps);
+	if (!news)
+		syscall(SYS_futex, &link->own->is_asleep, FUTEX_WAIT, htole32(sleep), &left, NULL,
+			0);
+	kvp_wire_store(&link->own->is_asleep, 0);
+	shares_cpu(link);
+	return news ? news : look(link, for_steps);
+}
+
 /* An interrupted wait counts as news. */
 static int poll_until(int fd, short events, uint64_t limit_ns)
 {
@@ -245,17 +331,17 @@ static int sleep_until(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 {
 	int err;
 
-	if (for_steps) {
-		atomic_store(&link->own->is_asleep, htole64(1));
-		if (has_changed(&link->peer->steps, &link->seen_steps)) {
+	if (link->peer) {
+		atomic_store(&link->own->is_asleep,
+			     htole64(KVP_SLEEP_ON_SOCKET | (for_steps ? KVP_SLEEP_FOR_STEPS : 0)));
+		if (look_at_board(link, for_steps)) {
 			kvp_wire_store(&link->own->is_asleep, 0);
 			return 0;
 		}
 	}
 	err = poll_until(link->fd, POLLIN, limit_ns);
-	if (for_steps)
-		kvp_wire_store(&link->own->is_asleep, 0);
 	if (link->peer) {
+		kvp_wire_store(&link->own->is_asleep, 0);
 		link->seen_mail = kvp_wire_load(&link->peer->mail);
 		shares_cpu(link);
 	}
@@ -271,9 +357,11 @@ int kvp_link_wait(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 		news = look(link, for_steps);
 		if (!news)
 			news = spin(link, for_steps);
+		if (!news)
+			news = nap(link, for_steps, limit_ns);
 	}
 	if (!news)
-		news = sleep_until(link, for_steps && link->peer, limit_ns);
+		news = sleep_until(link, for_steps, limit_ns);
 	return news < 0 ? news : 0;
 }
 

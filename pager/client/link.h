@@ -1,8 +1,8 @@
 /*
  * link.h - one end of a native connection: its socket, and waiting for the other end.
  *
- * The client and the daemon both use it, from one thread at a time. Nothing that the other
- * end writes to the board can do more here than end a wait early.
+ * The client and the daemon both use it, from one thread at a time. What the other end
+ * writes to the board can only end a wait early, or put bytes in the inbox as the socket does.
  */
 #ifndef KVP_PAGER_CLIENT_LINK_H
 #define KVP_PAGER_CLIENT_LINK_H
@@ -21,7 +21,8 @@ struct kvp_link {
 	bool expects_fd; /* otherwise any that is sent is dropped */
 
 	struct kvp_wire_side *own, *peer; /* NULL without a board */
-	uint64_t nr_steps, nr_mailed; /* what the board has of ours */
+	const uint8_t *letter; /* the daemon's: where the client leaves them */
+	uint64_t nr_steps, nr_mailed, nr_letters; /* what the board has of ours */
 	uint64_t seen_steps, seen_mail;
 	bool owes_nudge; /* there were steps since the peer was last woken */
 	uint32_t spin_penalty, nr_spins_to_skip;
@@ -39,6 +40,15 @@ ssize_t kvp_link_send(struct kvp_link *link, struct iovec *parts, int nr_parts, 
 
 /* Sends a message without a body, if there is room. Any thread may call it. */
 void kvp_link_signal(int fd, enum kvp_wire_type type);
+
+/* The client's. Leaves a message on @board, unless it is too long or the daemon takes none. */
+bool kvp_link_leave_letter(struct kvp_link *link, struct kvp_wire_board *board,
+			   const struct iovec *parts, int nr_parts);
+
+static inline bool kvp_link_is_letter_waiting(const struct kvp_link *link)
+{
+	return link->nr_letters && kvp_wire_load(&link->peer->letters) != link->nr_letters;
+}
 
 /* Moves what the socket has into the inbox. Returns how many bytes that was. */
 int kvp_link_receive(struct kvp_link *link);

@@ -104,7 +104,14 @@ struct kvp_wire_item {
 /* ---- In shared memory ---- */
 
 #define KVP_WIRE_NOTES 256
+#define KVP_WIRE_LETTER_BYTES 3840
 #define KVP_WIRE_WINDOW_OFFSET (64u << 10)
+
+enum kvp_wire_sleep {
+	KVP_SLEEP_FOR_STEPS = 1, /* a step is to end it, and not only a message */
+	KVP_SLEEP_ON_FUTEX = 2, /* of its first four bytes */
+	KVP_SLEEP_ON_SOCKET = 4,
+};
 
 /* What one end writes. The second cache line seldom changes. */
 struct kvp_wire_side {
@@ -112,8 +119,10 @@ struct kvp_wire_side {
 	_Atomic uint64_t notes; /* that the daemon has posted, or the client is done with */
 	_Atomic uint64_t filled_bytes; /* the daemon's: of all values that it has given */
 	_Atomic uint64_t mail; /* changes after it has written a message to the socket */
-	uint64_t reserved[4];
-	_Atomic uint64_t is_asleep; /* the other end clears it, and sends a nudge */
+	_Atomic uint64_t letters; /* that the client has left, or the daemon has taken */
+	_Atomic uint64_t letter_bytes; /* the client's: of the latest */
+	uint64_t reserved[2];
+	_Atomic uint64_t is_asleep; /* enum kvp_wire_sleep; the other end clears it, and wakes it */
 	_Atomic uint64_t cpu; /* where it last ran, plus one; 0 if it does not say */
 	_Atomic uint64_t is_revoked; /* the daemon's: the window's bytes may be gone */
 	uint64_t reserved_too[5];
@@ -138,6 +147,7 @@ struct kvp_wire_board {
 	struct kvp_wire_side daemon;
 	struct kvp_wire_side client;
 	struct kvp_wire_note notes[KVP_WIRE_NOTES];
+	uint8_t letter[KVP_WIRE_LETTER_BYTES]; /* a request that spares both ends a system call */
 };
 
 static inline uint64_t kvp_wire_load(const _Atomic uint64_t *word)
