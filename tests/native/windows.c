@@ -168,6 +168,40 @@ START_TEST(test_a_stalled_client_loses_a_window_that_another_needs)
 }
 END_TEST
 
+static void *fidget(void *arg)
+{
+	struct kvp_wire_board *board = arg;
+
+	for (uint64_t steps = 1; !board->daemon.is_revoked; steps++) {
+		kvp_wire_store(&board->client.steps, steps);
+		usleep(1000);
+	}
+	return NULL;
+}
+
+START_TEST(test_a_client_that_moves_but_never_finishes_loses_its_window_too)
+{
+	struct test_daemon daemon;
+	struct attached client;
+	struct raw dawdler;
+	pthread_t thread;
+
+	launch(&daemon, NULL, "--ram 16M --stall-timeout 1000");
+	client = attach(&daemon, NULL, GENEROUS_NS);
+	require(!put_one(client.space, 0, 0, 1, 3 * MIB));
+	raw_open(&dawdler, &daemon, NULL, NULL, 0);
+	raw_ask(&dawdler, client.space, _i ? KVP_BLOCK_PUT : KVP_BLOCK_GET, 0, 1, 3 * MIB);
+	require(raw_note(&dawdler).len_bytes == 3 * MIB);
+	require(!pthread_create(&thread, NULL, fidget, dawdler.connection->board));
+	await_condition(!get_one(client.space, 0, 0, 1, 3 * MIB));
+	require(await_farewell(dawdler.connection->link.fd) == -ETIMEDOUT);
+	pthread_join(thread, NULL);
+	raw_close(&dawdler);
+	kvp_pager_close(client.pager);
+	daemon_finish(&daemon);
+}
+END_TEST
+
 static _Noreturn void die_half_way(const struct test_daemon *daemon, struct kvp_namespace *space,
 				   enum kvp_block_op op)
 {
@@ -220,5 +254,7 @@ void add_native_memory_tests(TCase *tcase)
 			    IS_SANITIZED ? 1 : 2);
 	tcase_add_test(tcase, test_an_idle_window_goes_to_a_client_that_needs_it);
 	tcase_add_test(tcase, test_a_stalled_client_loses_a_window_that_another_needs);
+	tcase_add_loop_test(tcase, test_a_client_that_moves_but_never_finishes_loses_its_window_too,
+			    0, 2);
 	tcase_add_test(tcase, test_clients_that_die_in_a_request_leave_nothing_behind);
 }
