@@ -7,10 +7,14 @@
 
 #define BOARD_DAEMON_NOTES 8
 #define BOARD_FILLED 16
+#define BOARD_DAEMON_LETTERS 32
 #define BOARD_DAEMON_ASLEEP 64
 #define BOARD_CLIENT_STEPS 128
 #define BOARD_CLIENT_NOTES 136
+#define BOARD_CLIENT_LETTERS 160
+#define BOARD_LETTER_BYTES 168
 #define BOARD_NOTES 256
+#define BOARD_LETTER 8448
 #define WINDOW 65536
 
 struct plain {
@@ -77,6 +81,20 @@ static void request(const struct plain *plain, uint8_t op, uint8_t key, uint8_t 
 	say(plain, 6, body, sizeof(body));
 }
 
+/* A probe of one item. */
+static void leave_letter(const struct plain *plain, uint64_t count, uint8_t key, uint64_t len_bytes)
+{
+	const uint8_t letter[16 + 112 + 40] = {
+		'K', 'V', 'P', 'N', 6, [8] = 152, [16] = 1, [28] = 1, [128] = key
+	};
+
+	memcpy(plain->file + BOARD_LETTER, letter, sizeof(letter));
+	*word(plain, BOARD_LETTER_BYTES) = htole64(len_bytes);
+	*word(plain, BOARD_CLIENT_LETTERS) = htole64(count);
+	say(plain, 4, "", 0);
+	await_condition(le64toh(*word(plain, BOARD_DAEMON_LETTERS)) == count);
+}
+
 /* Returns the note's place in the window. */
 static uint8_t *expect_note(struct plain *plain, uint32_t kind, int32_t status, uint64_t len_bytes)
 {
@@ -125,6 +143,10 @@ START_TEST(test_a_client_that_follows_the_document_puts_and_gets)
 	require(!memcmp(value, "hello", 6));
 	finish_request(&plain);
 
+	leave_letter(&plain, 1, 'k', 168);
+	expect_note(&plain, 1, 0, 6);
+	finish_request(&plain);
+
 	request(&plain, 2, 'k', 5);
 	expect_note(&plain, 1, -34, 6);
 	finish_request(&plain);
@@ -134,6 +156,10 @@ START_TEST(test_a_client_that_follows_the_document_puts_and_gets)
 	request(&plain, 1, 'k', 0);
 	expect_note(&plain, 1, -2, 0);
 	finish_request(&plain);
+
+	/* The daemon reads no further than a letter's place, whose zeros are no message. */
+	leave_letter(&plain, 2, 'k', UINT64_MAX);
+	require_error(await_farewell(plain.fd), -EPROTO, "native protocol");
 	close(plain.fd);
 	daemon_finish(&daemon);
 }
