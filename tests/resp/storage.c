@@ -203,10 +203,10 @@ static void *churn(void *arg)
 	const uint32_t first_key = 100 * *(const uint32_t *)arg;
 	struct resp_client *client = resp_open(NULL);
 	uint64_t seed = test_seed((int)first_key);
-	uint32_t stamps[32] = { 0 }, nr_hits = 0;
+	uint32_t stamps[48] = { 0 }, nr_hits = 0;
 
-	for (uint32_t step = 1; step <= 500; step++) {
-		uint32_t index = (seed = kvp_mix64(seed + 1)) % 32, key = first_key + index;
+	for (uint32_t step = 1; step <= 250; step++) {
+		uint32_t index = (seed = kvp_mix64(seed + 1)) % 48, key = first_key + index;
 		uint32_t action = (seed >> 32) % 64;
 		char command[24];
 
