@@ -11,7 +11,9 @@
 #include "daemon/log.h"
 #include "daemon/native/session.h"
 
-#define PULSE_NS 20000000
+#define TICK_NS 20000000
+/* Each pulse wakes a client, on a machine that is probably busy. */
+#define PULSES_PER_DEADLINE 16
 #define DEFAULT_STALL_NS UINT64_C(10000000000)
 
 struct kvp_native {
@@ -36,6 +38,10 @@ void kvp_session_begin_turn(struct kvp_session *session)
 {
 	struct kvp_native *server = session->server;
 
+	if (session->link.peer)
+		atomic_store_explicit(&session->deadline_ns,
+				      kvp_wire_load(&session->link.peer->deadline_ns),
+				      memory_order_relaxed);
 	session->turn++;
 	if (!server->is_resting || !atomic_exchange(&server->is_resting, false))
 		return;
@@ -64,8 +70,13 @@ static bool send_pulses(struct kvp_native *server)
 		struct kvp_session *session = container_of(at, struct kvp_session, server_link);
 		uint64_t turn = session->turn;
 
-		if (turn % 2 && turn == session->seen_turn)
+		if (turn != session->seen_turn) {
+			session->silent_ticks = 0;
+		} else if (turn % 2 && ++session->silent_ticks * TICK_NS >=
+					       session->deadline_ns / PULSES_PER_DEADLINE) {
 			kvp_link_signal(session->peer->fd, KVP_WIRE_PULSE);
+			session->silent_ticks = 0;
+		}
 		is_busy |= turn % 2 || turn != session->seen_turn;
 		session->seen_turn = turn;
 	}
@@ -111,7 +122,7 @@ static void *keep(void *arg)
 		if (kvp_now_ns() >= next_ns) {
 			bool was_resting = server->is_resting;
 
-			next_ns = kvp_now_ns() + PULSE_NS;
+			next_ns = kvp_now_ns() + TICK_NS;
 			if (send_pulses(server))
 				server->is_resting = false;
 			else if (!was_resting)

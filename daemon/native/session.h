@@ -51,10 +51,12 @@ struct kvp_session {
 	/* Under the server's lock. */
 	struct kvp_list server_link;
 	uint64_t seen_turn;
+	uint64_t silent_ticks; /* of the keeper, in that turn and since its last pulse */
 
 	struct kvp_list household_link; /* under that one's lock */
 
 	_Atomic uint64_t turn; /* odd while the client waits for a request */
+	_Atomic uint64_t deadline_ns; /* the client's, or 0 */
 	_Atomic bool is_dismissed; /* by the server's end, or by a later epoch of its client */
 	_Atomic bool is_writing;
 

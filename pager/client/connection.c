@@ -255,6 +255,7 @@ static int map_window(struct kvp_connection *connection, int fd)
 	connection->window_bytes = file_bytes - KVP_WIRE_WINDOW_OFFSET;
 	connection->link.own = &connection->board->client;
 	connection->link.peer = &connection->board->daemon;
+	kvp_wire_store(&connection->link.own->deadline_ns, connection->address->deadline_ns);
 	return 0;
 }
 

@@ -125,7 +125,8 @@ struct kvp_wire_side {
 	_Atomic uint64_t is_asleep; /* enum kvp_wire_sleep; the other end clears it, and wakes it */
 	_Atomic uint64_t cpu; /* where it last ran, plus one; 0 if it does not say */
 	_Atomic uint64_t is_revoked; /* the daemon's: the window's bytes may be gone */
-	uint64_t reserved_too[5];
+	_Atomic uint64_t deadline_ns; /* the client's: the silence that it takes for a hang */
+	uint64_t reserved_too[4];
 };
 
 enum kvp_wire_note_kind {

@@ -173,6 +173,33 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes
 }
 END_TEST
 
+/* A put whose value never comes stands for one that waits for the disk. */
+START_TEST(test_a_request_that_lasts_gets_pulses)
+{
+	struct kvp_wire_header header;
+	struct test_daemon daemon;
+	struct attached client;
+	struct kvp_link *link;
+	struct raw raw;
+
+	launch(&daemon, NULL, RAM_ONLY " --stall-timeout 1000");
+	client = attach(&daemon, NULL, GENEROUS_NS);
+	raw_open(&raw, &daemon, NULL, NULL, 0);
+	link = &raw.connection->link;
+	kvp_wire_store(&link->own->deadline_ns, 10 * BRIEF_NS);
+	raw_ask(&raw, client.space, KVP_BLOCK_PUT, 0, 1, 100);
+	for (int nr_pulses = 0; nr_pulses < 3; nr_pulses++) {
+		while (!kvp_link_peek(link, &header))
+			require_ok(kvp_link_wait(link, false, KVP_LINK_FOREVER));
+		require(header.type == KVP_WIRE_PULSE);
+		kvp_link_take(link, NULL, sizeof(header));
+	}
+	raw_close(&raw);
+	kvp_pager_close(client.pager);
+	daemon_finish(&daemon);
+}
+END_TEST
+
 START_TEST(test_a_full_backlog_is_silence_too)
 {
 	struct sockaddr_un name = { .sun_family = AF_UNIX };
@@ -283,6 +310,7 @@ void add_native_outage_tests(TCase *tcase)
 	tcase_add_test(tcase, test_restarts_in_the_middle_of_batches_give_only_misses);
 	tcase_add_test(tcase,
 		       test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes);
+	tcase_add_test(tcase, test_a_request_that_lasts_gets_pulses);
 	tcase_add_test(tcase, test_a_full_backlog_is_silence_too);
 	tcase_add_test(tcase, test_a_later_epoch_ends_the_requests_of_its_client_alone);
 	tcase_add_test(tcase, test_an_invalidation_that_fails_is_made_good_before_anything_else);

@@ -1,5 +1,4 @@
 /* windows.c - how much memory the daemon shares with its clients, and for how long. */
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "tests/native/fixture.h"
@@ -138,11 +137,9 @@ START_TEST(test_an_idle_window_goes_to_a_client_that_needs_it)
 }
 END_TEST
 
-/* The waiting client hears pulses meanwhile, and the stalled one can tell that its bytes are gone.
- */
+/* The stalled one can tell that its bytes are gone. */
 START_TEST(test_a_stalled_client_loses_a_window_that_another_needs)
 {
-	struct kvp_wire_header header;
 	struct raw stalled, waiting;
 	struct test_daemon daemon;
 	struct attached client;
@@ -158,8 +155,6 @@ START_TEST(test_a_stalled_client_loses_a_window_that_another_needs)
 	require_error(await_farewell(stalled.connection->link.fd), -ETIMEDOUT, "stalled");
 	require(stalled.connection->board->daemon.is_revoked && !stalled.connection->window[MIB]);
 	require(raw_note(&waiting).kind == KVP_NOTE_RESULT);
-	if (recv(waiting.connection->link.fd, &header, sizeof(header), 0) > 0)
-		require(le32toh(header.type) == KVP_WIRE_PULSE);
 	raw_close(&stalled);
 	raw_close(&waiting);
 	await_condition(!get_one(client.space, 0, 0, 1, 3 * MIB));
