@@ -67,6 +67,7 @@ all: lib $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
 
 include cuda.mk
+include serving.mk
 include install.mk
 
 $(BUILD)/obj/%.o: %.c Makefile

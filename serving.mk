@@ -1,0 +1,55 @@
+# The tests against serving engines. Each engine has an environment of its own beside VENV.
+#
+# make test-serving  all of them
+# make test-llama    llama.cpp and llama-cpp-python; test-sglang, test-lmcache likewise
+# make lint-llama    the C adapter, which needs llama.cpp's headers
+
+ENGINE_VENVS ?= $(dir $(VENV))
+# $(call engine_test,ENGINE[,VARIABLES]). Borrowed pytest plugins may not match what shadows them.
+engine_test = PYTHONPATH=$(CURDIR)/engines/python:$(CURDIR)/tests/engines \
+	KVPAGER_LIBRARY=$(abspath $(BUILD))/lib/libkvpager.so \
+	KVP_TEST_DAEMON=$(abspath $(BUILD))/bin/kvpagerd DO_NOT_TRACK=1 $(2) \
+	$(ENGINE_VENVS)$(1)/bin/python -m pytest --disable-plugin-autoload tests/serving/$(1) \
+	$(PYTEST_FLAGS)
+
+.PHONY: test-serving test-llama test-sglang test-lmcache lint-llama serving-base llama-env
+
+test-serving: test-llama
+
+serving-base:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@$(SUBMAKE) lib $(BUILD)/bin/kvpagerd
+	@scripts/python-env $(VENV)
+
+# A llama.cpp that is installed in LLAMA/include and LLAMA/lib.
+LLAMA ?= $(ENGINE_VENVS)llama
+LLAMA_SOURCES := $(wildcard engines/llama/*.c)
+LLAMA_HEADERS := $(wildcard engines/llama/*.h)
+LLAMA_EXAMPLE := engines/llama/example/generate.c
+LLAMA_FLAGS = -std=c11 -Ipager -isystem $(LLAMA)/include $(WARNINGS)
+LLAMA_LINK = $(CC) $(LLAMA_FLAGS) -fPIC $(SANITIZE) $(CFLAGS) $(filter %.c,$^) $(LDFLAGS) \
+	$(foreach dir,$(abspath $(BUILD)/lib $(LLAMA)/lib),-L$(dir) -Wl,-rpath,$(dir)) \
+	-lkvpager -lllama -lggml -lggml-base -o $@
+
+$(BUILD)/bin/llama-generate: $(LLAMA_EXAMPLE) $(LLAMA_SOURCES) $(LLAMA_HEADERS) \
+		$(LLAMA)/include/llama.h $(BUILD)/lib/libkvpager.so
+	@mkdir -p $(@D)
+	@$(LLAMA_LINK)
+
+# The tests call the adapter through ctypes.
+$(BUILD)/lib/libkvpager-llama.so: $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA)/include/llama.h \
+		$(BUILD)/lib/libkvpager.so
+	@$(LLAMA_LINK) -shared
+
+llama-env:
+	@scripts/llama-env $(ENGINE_VENVS)llama $(VENV)
+
+test-llama: serving-base
+	@$(SUBMAKE) llama-env
+	@$(SUBMAKE) $(BUILD)/bin/llama-generate $(BUILD)/lib/libkvpager-llama.so
+	$(call engine_test,llama,KVP_TEST_BUILD=$(abspath $(BUILD)))
+
+lint-llama: llama-env
+	@scripts/need-packages $(LINT_PACKAGES)
+	@clang-format --dry-run --Werror $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA_EXAMPLE)
+	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),$(LLAMA_FLAGS))
