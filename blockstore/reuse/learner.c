@@ -310,6 +310,11 @@ static void request_from(struct kvp_learner *learner, uint64_t depth, const uint
 	note_runs(learner, stamps, nr_blocks);
 }
 
+void kvp_learner_prefetch(const struct kvp_learner *learner, uint64_t block)
+{
+	kvp_history_prefetch(&learner->history, block);
+}
+
 void kvp_learner_request(struct kvp_learner *learner, const uint64_t *blocks, uint32_t nr_blocks,
 			 enum kvp_hint hint, struct kvp_stamp *stamps)
 {

@@ -58,6 +58,9 @@ uint64_t kvp_learner_ideal_bytes(const struct kvp_learner *learner, uint64_t nr_
  */
 int kvp_learner_resize(struct kvp_learner *learner, uint64_t len_bytes);
 
+/* A request for it is about to follow. */
+void kvp_learner_prefetch(const struct kvp_learner *learner, uint64_t block);
+
 /* A request wants these blocks, cached or not, which are in prefix order from the start. */
 void kvp_learner_request(struct kvp_learner *learner, const uint64_t *blocks, uint32_t nr_blocks,
 			 enum kvp_hint hint, struct kvp_stamp *stamps);

@@ -10,6 +10,8 @@
 #define DISK_BATCH_BYTES (8 * MIB)
 /* Less than this is copied into the output, and sent with the turn's other replies. */
 #define MIN_DIRECT_BYTES (8 * KIB)
+/* Most of what a socket takes by default. */
+#define MIN_WIDE_BYTES (160 * KIB)
 #define MIN_BACKLOG_BYTES (32 * KIB)
 #define MAX_PARTS 256
 
@@ -77,6 +79,8 @@ static void deliver(struct kvp_resp_session *session, struct kvp_block_item *ite
 		judge(&items[i], footer);
 		total_bytes += items[i].value_bytes;
 	}
+	if (total_bytes >= MIN_WIDE_BYTES)
+		kvp_resp_widen(session);
 	gathering.session = session;
 	gathering.is_direct = total_bytes >= MIN_DIRECT_BYTES && !session->is_blocked;
 	gathering.nr_parts = 1;

@@ -16,6 +16,8 @@
 #define PRESSED_STALL_NS (15 * TICK_NS)
 /* A peer that moves less in a tick is slow. */
 #define BRISK_BYTES (64 * KIB)
+/* Held replies wait for about this much of others' work: 64 small commands. */
+#define HOLDING_WORK_BYTES (256 * KIB)
 
 struct kvp_resp_loop {
 	struct kvp_resp_home home;
@@ -27,9 +29,11 @@ struct kvp_resp_loop {
 
 	/* Its thread's. */
 	struct event_base *base;
-	struct event *rung, *tick;
+	struct event *rung, *tick, *round_end;
 	struct kvp_list conns;
 	struct kvp_list line; /* for room */
+	struct kvp_list holding; /* those whose replies go out at the round's end */
+	uint64_t held_work_bytes;
 	bool is_ticking;
 
 	pthread_mutex_t lock; /* the rest */
@@ -124,11 +128,34 @@ static void follow(struct kvp_resp_conn *conn)
 /* Returns whether it waits for room. */
 static bool serve(struct kvp_resp_conn *conn, bool is_readable)
 {
-	enum kvp_resp_stop stop = conn->stop = kvp_resp_turn(
-		&conn->session, false, is_readable || conn->stop == KVP_RESP_WANTS_ROOM);
+	struct kvp_resp_loop *loop = conn->loop;
+	enum kvp_resp_stop stop;
 
-	follow(conn);
+	if (conn->session.holds_replies)
+		kvp_list_remove(&conn->queue_link);
+	stop = conn->stop = kvp_resp_turn(&conn->session, false,
+					  is_readable || conn->stop == KVP_RESP_WANTS_ROOM);
+	loop->held_work_bytes += conn->session.work_bytes;
+	if (conn->session.holds_replies) {
+		kvp_list_remove(&conn->queue_link);
+		kvp_list_add_tail(&loop->holding, &conn->queue_link);
+		event_active(loop->round_end, 0, 0);
+	} else {
+		follow(conn);
+	}
 	return stop == KVP_RESP_WANTS_ROOM;
+}
+
+/* A client with many connections is then woken once for all of them, and not for each. */
+static void send_held(struct kvp_resp_loop *loop)
+{
+	loop->held_work_bytes = 0;
+	kvp_list_for_each_safe(at, &loop->holding) {
+		struct kvp_resp_conn *conn = container_of(at, struct kvp_resp_conn, queue_link);
+
+		conn->stop = kvp_resp_send_held(&conn->session);
+		follow(conn);
+	}
 }
 
 /* What has come free goes to those in line, before another turn can take it. */
@@ -152,6 +179,15 @@ static void on_ready(evutil_socket_t fd, short what, void *arg)
 	/* One that has yielded has a single turn in each round. */
 	if (conn->stop != KVP_RESP_YIELDS || what == EV_TIMEOUT)
 		serve(conn, what != EV_WRITE);
+	if (loop->held_work_bytes >= HOLDING_WORK_BYTES)
+		send_held(loop);
+	serve_line(loop);
+}
+
+static void on_round_end(evutil_socket_t fd, short what, void *loop)
+{
+	(void)fd, (void)what;
+	send_held(loop);
 	serve_line(loop);
 }
 
@@ -299,7 +335,8 @@ static bool open_events(struct kvp_resp_loop *loop)
 		return false;
 	loop->rung = event_new(loop->base, loop->bell, EV_READ | EV_PERSIST, on_rung, loop);
 	loop->tick = evtimer_new(loop->base, on_tick, loop);
-	return loop->rung && loop->tick && !event_add(loop->rung, NULL);
+	loop->round_end = event_new(loop->base, -1, 0, on_round_end, loop);
+	return loop->rung && loop->tick && loop->round_end && !event_add(loop->rung, NULL);
 }
 
 int kvp_resp_loop_start(struct kvp_tenant *tenant, uint64_t stall_ns,
@@ -319,6 +356,7 @@ int kvp_resp_loop_start(struct kvp_tenant *tenant, uint64_t stall_ns,
 	kvp_resp_crew_init(&loop->crew, take_waiting_turn);
 	kvp_list_init(&loop->conns);
 	kvp_list_init(&loop->line);
+	kvp_list_init(&loop->holding);
 	pthread_mutex_init(&loop->lock, NULL);
 	kvp_list_init(&loop->inbox);
 	if (loop->bell >= 0 && open_events(loop) &&
@@ -353,6 +391,7 @@ void kvp_resp_loop_destroy(struct kvp_resp_loop *loop)
 {
 	free_event(loop->rung);
 	free_event(loop->tick);
+	free_event(loop->round_end);
 	if (loop->base)
 		event_base_free(loop->base);
 	if (loop->bell >= 0)

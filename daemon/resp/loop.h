@@ -10,7 +10,7 @@ struct kvp_resp_loop;
 struct kvp_resp_conn {
 	struct kvp_resp_loop *loop; /* NULL between loops */
 	struct kvp_list link; /* its loop's connections */
-	struct kvp_list queue_link; /* in an inbox, with the crew, or in line for room */
+	struct kvp_list queue_link; /* in an inbox, the crew's list, the line, or holding */
 	struct event *readable, *writable, *again;
 	enum kvp_resp_stop stop; /* of its latest turn */
 	uint64_t still_ns; /* it has held buffers, and moved no byte */

@@ -31,6 +31,8 @@ void kvp_resp_session_end(struct kvp_resp_session *session)
 	kvp_resp_withdraw_promise(session);
 	discard(&session->in);
 	discard(&session->out);
+	if (session->widened_by)
+		session->widened_by->nr_wide--;
 	/* Closing a socket with unread input resets it, and the peer may lose our last words. */
 	for (int i = 0; i < MAX_DRAINED_READS &&
 			recv(session->peer->fd, session->in.own, sizeof(session->in.own), 0) > 0;
@@ -114,11 +116,21 @@ enum kvp_resp_stop kvp_resp_turn(struct kvp_resp_session *session, bool may_wait
 	session->is_blocked = false;
 	stop = session->is_ending ? KVP_RESP_ENDS : converse(session);
 	session->is_ending = stop == KVP_RESP_ENDS;
-	kvp_resp_flush(session);
+	session->holds_replies = !may_wait && stop == KVP_RESP_WANTS_INPUT && !session->out.pool &&
+				 kvp_resp_buffer_used(&session->out);
+	if (!session->holds_replies)
+		kvp_resp_flush(session);
 	give_back(session);
 	if (stop != KVP_RESP_WANTS_ROOM && stop != KVP_RESP_WANTS_WORKER)
 		session->waited_ns = 0;
 	if (session->is_broken)
 		return KVP_RESP_ENDS;
 	return session->is_ending && kvp_resp_buffer_used(&session->out) ? KVP_RESP_CLOGGED : stop;
+}
+
+enum kvp_resp_stop kvp_resp_send_held(struct kvp_resp_session *session)
+{
+	session->holds_replies = false;
+	kvp_resp_flush(session);
+	return session->is_broken ? KVP_RESP_ENDS : KVP_RESP_WANTS_INPUT;
 }

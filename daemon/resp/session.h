@@ -26,6 +26,7 @@ struct kvp_resp_home {
 	struct kvp_resp_pool pool;
 	pthread_mutex_t noting; /* keeps a record and its note together; for workers alone */
 	_Atomic uint32_t nr_sessions;
+	_Atomic uint32_t nr_wide; /* sockets; see kvp_resp_widen() */
 	uint64_t stall_ns;
 	bool has_store;
 };
@@ -53,6 +54,7 @@ enum kvp_resp_phase {
 struct kvp_resp_session {
 	struct kvp_peer *peer;
 	struct kvp_resp_home *home;
+	struct kvp_resp_home *widened_by; /* or NULL */
 	uint64_t id;
 	char name[256];
 	uint32_t nr_failed_logins;
@@ -60,6 +62,7 @@ struct kvp_resp_session {
 	bool is_ending; /* once its output is sent */
 	bool is_broken; /* none can be */
 	bool has_hung_up;
+	bool is_tcp; /* once that is known */
 
 	/* The turn. */
 	struct kvp_resp_rules rules;
@@ -67,6 +70,7 @@ struct kvp_resp_session {
 	bool may_wait;
 	bool is_readable;
 	bool is_blocked; /* the socket has refused output */
+	bool holds_replies; /* a few, which it has left to kvp_resp_send_held() */
 
 	/* The transaction. */
 	enum kvp_resp_phase phase;
@@ -105,6 +109,7 @@ void kvp_resp_session_end(struct kvp_resp_session *session);
 
 /* Never gives KVP_RESP_GO_ON. Whatever it gives, output that is left waits for the socket. */
 enum kvp_resp_stop kvp_resp_turn(struct kvp_resp_session *session, bool may_wait, bool is_readable);
+enum kvp_resp_stop kvp_resp_send_held(struct kvp_resp_session *session);
 
 /* Between turns, for a slow peer: takes back its promise, and the memory that it is not using. */
 void kvp_resp_session_slim(struct kvp_resp_session *session);
@@ -121,6 +126,12 @@ void kvp_resp_withdraw_promise(struct kvp_resp_session *session);
  * room. parts[0] is its own. */
 void kvp_resp_send(struct kvp_resp_session *session, struct iovec *parts, uint32_t nr_parts);
 void kvp_resp_flush(struct kvp_resp_session *session);
+
+/*
+ * Lets the socket take a large reply whole, which saves copying its rest into the output. The
+ * kernel's memory is charged to nobody, so only a few of a tenant's sockets are widened.
+ */
+void kvp_resp_widen(struct kvp_resp_session *session);
 
 /* Makes room for @len_bytes of output. */
 enum kvp_resp_stop kvp_resp_reserve(struct kvp_resp_session *session, uint64_t len_bytes);

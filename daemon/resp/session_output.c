@@ -9,6 +9,10 @@
 #include "daemon/log.h"
 #include "daemon/resp/session.h"
 
+#define WIDE_BYTES (4 * MIB)
+/* Of the RAM quota, for all that wide sockets could hold. */
+#define WIDE_SHARE 16
+
 static uint64_t transmit(struct kvp_resp_session *session, struct iovec *parts, uint32_t nr_parts)
 {
 	const struct msghdr message = { .msg_iov = parts, .msg_iovlen = nr_parts };
@@ -50,6 +54,30 @@ void kvp_resp_flush(struct kvp_resp_session *session)
 
 	if (kvp_resp_buffer_used(&session->out))
 		kvp_resp_send(session, &own, 1);
+}
+
+void kvp_resp_widen(struct kvp_resp_session *session)
+{
+	struct kvp_resp_home *home = session->home;
+	uint64_t max_wide = home->tenant->ram_bytes / WIDE_SHARE / WIDE_BYTES;
+	/* The kernel doubles it. */
+	const int half_bytes = WIDE_BYTES / 2;
+	int domain = AF_UNIX;
+
+	if (session->widened_by || session->is_tcp || home->nr_wide >= max_wide)
+		return;
+	/* TCP sizes its own buffer, unless it is told a size. */
+	getsockopt(session->peer->fd, SOL_SOCKET, SO_DOMAIN, &domain,
+		   &(socklen_t){ sizeof(domain) });
+	session->is_tcp = domain != AF_UNIX;
+	if (session->is_tcp)
+		return;
+	if (home->nr_wide++ >= max_wide) {
+		home->nr_wide--;
+		return;
+	}
+	session->widened_by = home;
+	setsockopt(session->peer->fd, SOL_SOCKET, SO_SNDBUF, &half_bytes, sizeof(half_bytes));
 }
 
 enum kvp_resp_stop kvp_resp_reserve(struct kvp_resp_session *session, uint64_t len_bytes)

@@ -160,8 +160,10 @@ void kvp_values_prefetch(struct kvp_pager *pager, const struct kvp_key *keys, ui
 {
 	const struct kvp_index *index = &pager->cache->index;
 
-	for (uint32_t i = 0; i < nr_keys; i++)
+	for (uint32_t i = 0; i < nr_keys; i++) {
 		kvp_index_prefetch_bucket(index, &keys[i]);
+		kvp_learner_prefetch(pager->cache->learner, kvp_key_hash(&keys[i]));
+	}
 	for (uint32_t i = 0; i < nr_keys; i++)
 		kvp_index_prefetch_node(index, &keys[i]);
 	for (uint32_t i = 0; i < nr_keys; i++) {
