@@ -18,6 +18,9 @@
 #define BRISK_BYTES (64 * KIB)
 /* Held replies wait for about this much of others' work: 64 small commands. */
 #define HOLDING_WORK_BYTES (256 * KIB)
+/* A client's next command comes within this, if it was waiting for the reply. */
+#define POLL_NS 50000
+#define MAX_POLL_PENALTY 255
 
 struct kvp_resp_loop {
 	struct kvp_resp_home home;
@@ -34,7 +37,10 @@ struct kvp_resp_loop {
 	struct kvp_list line; /* for room */
 	struct kvp_list holding; /* those whose replies go out at the round's end */
 	uint64_t held_work_bytes;
+	uint32_t poll_penalty, nr_polls_to_skip;
+	bool has_served; /* since it began to poll */
 	bool is_ticking;
+	bool has_stopped;
 
 	pthread_mutex_t lock; /* the rest */
 	struct kvp_list inbox;
@@ -135,6 +141,7 @@ static bool serve(struct kvp_resp_conn *conn, bool is_readable)
 		kvp_list_remove(&conn->queue_link);
 	stop = conn->stop = kvp_resp_turn(&conn->session, false,
 					  is_readable || conn->stop == KVP_RESP_WANTS_ROOM);
+	loop->has_served = true;
 	loop->held_work_bytes += conn->session.work_bytes;
 	if (conn->session.holds_replies) {
 		kvp_list_remove(&conn->queue_link);
@@ -286,7 +293,8 @@ static void on_rung(evutil_socket_t fd, short what, void *arg)
 	eventfd_read(fd, &count);
 	kvp_list_init(&arrivals);
 	pthread_mutex_lock(&loop->lock);
-	if (loop->is_stopping)
+	loop->has_stopped = loop->is_stopping;
+	if (loop->has_stopped)
 		event_base_loopbreak(loop->base);
 	else
 		kvp_list_splice(&arrivals, &loop->inbox);
@@ -316,9 +324,38 @@ void kvp_resp_loop_post(struct kvp_resp_loop *loop, struct kvp_resp_conn *conn)
 
 /* ---- Its life ---- */
 
+/*
+ * Falling asleep and being woken take longer than most commands. Polling in vain doubles the
+ * number of rounds that go without, so a quiet or crowded machine pays next to nothing.
+ */
+static bool poll_briefly(struct kvp_resp_loop *loop)
+{
+	uint64_t end_ns;
+
+	if (loop->nr_polls_to_skip) {
+		loop->nr_polls_to_skip--;
+		return false;
+	}
+	end_ns = kvp_now_ns() + POLL_NS;
+	loop->has_served = false;
+	do
+		event_base_loop(loop->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+	while (!loop->has_served && !loop->has_stopped && kvp_now_ns() < end_ns);
+	if (loop->has_served)
+		loop->poll_penalty /= 2;
+	else
+		loop->nr_polls_to_skip = loop->poll_penalty =
+			kvp_min(2 * loop->poll_penalty + 1, MAX_POLL_PENALTY);
+	return loop->has_served || loop->has_stopped;
+}
+
 static void *run(void *arg)
 {
-	event_base_dispatch(((struct kvp_resp_loop *)arg)->base);
+	struct kvp_resp_loop *loop = arg;
+
+	while (!loop->has_stopped)
+		if (!poll_briefly(loop))
+			event_base_loop(loop->base, EVLOOP_ONCE);
 	return NULL;
 }
 
