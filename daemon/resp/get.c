@@ -8,10 +8,8 @@
 /* The room that a pipeline of large values asks for at once. */
 #define RAM_BATCH_BYTES (256 * KIB)
 #define DISK_BATCH_BYTES (8 * MIB)
-/* Less than this is copied into the output, and sent with the turn's other replies. */
-#define MIN_DIRECT_BYTES (8 * KIB)
-/* Most of what a socket takes by default. */
-#define MIN_WIDE_BYTES (160 * KIB)
+/* Less is copied into the output: that reads cold memory faster than the kernel does. */
+#define MIN_DIRECT_BYTES (128 * KIB)
 #define MIN_BACKLOG_BYTES (32 * KIB)
 #define MAX_PARTS 256
 
@@ -79,7 +77,7 @@ static void deliver(struct kvp_resp_session *session, struct kvp_block_item *ite
 		judge(&items[i], footer);
 		total_bytes += items[i].value_bytes;
 	}
-	if (total_bytes >= MIN_WIDE_BYTES)
+	if (total_bytes >= MIN_DIRECT_BYTES)
 		kvp_resp_widen(session);
 	gathering.session = session;
 	gathering.is_direct = total_bytes >= MIN_DIRECT_BYTES && !session->is_blocked;
