@@ -132,14 +132,16 @@ static uint32_t lay_out(struct kvp_resp_session *session, struct kvp_block_item 
 }
 
 static enum kvp_resp_stop read_stored(struct kvp_resp_session *session,
-				      struct kvp_block_item *items, uint32_t nr_items,
+				      const struct kvp_block_item *wanted, uint32_t nr_items,
 				      uint32_t *nr_done)
 {
+	struct kvp_block_item items[KVP_MAX_LOANS];
 	struct kvp_block_batch batch = kvp_resp_batch(session, KVP_BLOCK_PROBE, items, nr_items);
 	struct kvp_segment segments[KVP_MAX_LOANS];
 	uint64_t total_bytes = 0;
 	enum kvp_resp_stop stop;
 
+	memcpy(items, wanted, nr_items * sizeof(*items));
 	if (kvp_blocks_run(&batch))
 		return kvp_resp_give_up(session);
 	if (!kvp_resp_is_servable(session, items->value_bytes))
@@ -150,11 +152,11 @@ static enum kvp_resp_stop read_stored(struct kvp_resp_session *session,
 	if (stop)
 		return stop;
 	batch.op = KVP_BLOCK_GET;
-	batch.nr_items = lay_out(session, items, nr_items, segments);
+	batch.nr_items = nr_items = lay_out(session, items, nr_items, segments);
 	if (kvp_tenant_run(session->home->tenant, &batch))
 		return kvp_resp_give_up(session);
 	/* A value that has grown since the probe is asked for again. */
-	for (uint32_t i = 0; i < batch.nr_items && items[i].status != -ERANGE; i++, ++*nr_done) {
+	for (uint32_t i = 0; i < nr_items && items[i].status != -ERANGE; i++, ++*nr_done) {
 		const uint8_t *record = segments[i].data;
 
 		judge(&items[i], record + kvp_excess(items[i].value_bytes, KVP_RESP_FOOTER_BYTES));

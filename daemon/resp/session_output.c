@@ -95,11 +95,12 @@ enum kvp_resp_stop kvp_resp_reserve(struct kvp_resp_session *session, uint64_t l
 		kvp_resp_buffer_compact(out);
 	if (kvp_resp_buffer_room(out) >= len_bytes)
 		return KVP_RESP_GO_ON;
+	if (!session->home->tenant)
+		return KVP_RESP_BACKED_UP;
 	growth.capacity =
 		kvp_max(out->capacity + 1, used_bytes + kvp_max(len_bytes, used_bytes / 2));
 	growth.is_backlog = used_bytes;
-	err = session->home->tenant ? kvp_resp_buffer_grow(out, &session->home->pool, &growth) :
-				      -ENOMEM;
+	err = kvp_resp_buffer_grow(out, &session->home->pool, &growth);
 	if (err != -ENOMEM)
 		return err ? KVP_RESP_WANTS_WORKER : KVP_RESP_GO_ON;
 	if (used_bytes)

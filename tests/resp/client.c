@@ -87,7 +87,7 @@ const char *resp_read(struct resp_client *client)
 	for (long nr_left = 1; nr_left && fgets(line, sizeof(line), client->in); nr_left--) {
 		long count = strtol(line + 1, NULL, 10);
 
-		memcpy(extend(client, strlen(line)), line, strlen(line));
+		memcpy(extend(client, strlen(line)), line, strlen(line) + 1);
 		if (*line == '$' && count >= 0)
 			require(fread(extend(client, count + 2), count + 2, 1, client->in) == 1);
 		else if (*line == '*' || *line == '%')

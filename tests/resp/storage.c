@@ -19,7 +19,7 @@ static struct resp_value edge_value(uint32_t key)
 	return (struct resp_value){ key, edges[key / 10] - 2 + key % 5, 1 };
 }
 
-static void check_edges(struct resp_client *client)
+static void check_facts(struct resp_client *client)
 {
 	for (uint32_t key = 0; key < 80; key++) {
 		int64_t ttl = resp_number(client, ops_format("TTL k%u", key));
@@ -28,10 +28,18 @@ static void check_edges(struct resp_client *client)
 		require(resp_number(client, ops_format("STRLEN k%u", key)) ==
 			edge_value(key).len_bytes);
 	}
+}
+
+static void check_values(struct resp_client *client)
+{
 	for (uint32_t key = 0; key < 80; key++)
-		resp_send_get(client, key);
-	for (uint32_t key = 0; key < 80; key++)
+		resp_write_text(client, ops_format("*2\r\n$3\r\nGET\r\n$%d\r\nk%u\r\n"
+						   "*2\r\n$3\r\nGET\r\n$6\r\nabsent\r\n",
+						   key < 10 ? 2 : 3, key));
+	for (uint32_t key = 0; key < 80; key++) {
 		require(resp_read_value(client, edge_value(key)));
+		resp_expect(client, RESP_NIL);
+	}
 }
 
 START_TEST(test_every_length_comes_back_from_ram_and_from_the_disk)
@@ -43,9 +51,14 @@ START_TEST(test_every_length_comes_back_from_ram_and_from_the_disk)
 		resp_send_set(client, edge_value(key), key % 10 < 5 ? 0 : HOUR_MS);
 	for (uint32_t key = 0; key < 80; key++)
 		resp_expect(client, RESP_OK);
-	check_edges(client);
+	check_facts(client);
+	check_values(client);
 	client = restart(client, SIGTERM, flags);
-	check_edges(client);
+	check_facts(client);
+	/* Large values were not read for that. */
+	ck_assert_uint_lt(resp_info(client, "store_read_bytes"), 4 * MIB);
+	client = restart(client, SIGTERM, flags);
+	check_values(client);
 	ck_assert_uint_gt(resp_info(client, "store_read_bytes"), 10 * MIB);
 	resp_close(client);
 }
@@ -54,8 +67,8 @@ END_TEST
 /* A thread of the daemon's own copies it, and several sends carry it. */
 START_TEST(test_a_long_value_comes_back)
 {
-	const char *const flags = "--ram 64M --disk DISK --disk-size 256M";
-	const struct resp_value value = { 1, 16 * MIB, 1 };
+	const char *const flags = "--ram 32M --disk DISK --disk-size 128M";
+	const struct resp_value value = { 1, 5 * MIB, 1 };
 	struct resp_client *client = resp_start(flags);
 
 	resp_set(client, value);
@@ -63,7 +76,7 @@ START_TEST(test_a_long_value_comes_back)
 	client = restart(client, SIGTERM, flags);
 	require(resp_get(client, value));
 	/* No buffer could hold it now. */
-	client = restart(client, SIGTERM, "--ram 32M --disk DISK");
+	client = restart(client, SIGTERM, RESP_DISK);
 	resp_ask(client, "EXISTS k1", ":0\r\n");
 	resp_ask(client, "MGET k1 k1", "*2\r\n" RESP_NIL RESP_NIL);
 	resp_close(client);
