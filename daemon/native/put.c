@@ -71,7 +71,7 @@ static int grant(struct putting *putting)
 		uint32_t index = putting->nr_granted;
 		struct kvp_wire_note note = { .kind = KVP_NOTE_GRANT,
 					      .len_bytes = request->wire[index].len_bytes };
-		struct kvp_stretch stretch;
+		struct kvp_stretch stretch = { 0 };
 		int err = kvp_session_await_slot(session);
 		int has_room = err ? err : find_room(putting, note.len_bytes, &stretch);
 

@@ -153,3 +153,10 @@ int kvp_address_dial(const struct kvp_address *address, int *out)
 		close(fd);
 	return err;
 }
+
+uint64_t kvp_address_inode(const struct kvp_address *address)
+{
+	struct stat status;
+
+	return stat(address->path, &status) ? 0 : status.st_ino;
+}

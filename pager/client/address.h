@@ -24,4 +24,7 @@ void kvp_address_destroy(struct kvp_address *address);
  */
 int kvp_address_dial(const struct kvp_address *address, int *fd);
 
+/* Of the socket's file, or 0. No other file gets that number while its listener lives. */
+uint64_t kvp_address_inode(const struct kvp_address *address);
+
 #endif

@@ -69,9 +69,11 @@ static void note_trouble(struct kvp_client *client)
 /* Unless its backlog is full, a daemon that the scout cannot reach is absent, not silent. */
 static void send_scout(struct kvp_client *client)
 {
-	int err = kvp_connection_dial(&client->address, KVP_WIRE_ROLE_CACHE, client->epoch, false,
-				      &client->scout);
+	int err;
 
+	client->scouted_inode = kvp_address_inode(&client->address);
+	err = kvp_connection_dial(&client->address, KVP_WIRE_ROLE_CACHE, client->epoch, false,
+				  &client->scout);
 	client->is_silent = !err || err == -ETIMEDOUT;
 }
 
@@ -85,7 +87,8 @@ static void consult_scout(struct kvp_client *client)
 		return;
 	}
 	err = kvp_connection_greet(scout, false);
-	if (err == -EAGAIN)
+	/* A daemon that is stuck in the kernel cannot be killed, but another can take its path. */
+	if (err == -EAGAIN && client->scouted_inode == kvp_address_inode(&client->address))
 		return;
 	client->scout = NULL;
 	client->is_silent = false;

@@ -41,11 +41,12 @@ struct kvp_client {
 	struct kvp_list idle;
 	uint32_t nr_connections; /* with those in use or being made, but without the scout */
 	uint64_t epoch;
-	bool is_silent;
 	struct kvp_connection *scout;
+	uint64_t scouted_inode;
 	uint64_t retry_ns; /* no connection is made before */
 	char trouble[KVP_MESSAGE_BYTES]; /* the cause of the latest failure */
 	bool is_trouble_logged;
+	bool is_silent;
 
 	/* What a flush answers for. */
 	uint64_t instance;

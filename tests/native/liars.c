@@ -26,12 +26,12 @@ struct script {
 	uint32_t version;
 	bool is_unsealed, is_short, lacks_file;
 	enum kvp_block_op op;
+	uint32_t reply_bytes; /* that a reply in the place of notes claims to have */
 	struct kvp_wire_note notes[2];
 	uint64_t nr_extra_notes;
 	bool never_fills, revokes;
 	enum kvp_wire_type chatter; /* sent every few milliseconds in the place of an answer */
 	uint64_t chatter_ns; /* and then a reply. 0: for ever */
-	uint32_t reply_bytes; /* that a reply in the place of notes claims to have */
 };
 
 struct mock {

@@ -173,6 +173,26 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes
 }
 END_TEST
 
+START_TEST(test_a_daemon_that_takes_a_hung_ones_path_is_found)
+{
+	struct test_daemon daemon, hung;
+	struct attached client;
+
+	launch(&daemon, NULL, RAM_ONLY);
+	client = attach(&daemon, NULL, BRIEF_NS);
+	freeze(&daemon);
+	require_outage(&client);
+	hung = daemon;
+	daemon.pid = 0;
+	require(!unlink(daemon.socket));
+	daemon_start(&daemon, RAM_ONLY);
+	await_condition(!put_one(client.space, 0, 0, 1, 100));
+	daemon_stop(&hung, SIGKILL);
+	kvp_pager_close(client.pager);
+	daemon_finish(&daemon);
+}
+END_TEST
+
 /* A put whose value never comes stands for one that waits for the disk. */
 START_TEST(test_a_request_that_lasts_gets_pulses)
 {
@@ -310,6 +330,7 @@ void add_native_outage_tests(TCase *tcase)
 	tcase_add_test(tcase, test_restarts_in_the_middle_of_batches_give_only_misses);
 	tcase_add_test(tcase,
 		       test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes);
+	tcase_add_test(tcase, test_a_daemon_that_takes_a_hung_ones_path_is_found);
 	tcase_add_test(tcase, test_a_request_that_lasts_gets_pulses);
 	tcase_add_test(tcase, test_a_full_backlog_is_silence_too);
 	tcase_add_test(tcase, test_a_later_epoch_ends_the_requests_of_its_client_alone);
