@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _abi
 from .errors import InvalidArgumentError
@@ -22,8 +22,18 @@ _release_view = ctypes.PYFUNCTYPE(None, ctypes.POINTER(_View))(
 )
 
 
+class Scattered(NamedTuple):
+    """A value whose pieces have been located already, which is faster when there are many."""
+
+    segments: "ctypes.Array[_abi.Segment]"
+    owner: object
+
+
 def segments(value: Any, writable: bool, owners: list[object]) -> "ctypes.Array[_abi.Segment]":
     """Of a buffer or a list of them. The addresses hold while `owners` is kept."""
+    if isinstance(value, Scattered):
+        owners.append(value.owner)
+        return value.segments
     parts: Sequence[Any] = value if isinstance(value, list | tuple) else (value,)
     return (_abi.Segment * len(parts))(*(_segment(part, writable, owners) for part in parts))
 
