@@ -17,6 +17,9 @@ struct kvp_namespace *kvp_namespace_hold(struct kvp_namespace *space);
 /* kvp_blocks_run(), which also says whether the batch waited for the store. */
 int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store);
 
+/* kvp_blocks_run() for the server's own gets, which count as neither hits nor misses. */
+int kvp_blocks_run_hushed(struct kvp_block_batch *batch);
+
 /* Makes the server's own memory part of the RAM budget. It evicts, and may wait. */
 int kvp_pager_charge(struct kvp_pager *pager, uint64_t len_bytes);
 void kvp_pager_uncharge(struct kvp_pager *pager, uint64_t len_bytes);

@@ -129,7 +129,8 @@ static bool is_unusable(const char *error)
 	for (size_t i = 0; i < ARRAY_SIZE(codes); i++)
 		if (kvp_error_is(error, codes[i]))
 			return true;
-	return false;
+	/* It says so unasked, and hangs up. */
+	return strstr(error, "ERR max number of clients") == error;
 }
 
 static void take_error(struct kvp_remote *remote, int node, struct kvp_call *call,

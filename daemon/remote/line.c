@@ -63,7 +63,7 @@ static int fail_with_errno(void)
 	return kvp_fail(err, "%s", kvp_strerror(err));
 }
 
-static int open_socket(struct kvp_line *line, const struct kvp_address *address)
+static int open_socket(struct kvp_line *line, const struct kvp_node_address *address)
 {
 	int family = address->storage.ss_family, on = 1;
 

@@ -37,12 +37,11 @@ void kvp_markers_survey(struct kvp_courier *courier, struct kvp_shared_space *co
  * For up to a round of stripes. A full server takes no marker, but still deletes one. That ends
  * the blocks, though the stripe stays owed, since other daemons have yet to learn the epoch.
  */
-static uint32_t settle_round(struct kvp_courier *courier, const struct kvp_key *scope,
-			     struct kvp_epoch *epoch, uint32_t first)
+static void settle_round(struct kvp_courier *courier, const struct kvp_key *scope,
+			 struct kvp_epoch *epoch, uint32_t first)
 {
 	uint8_t bytes[KVP_ROUND_BLOCKS][KVP_MARKER_BYTES];
 	const struct kvp_call *call = courier->calls;
-	uint32_t nr_alive = 0;
 
 	for (uint32_t stripe = first; stripe < first + KVP_ROUND_BLOCKS; stripe++) {
 		struct kvp_server_key key =
@@ -61,25 +60,22 @@ static uint32_t settle_round(struct kvp_courier *courier, const struct kvp_key *
 			continue;
 		if (call[1].outcome == KVP_CALL_DONE)
 			epoch->owed[stripe / 8] &= ~(1u << stripe % 8);
-		else
-			nr_alive += call[0].outcome != KVP_CALL_DONE;
 		call += 2;
 	}
-	return nr_alive;
 }
 
 uint32_t kvp_markers_settle(struct kvp_courier *courier, struct kvp_shared_space *space)
 {
-	uint32_t nr_owed, nr_alive = 0;
+	uint32_t nr_owed;
 	struct kvp_epoch epoch;
 
 	pthread_mutex_lock(&space->settling);
 	epoch = kvp_space_epoch(space);
 	nr_owed = kvp_epoch_nr_owed(&epoch);
 	for (uint32_t first = 0; nr_owed && first < KVP_NR_STRIPES; first += KVP_ROUND_BLOCKS)
-		nr_alive += settle_round(courier, &space->scope, &epoch, first);
+		settle_round(courier, &space->scope, &epoch, first);
 	if (kvp_epoch_nr_owed(&epoch) < nr_owed)
 		kvp_space_repay(space, &epoch);
 	pthread_mutex_unlock(&space->settling);
-	return nr_alive;
+	return kvp_epoch_nr_owed(&epoch);
 }

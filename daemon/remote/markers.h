@@ -12,7 +12,7 @@
 void kvp_markers_survey(struct kvp_courier *courier, struct kvp_shared_space *const *spaces,
 			uint32_t nr_spaces, uint32_t first, uint32_t nr_samples, uint64_t *numbers);
 
-/* Replaces the markers that are owed. Returns on how many stripes older blocks may live on. */
+/* Replaces the markers that are owed. Returns how many still are. */
 uint32_t kvp_markers_settle(struct kvp_courier *courier, struct kvp_shared_space *space);
 
 #endif

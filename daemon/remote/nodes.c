@@ -15,7 +15,7 @@
 #define REFUSAL_LOG_NS UINT64_C(60000000000)
 
 struct node {
-	struct kvp_endpoint endpoint;
+	struct kvp_node_name endpoint;
 	char name[KVP_HOST_BYTES + 8];
 	struct kvp_addresses addresses;
 	uint32_t current; /* of those */
@@ -43,7 +43,7 @@ struct kvp_nodes {
 	bool is_cluster;
 };
 
-static int add(struct kvp_nodes *nodes, const struct kvp_endpoint *endpoint)
+static int add(struct kvp_nodes *nodes, const struct kvp_node_name *endpoint)
 {
 	const char *host = endpoint->host;
 	struct node *node;
@@ -229,7 +229,7 @@ bool kvp_nodes_resolve(struct kvp_nodes *nodes)
 
 /* ---- Slots ---- */
 
-static int find(const struct kvp_nodes *nodes, const struct kvp_endpoint *endpoint)
+static int find(const struct kvp_nodes *nodes, const struct kvp_node_name *endpoint)
 {
 	for (int index = 0; index < KVP_MAX_NODES; index++) {
 		const struct node *node = nodes->table[index];
@@ -242,7 +242,7 @@ static int find(const struct kvp_nodes *nodes, const struct kvp_endpoint *endpoi
 }
 
 /* A node that the cluster names is taken to be up until it fails. */
-static int learn(struct kvp_nodes *nodes, int from, struct kvp_endpoint endpoint)
+static int learn(struct kvp_nodes *nodes, int from, struct kvp_node_name endpoint)
 {
 	const struct node *source = nodes->table[from];
 	int index;
@@ -277,6 +277,7 @@ int kvp_nodes_redirect(struct kvp_nodes *nodes, int from, const struct kvp_redir
 	int index;
 
 	pthread_mutex_lock(&nodes->lock);
+	nodes->is_cluster = true;
 	index = learn(nodes, from, redirect->to);
 	if (index != KVP_NO_NODE && redirect->is_final)
 		assign(nodes, redirect->slot, index);
@@ -300,14 +301,25 @@ static void read_map(struct kvp_nodes *nodes, int from, const redisReply *reply)
 	}
 }
 
+/* A cluster that withholds its map is learned from redirections, which must not be undone. */
+static void guess_map(struct kvp_nodes *nodes, int from)
+{
+	for (uint32_t slot = 0; slot < KVP_NR_SLOTS; slot++) {
+		int owner = kvp_nodes_owner(nodes, slot);
+
+		if (!nodes->is_cluster || owner == KVP_NO_NODE || !nodes->table[owner]->is_up)
+			assign(nodes, slot, from);
+	}
+}
+
 void kvp_nodes_set_map(struct kvp_nodes *nodes, int from, const redisReply *reply)
 {
 	pthread_mutex_lock(&nodes->lock);
-	nodes->is_cluster = reply->type == REDIS_REPLY_ARRAY;
-	if (nodes->is_cluster)
+	nodes->is_cluster |= reply->type == REDIS_REPLY_ARRAY;
+	if (reply->type == REDIS_REPLY_ARRAY)
 		read_map(nodes, from, reply);
-	for (uint32_t slot = 0; !nodes->is_cluster && slot < KVP_NR_SLOTS; slot++)
-		assign(nodes, slot, from);
+	else
+		guess_map(nodes, from);
 	for (uint32_t index = nodes->nr_seeds; index < KVP_MAX_NODES; index++) {
 		const struct node *node = nodes->table[index];
 

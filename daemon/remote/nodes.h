@@ -22,7 +22,7 @@ void kvp_nodes_free(struct kvp_nodes *nodes);
 int kvp_nodes_owner(const struct kvp_nodes *nodes, uint16_t slot);
 
 struct kvp_target {
-	struct kvp_address address;
+	struct kvp_node_address address;
 	uint64_t serial; /* changes when connections to that index must be made anew */
 	bool is_up;
 };
@@ -40,7 +40,7 @@ void kvp_nodes_note_refusal(struct kvp_nodes *nodes, int index, const char *erro
 /* Returns the node that @from has sent a request on to, or KVP_NO_NODE. */
 int kvp_nodes_redirect(struct kvp_nodes *nodes, int from, const struct kvp_redirect *redirect);
 
-/* Takes @from's reply to CLUSTER SLOTS. If that is no array, @from gets all slots. */
+/* Takes @from's reply to CLUSTER SLOTS. If that is no array, @from is the best guess. */
 void kvp_nodes_set_map(struct kvp_nodes *nodes, int from, const redisReply *reply);
 
 /* Moves the resolution of names on. Returns whether some node still awaits its first address. */

@@ -214,29 +214,31 @@ void kvp_remote_meet(struct kvp_remote *remote, struct kvp_namespace *local)
 	kvp_space_put(space);
 }
 
+static int fail_to_tell(uint32_t nr_stripes)
+{
+	return kvp_fail(
+		-EHOSTUNREACH,
+		"the daemon has invalidated the namespace, but %u of its %d stripes are on "
+		"remote nodes that are down or full, and could not be told; it keeps trying",
+		nr_stripes, KVP_NR_STRIPES);
+}
+
 int kvp_remote_invalidate(struct kvp_remote *remote, struct kvp_namespace *local)
 {
 	struct kvp_shared_space *space = kvp_spaces_get(remote->spaces, local);
 	struct kvp_first_error failure = { 0 };
 	struct kvp_courier *courier;
-	uint32_t nr_alive;
+	uint32_t nr_owed;
 
 	if (!space)
 		return refused_memory();
 	courier = kvp_pool_take(remote);
 	kvp_first_error_note(&failure, kvp_space_invalidate(space, survey(courier, space)));
-	nr_alive = courier ? kvp_markers_settle(courier, space) : KVP_NR_STRIPES;
+	nr_owed = courier ? kvp_markers_settle(courier, space) : KVP_NR_STRIPES;
 	kvp_pool_give(remote, courier);
 	kvp_space_put(space);
-	if (nr_alive)
-		kvp_first_error_note(
-			&failure,
-			kvp_fail(
-				-EHOSTUNREACH,
-				"the namespace is invalidated on this machine, but %u of its %d "
-				"stripes are on remote nodes that could not be told; they will be, "
-				"once they answer",
-				nr_alive, KVP_NR_STRIPES));
+	if (nr_owed)
+		kvp_first_error_note(&failure, fail_to_tell(nr_owed));
 	return kvp_first_error_raise(&failure);
 }
 

@@ -11,14 +11,14 @@
 #include "base/util.h"
 
 struct kvp_query {
-	struct kvp_endpoint endpoint;
+	struct kvp_node_name endpoint;
 	struct kvp_addresses found;
 	int err; /* getaddrinfo()'s */
 	atomic_bool is_done;
 	atomic_int refs;
 };
 
-static int resolve(const struct kvp_endpoint *endpoint, int flags, struct kvp_addresses *out)
+static int resolve(const struct kvp_node_name *endpoint, int flags, struct kvp_addresses *out)
 {
 	const struct addrinfo hints = { .ai_flags = flags | AI_NUMERICSERV,
 					.ai_socktype = SOCK_STREAM };
@@ -39,7 +39,7 @@ static int resolve(const struct kvp_endpoint *endpoint, int flags, struct kvp_ad
 	return 0;
 }
 
-void kvp_resolve_literal(const struct kvp_endpoint *endpoint, struct kvp_addresses *out)
+void kvp_resolve_literal(const struct kvp_node_name *endpoint, struct kvp_addresses *out)
 {
 	struct sockaddr_un local = { .sun_family = AF_UNIX };
 
@@ -69,7 +69,7 @@ static void *run(void *arg)
 	return NULL;
 }
 
-struct kvp_query *kvp_query_start(const struct kvp_endpoint *endpoint)
+struct kvp_query *kvp_query_start(const struct kvp_node_name *endpoint)
 {
 	struct kvp_query *query = calloc(1, sizeof(*query));
 	pthread_t thread;

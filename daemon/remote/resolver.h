@@ -8,23 +8,23 @@
 
 #define KVP_MAX_ADDRESSES 4
 
-struct kvp_address {
+struct kvp_node_address {
 	struct sockaddr_storage storage;
 	socklen_t len_bytes;
 };
 
 struct kvp_addresses {
-	struct kvp_address list[KVP_MAX_ADDRESSES];
+	struct kvp_node_address list[KVP_MAX_ADDRESSES];
 	uint32_t count;
 };
 
 /* Finds none if the endpoint has a name. */
-void kvp_resolve_literal(const struct kvp_endpoint *endpoint, struct kvp_addresses *out);
+void kvp_resolve_literal(const struct kvp_node_name *endpoint, struct kvp_addresses *out);
 
 struct kvp_query;
 
 /* NULL if the system has no thread for it. */
-struct kvp_query *kvp_query_start(const struct kvp_endpoint *endpoint);
+struct kvp_query *kvp_query_start(const struct kvp_node_name *endpoint);
 
 /* NULL while it is under way. If there are no addresses, *@cause says why. */
 const struct kvp_addresses *kvp_query_result(const struct kvp_query *query, const char **cause);

@@ -23,7 +23,7 @@ bool kvp_error_is(const char *error, const char *code)
 	return len_bytes == strlen(code) && !memcmp(error, code, len_bytes);
 }
 
-static bool set_endpoint(struct kvp_endpoint *out, const char *host, size_t len_bytes,
+static bool set_endpoint(struct kvp_node_name *out, const char *host, size_t len_bytes,
 			 long long port)
 {
 	if (len_bytes > 2 && *host == '[' && host[len_bytes - 1] == ']') {
@@ -32,7 +32,7 @@ static bool set_endpoint(struct kvp_endpoint *out, const char *host, size_t len_
 	}
 	if ((len_bytes && !kvp_is_host(host, len_bytes)) || port < 1 || port > UINT16_MAX)
 		return false;
-	*out = (struct kvp_endpoint){ .port = port };
+	*out = (struct kvp_node_name){ .port = port };
 	memcpy(out->host, host, len_bytes);
 	return true;
 }

@@ -17,7 +17,7 @@ uint16_t kvp_slot_of_tag(const char *tag);
  */
 
 struct kvp_redirect {
-	struct kvp_endpoint to;
+	struct kvp_node_name to;
 	uint16_t slot;
 	bool is_final; /* MOVED rather than ASK */
 };
@@ -25,7 +25,7 @@ struct kvp_redirect {
 bool kvp_redirect_parse(const char *error, struct kvp_redirect *out);
 
 struct kvp_slot_range {
-	struct kvp_endpoint primary;
+	struct kvp_node_name primary;
 	uint16_t first, last;
 };
 

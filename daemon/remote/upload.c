@@ -4,6 +4,7 @@
 #include "blockstore/checksum.h"
 #include "daemon/remote/lookup.h"
 #include "daemon/remote/tier.h"
+#include "pager/hosting.h"
 
 struct upload {
 	struct kvp_courier *courier;
@@ -47,7 +48,7 @@ static bool peek(struct upload *upload, enum kvp_block_op op, uint32_t first, ui
 			 .space = upload->space->local, .items = &upload->items[first],
 			 .nr_items = end - first);
 
-	return !kvp_blocks_run(&batch);
+	return !kvp_blocks_run_hushed(&batch);
 }
 
 /* Each value has its header before it. */

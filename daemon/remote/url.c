@@ -137,7 +137,7 @@ static int parse_path(struct span path, struct kvp_url *url)
 	return 0;
 }
 
-static int parse_seed(struct span seed, uint32_t ordinal, struct kvp_endpoint *out)
+static int parse_seed(struct span seed, uint32_t ordinal, struct kvp_node_name *out)
 {
 	uint32_t port = DEFAULT_PORT;
 	struct span host;

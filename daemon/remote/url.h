@@ -9,7 +9,7 @@
 #define KVP_MAX_SEEDS 32
 #define KVP_HOST_BYTES 256
 
-struct kvp_endpoint {
+struct kvp_node_name {
 	char host[KVP_HOST_BYTES]; /* a name, an address without brackets, or a socket's path */
 	uint16_t port; /* 0 for a unix socket */
 };
@@ -20,7 +20,7 @@ struct kvp_credential {
 };
 
 struct kvp_url {
-	struct kvp_endpoint seeds[KVP_MAX_SEEDS];
+	struct kvp_node_name seeds[KVP_MAX_SEEDS];
 	uint32_t nr_seeds;
 	uint32_t database;
 	struct kvp_credential user, password;

@@ -257,7 +257,7 @@ static int run_in_daemon(struct kvp_job *job)
 	return 0;
 }
 
-int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
+static int run_here(struct kvp_block_batch *batch, bool is_uncounted, bool *used_store)
 {
 	struct awaited awaited;
 	struct kvp_job *job = &awaited.job;
@@ -266,6 +266,7 @@ int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 	if (err)
 		return err;
 	*used_store = false;
+	job->is_uncounted = is_uncounted;
 	if (job->pager->client)
 		return run_in_daemon(job);
 	kvp_job_take_desk(job, &awaited.desk);
@@ -281,6 +282,18 @@ int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
 	}
 	kvp_pager_leave(job->pager);
 	return err;
+}
+
+int kvp_blocks_run_traced(struct kvp_block_batch *batch, bool *used_store)
+{
+	return run_here(batch, false, used_store);
+}
+
+int kvp_blocks_run_hushed(struct kvp_block_batch *batch)
+{
+	bool used_store;
+
+	return run_here(batch, true, &used_store);
 }
 
 int kvp_blocks_run(struct kvp_block_batch *batch)

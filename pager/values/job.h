@@ -52,7 +52,7 @@ struct kvp_job {
 	uint32_t nr_errands; /* that it must see the end of */
 	uint32_t next; /* the first item that has not been issued */
 	bool is_woken; /* since its latest step began */
-	bool is_uncounted; /* see kvp_block_queue_hush() */
+	bool is_uncounted; /* see kvp_block_queue_hush() and kvp_blocks_run_hushed() */
 	bool is_starved;
 	bool is_hurried; /* it must not wait for the disk: see hurry.h */
 	bool has_added;

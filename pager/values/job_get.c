@@ -23,7 +23,7 @@ static void gather(struct harvest *harvest, struct kvp_value *value, uint32_t in
 
 static void miss(struct kvp_job *job, uint32_t index)
 {
-	job->pager->stats.blocks_missed++;
+	job->pager->stats.blocks_missed += !job->is_uncounted;
 	kvp_job_settle(job, index, -ENOENT, 0);
 }
 
@@ -45,7 +45,7 @@ static void read_to_segments_done(struct kvp_store_req *req, int err)
 	if (err) {
 		give_up(errand, err);
 	} else {
-		pager->stats.blocks_hit_store++;
+		pager->stats.blocks_hit_store += !errand->job->is_uncounted;
 		kvp_job_settle(errand->job, errand->index, 0, req->value_bytes);
 		kvp_errand_dismiss(errand);
 	}
@@ -210,7 +210,7 @@ static bool get_next(struct kvp_job *job, struct harvest *harvest)
 	kvp_entry_get(pager, &value->entry);
 	if (is_own_request(job))
 		kvp_cache_touch(pager, key, kvp_job_stamp(job, job->next));
-	pager->stats.blocks_hit_memory++;
+	pager->stats.blocks_hit_memory += !job->is_uncounted;
 	gather(harvest, value, job->next);
 	return true;
 }
@@ -221,7 +221,7 @@ static void gather_landed(struct kvp_job *job, struct harvest *harvest)
 		struct kvp_errand *errand = kvp_list_first(&job->landed, struct kvp_errand, link);
 
 		kvp_list_remove(&errand->link);
-		job->pager->stats.blocks_hit_store++;
+		job->pager->stats.blocks_hit_store += !job->is_uncounted;
 		gather(harvest, errand->value, errand->index);
 		kvp_errand_dismiss(errand);
 		kvp_errand_release(errand);
