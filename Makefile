@@ -106,7 +106,7 @@ $(BUILD)/bin/kvpagerd: $(call objects,$(DAEMON_SOURCES) $(CLI_SOURCES)) $(BUILD)
 $(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) $(CLI_SOURCES) \
 		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -ljansson $(LIBS) -o $@
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -lhiredis -ljansson $(LIBS) -o $@
 
 run:
 	@scripts/need-packages $(BUILD_PACKAGES)

@@ -53,6 +53,7 @@ int main(int argc, char **argv)
 	srunner_add_suite(runner, kvp_tools_suite());
 	srunner_add_suite(runner, kvp_daemon_suite());
 	srunner_add_suite(runner, kvp_resp_suite());
+	srunner_add_suite(runner, kvp_remote_suite());
 	rig_report_skips();
 	if (only_lists) {
 		srunner_free(runner);

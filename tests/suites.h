@@ -44,5 +44,6 @@ Suite *kvp_policy_suite(void);
 Suite *kvp_tools_suite(void);
 Suite *kvp_daemon_suite(void);
 Suite *kvp_resp_suite(void);
+Suite *kvp_remote_suite(void);
 
 #endif
