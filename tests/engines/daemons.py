@@ -36,6 +36,8 @@ class Daemon:
         self.process = None
         settings = {"--socket": self.socket, "--resp": self.resp, "--ram": "64M"}
         settings |= {"--disk": self.disk, "--disk-size": "64M"}
+        if "--socket" in flags:
+            self.socket = Path(flags[flags.index("--socket") + 1])
         defaults = [x for flag in settings if flag not in flags for x in (flag, settings[flag])]
         self._command = [*DIE_WITH_PARENT, program, *map(str, (*defaults, *flags))]
 
