@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidArgumentError(f"the {args.only} part runs only with --device cpu")
     rows = []
     if not args.json:
-        print(f"{'name':<44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'target':>8}  baseline")
+        print(f"{'name':<44}{'ours ms':>11}{'peer ms':>11}{'ratio':>7}{'target':>8}  baseline")
     for row in _measure_cpu(args) if args.device == "cpu" else _measure_cuda(args):
         rows.append(row)
         if args.json:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             target = "-" if row["target"] is None else f"{row['target']:g}"
             print(
-                f"{row['name']:<44}{row['ours_ms']:>9.3f}{row['baseline_ms']:>9.3f}"
+                f"{row['name']:<44}{row['ours_ms']:>11.3f}{row['baseline_ms']:>11.3f}"
                 f"{row['ratio']:>7.2f}{target:>8}  {row['baseline']}",
                 flush=True,
             )
