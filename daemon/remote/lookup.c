@@ -11,10 +11,10 @@ enum {
 };
 
 struct answer {
-	uint8_t marker_bytes[KVP_MARKER_BYTES + 1]; /* so that a longer string shows */
-	uint8_t header_bytes[KVP_HEADER_BYTES];
 	const struct kvp_call *calls;
 	struct kvp_marker marker;
+	uint8_t marker_bytes[KVP_MARKER_BYTES + 1]; /* so that a longer string shows */
+	uint8_t header_bytes[KVP_HEADER_BYTES];
 	bool has_marker;
 };
 

@@ -33,6 +33,20 @@ static bool any_gave(const char *code)
 	return false;
 }
 
+/* Only lookups use STRLEN. The daemon's own rounds are redirected too, at any moment. */
+static uint64_t nr_lookups_redirected(uint32_t node)
+{
+	redisReply *reply = redis_ask(&servers[node], "INFO commandstats");
+	const char *line = strstr(reply->str, "cmdstat_strlen:");
+	const char *field = line ? strstr(line, "rejected_calls=") : NULL;
+	uint64_t count;
+
+	require(field);
+	count = strtoull(strchr(field, '=') + 1, NULL, 10);
+	freeReplyObject(reply);
+	return count;
+}
+
 /* Of the first node's slots, that of one block goes to the second, a key at a time. */
 static void move_a_slot(struct machine *writer, struct machine *reader)
 {
@@ -84,7 +98,8 @@ static void read_without_a_map(void)
 	ck_assert_uint_eq(figure(reader, "remote_nodes_up"), NR_SERVERS);
 	forget_errors();
 	ck_assert_uint_eq(peek(reader, 0, 1), NR_BLOCKS);
-	ck_assert(!any_gave("MOVED"));
+	for (uint32_t node = 0; node < NR_SERVERS; node++)
+		ck_assert_uint_eq(nr_lookups_redirected(node), 0);
 }
 
 START_TEST(test_blocks_spread_over_a_cluster_and_follow_their_slots)
@@ -149,8 +164,36 @@ START_TEST(test_a_lost_node_takes_only_its_own_blocks)
 }
 END_TEST
 
+START_TEST(test_a_promoted_replica_serves_its_primarys_blocks)
+{
+	struct test_redis *replica = &servers[2];
+	struct machine *reader;
+	redisReply *id;
+
+	redis_form_cluster(servers, 2);
+	redis_do(server, "CONFIG SET repl-diskless-sync-delay 0");
+	publish(machine_start(NULL, ""), 0, 1);
+	reader = machine_start(NULL, "");
+	redis_prepare(replica);
+	redis_start_node(replica);
+	for (uint32_t node = 0; node < 2; node++)
+		redis_do(replica, "CLUSTER MEET 127.0.0.1 %u %u", servers[node].port,
+			 servers[node].bus_port);
+	await_condition(redis_says(replica, "CLUSTER INFO", "cluster_slots_ok:16384"));
+	id = redis_ask(server, "CLUSTER MYID");
+	redis_do(replica, "CLUSTER REPLICATE %s", id->str);
+	freeReplyObject(id);
+	await_condition(redis_says(replica, "INFO replication", "master_link_status:up"));
+	redis_kill(server);
+	ck_assert_uint_eq(peek(reader, 0, 1), nr_on(1));
+	redis_do(replica, "CLUSTER FAILOVER TAKEOVER");
+	await_condition(peek(reader, 0, 1) == NR_BLOCKS);
+}
+END_TEST
+
 void add_remote_cluster_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_blocks_spread_over_a_cluster_and_follow_their_slots);
 	tcase_add_test(tcase, test_a_lost_node_takes_only_its_own_blocks);
+	tcase_add_test(tcase, test_a_promoted_replica_serves_its_primarys_blocks);
 }
