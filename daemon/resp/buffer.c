@@ -220,6 +220,9 @@ int kvp_resp_buffer_transfer(struct kvp_resp_buffer *buffer, struct kvp_resp_poo
 
 	if (!buffer->pool || buffer->pool == pool)
 		return 0;
+	kvp_resp_buffer_trim(buffer);
+	if (!is_within_limit(pool, buffer->capacity))
+		kvp_resp_pool_age(pool, UINT64_MAX);
 	err = kvp_tenant_charge(pool->tenant, buffer->capacity);
 	if (err)
 		return err;

@@ -228,6 +228,18 @@ static void oversee(struct kvp_resp_conn *conn, uint64_t stall_ns)
 	}
 }
 
+/* Those in line may hold what the first is waiting for, so their patience runs out too. */
+static void age_line(struct kvp_resp_loop *loop)
+{
+	kvp_list_for_each(at, &loop->line) {
+		struct kvp_resp_conn *conn = container_of(at, struct kvp_resp_conn, queue_link);
+
+		kvp_resp_buffer_trim(&conn->session.in);
+		if (at == loop->line.next || holds_buffers(conn))
+			conn->session.waited_ns += TICK_NS;
+	}
+}
+
 static void on_tick(evutil_socket_t fd, short what, void *arg)
 {
 	struct kvp_resp_loop *loop = arg;
@@ -235,11 +247,9 @@ static void on_tick(evutil_socket_t fd, short what, void *arg)
 
 	(void)fd, (void)what;
 	loop->is_ticking = false;
-	if (!kvp_list_empty(&loop->line)) {
+	if (!kvp_list_empty(&loop->line))
 		stall_ns = kvp_min(stall_ns, PRESSED_STALL_NS);
-		kvp_list_first(&loop->line, struct kvp_resp_conn, queue_link)->session.waited_ns +=
-			TICK_NS;
-	}
+	age_line(loop);
 	kvp_list_for_each_safe(at, &loop->conns)
 		if (!container_of(at, struct kvp_resp_conn, link)->is_away)
 			oversee(container_of(at, struct kvp_resp_conn, link), stall_ns);

@@ -89,7 +89,7 @@ struct kvp_resp_session {
 
 	/* For its loop's clock. */
 	uint64_t moved_bytes; /* through the socket, since the latest tick */
-	uint64_t waited_ns; /* for room, as the first in line */
+	uint64_t waited_ns; /* for room, as the first in line or while it held buffers */
 
 	struct kvp_resp_buffer in, out;
 };

@@ -9,6 +9,8 @@
 #include "daemon/log.h"
 #include "daemon/resp/session.h"
 
+/* Of one that waits for a reply's buffer, and may be in others' way with its input. */
+#define HOLDER_PATIENCE_NS UINT64_C(4000000000)
 #define WIDE_BYTES (4 * MIB)
 /* Of the RAM quota, for all that wide sockets could hold. */
 #define WIDE_SHARE 16
@@ -106,7 +108,8 @@ enum kvp_resp_stop kvp_resp_reserve(struct kvp_resp_session *session, uint64_t l
 	if (used_bytes)
 		return KVP_RESP_BACKED_UP;
 	/* By now, the peers that had stalled are gone. */
-	if (session->waited_ns <= 2 * session->home->stall_ns)
+	if (session->waited_ns <=
+	    (session->in.pool ? HOLDER_PATIENCE_NS : 2 * session->home->stall_ns))
 		return KVP_RESP_WANTS_ROOM;
 	session->home->tenant->counters.buffers_refused++;
 	kvp_error_set("no buffer of %s has come free for a reply", kvp_size_format(len_bytes).text);

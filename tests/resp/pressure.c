@@ -171,6 +171,25 @@ START_TEST(test_a_value_that_is_dropped_is_acknowledged_and_ends_the_earlier_one
 }
 END_TEST
 
+/* There is no buffer for the reply beside the one that has the transaction. */
+START_TEST(test_who_waits_for_buffers_that_it_holds_itself_is_told)
+{
+	struct resp_client *client = resp_start("--ram 16M " PATIENT), *other = resp_open(NULL);
+	const struct resp_value value = { 1, 3 * MIB, 1 };
+
+	resp_set(client, value);
+	resp_ask(client, "MULTI", RESP_OK);
+	resp_ask(client, "GET k1", "+QUEUED");
+	resp_send_set(client, (struct resp_value){ 1, 3 * MIB, 2 }, 0);
+	resp_expect(client, "+QUEUED");
+	resp_ask(client, "EXEC", "*2\r\n-OOM no buffer of 3.0 MiB has come free");
+	resp_expect_end(client);
+	require(resp_get(other, value));
+	resp_close(other);
+	resp_close(client);
+}
+END_TEST
+
 START_TEST(test_it_stops_whatever_its_clients_are_doing)
 {
 	struct resp_client *client = resp_start(RESP_DISK " " PATIENT), *writer, *reader;
@@ -201,5 +220,6 @@ void resp_add_pressure_tests(Suite *suite)
 	tcase_add_test(tcase, test_more_large_values_than_the_buffers_hold_take_turns);
 	tcase_add_test(tcase,
 		       test_a_value_that_is_dropped_is_acknowledged_and_ends_the_earlier_one);
+	tcase_add_test(tcase, test_who_waits_for_buffers_that_it_holds_itself_is_told);
 	tcase_add_test(tcase, test_it_stops_whatever_its_clients_are_doing);
 }
