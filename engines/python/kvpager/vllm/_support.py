@@ -1,15 +1,13 @@
 """Refuses, at the engine's start, what the connector could not serve correctly."""
 
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    KVCacheSpec,
-    MLAAttentionSpec,
-    UniformTypeKVCacheSpecs,
-)
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from ..errors import InvalidArgumentError, UnsupportedError
+
+# By name, because releases differ in which they have. Subclasses keep or restore blocks otherwise.
+_PLAIN = {"AttentionSpec", "FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
 
 
 def check_engine(config: VllmConfig) -> None:
@@ -30,21 +28,26 @@ def check_engine(config: VllmConfig) -> None:
         raise UnsupportedError("kvpager needs one scheduler for all ranks, not external_launcher")
     if (device := config.device_config.device_type) not in ("cpu", "cuda"):
         raise UnsupportedError(f"kvpager moves blocks of the CPU and of CUDA, not of {device}")
+    # Only a worker has the layers.
+    layers = config.compilation_config.static_forward_context.values()
+    if any(isinstance(x, PrefillPrefixLMAttention) for x in layers):
+        raise UnsupportedError("kvpager needs causal attention, but this model's looks ahead")
 
 
 def layer_specs(cache: KVCacheConfig) -> dict[str, KVCacheSpec]:
     """By layer. Raises unless a prefix's blocks are all there is to restore, and all are kept."""
-    specs: dict[str, KVCacheSpec] = {}
-    for group in cache.kv_cache_groups:
-        spec = group.kv_cache_spec
-        is_mixed = isinstance(spec, UniformTypeKVCacheSpecs)
-        specs |= {x: spec.kv_cache_specs[x] if is_mixed else spec for x in group.layer_names}
-    for name, spec in specs.items():
-        if type(spec) not in (FullAttentionSpec, MLAAttentionSpec) or spec.non_causal:
-            raise UnsupportedError(
-                f"kvpager needs causal attention that keeps every block, but {name} has a "
-                f"{type(spec).__name__}"
-            )
     if (nr_groups := len(cache.kv_cache_groups)) != 1:
         raise UnsupportedError(f"kvpager needs one KV cache group, but the model has {nr_groups}")
+    (group,) = cache.kv_cache_groups
+    # In 0.32 a spec also says which blocks are kept; by 0.35 a group's manager does.
+    if hasattr(group, "manager_cls"):
+        specs, kinds = dict(group.kv_cache_specs), {group.manager_cls.__name__}
+    else:
+        alike = dict.fromkeys(group.layer_names, group.kv_cache_spec)
+        specs, kinds = dict(getattr(group.kv_cache_spec, "kv_cache_specs", alike)), set()
+    kinds |= {type(x).__name__ for x in specs.values()}
+    if others := sorted(kinds - _PLAIN):
+        raise UnsupportedError(
+            f"kvpager needs attention that keeps every block, but the model has a {others[0]}"
+        )
     return specs

@@ -5,7 +5,7 @@ Every job ends with a result, whatever goes wrong in it: the scheduler waits for
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -76,17 +76,17 @@ class Worker:
             self._spaces[b""].id,
         )
 
-    def start_lookups(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
+    def start_lookups(self, jobs: list[Job]) -> None:
+        for job in _take_all(jobs):
             self._lookups[self._looker.submit(self._run, _look_up, job, None)] = job
 
-    def start_loads(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
+    def start_loads(self, jobs: list[Job]) -> None:
+        for job in _take_all(jobs):
             fence = self._pages.fence()
             self._loads[self._loaders.submit(self._run, self._pages.load, job, fence)] = job
 
-    def start_saves(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
+    def start_saves(self, jobs: list[Job]) -> None:
+        for job in _take_all(jobs):
             self._saves[self._saver.submit(self._run, self._save, job, self._pages.fence())] = job
 
     def wait_briefly(self, is_idle: bool) -> None:
@@ -156,6 +156,12 @@ class Worker:
 
 def _look_up(space: Namespace, job: Job) -> int:
     return space.probe(job.keys, chain=True).nr_leading
+
+
+def _take_all(jobs: list[Job]) -> list[Job]:
+    """So that a job starts once, however often vLLM calls a hook within a step."""
+    taken, jobs[:] = jobs[:], []
+    return taken
 
 
 def _take_ended(running: _Running) -> list[tuple[Job, int]]:

@@ -34,7 +34,7 @@ class KVPagerConnector(KVConnectorBase_V1):
         self._settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config)
         self._specs = layer_specs(kv_cache_config)
-        block_tokens = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        block_tokens = next(iter(self._specs.values())).block_size
         self._scheduler = Scheduler(vllm_config, block_tokens)
         self._started: Worker | None = None
         self._orders = Orders()
