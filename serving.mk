@@ -2,6 +2,7 @@
 #
 # make test-serving  all of them
 # make test-llama    llama.cpp and llama-cpp-python; test-sglang, test-lmcache likewise
+# make test-vllm     vLLM on the CPU; bench-vllm: its time to first token, beside LMCache's
 # make lint-llama    the C adapter, which needs llama.cpp's headers
 
 ENGINE_VENVS ?= $(dir $(VENV))
@@ -53,3 +54,20 @@ lint-llama: llama-env
 	@scripts/need-packages $(LINT_PACKAGES)
 	@clang-format --dry-run --Werror $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA_EXAMPLE)
 	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),$(LLAMA_FLAGS))
+
+.PHONY: test-vllm bench-vllm vllm-base
+test-serving: test-vllm
+
+vllm-base:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	@$(SUBMAKE) lib $(BUILD)/bin/kvpagerd
+
+test-vllm: vllm-base
+	@scripts/vllm-env $(ENGINE_VENVS)vllm
+	$(call engine_test,vllm)
+
+bench-vllm: vllm-base
+	@scripts/vllm-env $(ENGINE_VENVS)vllm lmcache==0.5.7.post1
+	PYTHONPATH=$(CURDIR)/engines/python KVPAGER_LIBRARY=$(abspath $(BUILD))/lib/libkvpager.so \
+		KVP_TEST_DAEMON=$(abspath $(BUILD))/bin/kvpagerd $(ENGINE_VENVS)vllm/bin/python \
+		tests/serving/vllm/bench.py --disk $(BUILD)/swap $(BENCH_FLAGS)
