@@ -105,7 +105,9 @@ static void announce(const char *what, const struct kvp_endpoint *endpoint)
 static int start(struct kvp_daemon *daemon)
 {
 	const struct kvp_settings *settings = daemon->settings;
-	const struct kvp_server_config servers = { .stall_ns = to_ns(settings->stall_seconds) };
+	const struct kvp_server_config servers = { .tenants = daemon->tenants,
+						   .nr_tenants = settings->nr_tenants,
+						   .stall_ns = to_ns(settings->stall_seconds) };
 	struct kvp_plan plan;
 	int err = open_endpoints(daemon);
 

@@ -50,6 +50,8 @@ void kvp_peer_end(struct kvp_peer *peer);
 struct kvp_server;
 
 struct kvp_server_config {
+	struct kvp_tenant *const *tenants;
+	uint32_t nr_tenants;
 	uint64_t stall_ns; /* a peer may hold buffers without moving a byte */
 };
 

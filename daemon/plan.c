@@ -20,9 +20,9 @@
 
 #define DEFAULT_MAX_DISK_BYTES (64 * GIB)
 #define MIN_LOBBY_SIZE 16
-/* For sockets, threads and scrapers; for a tenant's store; for its remote tier. */
+/* For sockets, threads and scrapers; for a tenant's store and RESP loop; for its remote tier. */
 #define BASE_DESCRIPTORS 128
-#define TENANT_DESCRIPTORS 8
+#define TENANT_DESCRIPTORS 14
 #define REMOTE_DESCRIPTORS 64
 /* Its socket, its shared memory, and a place in the lobby. */
 #define CONNECTION_DESCRIPTORS 3

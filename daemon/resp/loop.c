@@ -73,7 +73,8 @@ static void end(struct kvp_resp_conn *conn)
 	free(conn);
 }
 
-void kvp_resp_conn_dismiss(struct kvp_resp_conn *conn)
+/* Tells a connection of this thread's error, and ends it. */
+static void dismiss(struct kvp_resp_conn *conn)
 {
 	kvp_resp_give_up(&conn->session);
 	kvp_resp_flush(&conn->session);
@@ -127,7 +128,7 @@ static void follow(struct kvp_resp_conn *conn)
 		evtimer_del(conn->again);
 		conn->is_away = true;
 		if (kvp_resp_crew_give(&loop->crew, &conn->queue_link))
-			kvp_resp_conn_dismiss(conn);
+			dismiss(conn);
 	}
 }
 
@@ -317,7 +318,7 @@ static void on_rung(evutil_socket_t fd, short what, void *arg)
 		if (conn->loop)
 			follow(conn);
 		else if (attach(loop, conn))
-			kvp_resp_conn_dismiss(conn);
+			dismiss(conn);
 		else
 			serve(conn, true);
 	}

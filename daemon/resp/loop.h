@@ -33,7 +33,4 @@ void kvp_resp_loop_stop(struct kvp_resp_loop *loop);
 void kvp_resp_loop_empty(struct kvp_resp_loop *loop);
 void kvp_resp_loop_destroy(struct kvp_resp_loop *loop);
 
-/* Tells a connection that is between loops of this thread's error, and ends it. */
-void kvp_resp_conn_dismiss(struct kvp_resp_conn *conn);
-
 #endif

@@ -1,4 +1,8 @@
-/* server.c - send each RESP connection to its tenant's loop, which starts with the first. */
+/*
+ * server.c - send each RESP connection to its tenant's loop.
+ *
+ * All loops start with the server: libevent ends the process if it is refused descriptors for one.
+ */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,70 +12,54 @@
 #include "daemon/resp/loop.h"
 
 struct lane {
-	struct lane *next;
-	const struct kvp_tenant *tenant;
+	const struct kvp_tenant *tenant; /* NULL for those that have yet to log in */
 	struct kvp_resp_loop *loop;
 };
 
 struct kvp_server {
-	uint64_t stall_ns;
 	uint64_t nr_adopted; /* the listener's */
-	pthread_mutex_t lock; /* the rest */
-	struct lane *lanes;
-	bool is_closing;
+	uint32_t nr_lanes;
+	struct lane lanes[];
 };
-
-static void route(struct kvp_server *server, struct kvp_resp_conn *conn);
-
-static int find_loop_locked(struct kvp_server *server, struct kvp_tenant *tenant,
-			    struct kvp_resp_loop **out)
-{
-	struct lane *lane = server->lanes;
-
-	if (server->is_closing)
-		return kvp_fail(-ESHUTDOWN, "the daemon is stopping");
-	while (lane && lane->tenant != tenant)
-		lane = lane->next;
-	if (!lane) {
-		int err;
-
-		lane = malloc(sizeof(*lane));
-		if (!lane)
-			return kvp_fail(-ENOMEM, "the system refused memory for a RESP loop");
-		*lane = (struct lane){ server->lanes, .tenant = tenant };
-		err = kvp_resp_loop_start(tenant, server->stall_ns, route, server, &lane->loop);
-		if (err) {
-			free(lane);
-			return err;
-		}
-		server->lanes = lane;
-	}
-	*out = lane->loop;
-	return 0;
-}
 
 static void route(struct kvp_server *server, struct kvp_resp_conn *conn)
 {
-	struct kvp_resp_loop *loop;
-	int err;
+	const struct lane *lane = server->lanes;
 
-	pthread_mutex_lock(&server->lock);
-	err = find_loop_locked(server, conn->session.peer->tenant, &loop);
-	pthread_mutex_unlock(&server->lock);
-	if (err)
-		kvp_resp_conn_dismiss(conn);
-	else
-		kvp_resp_loop_post(loop, conn);
+	while (lane->tenant != conn->session.peer->tenant)
+		lane++;
+	kvp_resp_loop_post(lane->loop, conn);
+}
+
+static void close_server(struct kvp_server *server)
+{
+	for (uint32_t i = 0; i < server->nr_lanes; i++)
+		kvp_resp_loop_stop(server->lanes[i].loop);
+	for (uint32_t i = 0; i < server->nr_lanes; i++)
+		kvp_resp_loop_empty(server->lanes[i].loop);
+	for (uint32_t i = 0; i < server->nr_lanes; i++)
+		kvp_resp_loop_destroy(server->lanes[i].loop);
+	free(server);
 }
 
 static int open_server(const struct kvp_server_config *config, struct kvp_server **out)
 {
-	struct kvp_server *server = calloc(1, sizeof(*server));
+	struct kvp_server *server =
+		calloc(1, sizeof(*server) + (config->nr_tenants + 1) * sizeof(struct lane));
 
 	if (!server)
 		return kvp_fail(-ENOMEM, "the system refused memory for the RESP server");
-	server->stall_ns = config->stall_ns;
-	pthread_mutex_init(&server->lock, NULL);
+	for (uint32_t i = 0; i <= config->nr_tenants; i++) {
+		struct kvp_tenant *tenant = i ? config->tenants[i - 1] : NULL;
+		int err = kvp_resp_loop_start(tenant, config->stall_ns, route, server,
+					      &server->lanes[i].loop);
+
+		if (err) {
+			close_server(server);
+			return err;
+		}
+		server->lanes[server->nr_lanes++].tenant = tenant;
+	}
 	*out = server;
 	return 0;
 }
@@ -102,24 +90,6 @@ static void adopt(struct kvp_server *server, struct kvp_peer *peer)
 	if (!peer->tenant)
 		(void)kvp_peer_login(peer, NULL, NULL);
 	route(server, conn);
-}
-
-static void close_server(struct kvp_server *server)
-{
-	pthread_mutex_lock(&server->lock);
-	server->is_closing = true;
-	pthread_mutex_unlock(&server->lock);
-	for (struct lane *lane = server->lanes; lane; lane = lane->next)
-		kvp_resp_loop_stop(lane->loop);
-	for (struct lane *lane = server->lanes; lane; lane = lane->next)
-		kvp_resp_loop_empty(lane->loop);
-	for (struct lane *lane = server->lanes, *next; lane; lane = next) {
-		next = lane->next;
-		kvp_resp_loop_destroy(lane->loop);
-		free(lane);
-	}
-	pthread_mutex_destroy(&server->lock);
-	free(server);
 }
 
 const struct kvp_server_ops kvp_resp_server = { open_server, adopt, refuse, close_server };

@@ -29,18 +29,12 @@ END_TEST
 
 START_TEST(test_strangers_crowd_out_only_themselves)
 {
-	int crowd[CROWD], first, patient;
+	int crowd[CROWD], patient;
 	uint32_t nr_idle;
 
 	ops_configure(OPS_TWO_TENANTS);
 	daemon_start(&ops, "--ram 32M --max-connections 4 --login-timeout 1h --resp :0");
-	/* The first starts the loop that serves them all, which has descriptors of its own. */
-	first = ops_connect_tcp("RESP");
-	assert_contains(ops_exchange(first, "PING\r\n", "\n"), "-NOAUTH");
-	nr_idle = daemon_nr_descriptors(&ops) - 1;
-	close(first);
-	while (daemon_nr_descriptors(&ops) > nr_idle)
-		usleep(1000);
+	nr_idle = daemon_nr_descriptors(&ops);
 	patient = ops_connect(ops.socket);
 	for (int i = 0; i < CROWD; i++)
 		crowd[i] = ops_connect_tcp("RESP");
@@ -83,8 +77,8 @@ START_TEST(test_connections_are_fitted_to_the_descriptors)
 {
 	ops.before_exec = limit_descriptors;
 	daemon_start(&ops, "--ram 16M");
-	require(daemon_has_logged(&ops, "the limit of 256 open files allows 40 connections"));
-	require(ops_figure("default", "connection_limit") == 40);
+	require(daemon_has_logged(&ops, "the limit of 256 open files allows 38 connections"));
+	require(ops_figure("default", "connection_limit") == 38);
 }
 END_TEST
 
@@ -104,7 +98,6 @@ START_TEST(test_without_descriptors_it_refuses_and_does_not_spin)
 	int fd, scraper;
 
 	daemon_start(&ops, "--ram 16M --metrics :0");
-	assert_contains(ops_exchange(ops_connect(ops.resp), "PING\r\n", "\n"), "+PONG");
 	require(!prlimit(ops.pid, RLIMIT_NOFILE, NULL, &former));
 	require(!prlimit(ops.pid, RLIMIT_NOFILE,
 			 &(struct rlimit){ daemon_nr_descriptors(&ops), former.rlim_max }, NULL));
@@ -129,6 +122,23 @@ START_TEST(test_without_descriptors_it_refuses_and_does_not_spin)
 }
 END_TEST
 
+START_TEST(test_a_first_client_needs_only_its_own_descriptor)
+{
+	struct rlimit limit;
+	int fd;
+
+	daemon_start(&ops, "--ram 16M");
+	require(!prlimit(ops.pid, RLIMIT_NOFILE, NULL, &limit));
+	require(!prlimit(ops.pid, RLIMIT_NOFILE,
+			 &(struct rlimit){ daemon_nr_descriptors(&ops) + 3, limit.rlim_max },
+			 NULL));
+	fd = ops_connect(ops.resp);
+	assert_contains(ops_exchange(fd, "PING\r\n", "\n"), "+PONG");
+	require(!prlimit(ops.pid, RLIMIT_NOFILE, &limit, NULL));
+	close(fd);
+}
+END_TEST
+
 void ops_add_limit_tests(Suite *suite)
 {
 	TCase *tcase = ops_case(suite, "limits");
@@ -138,4 +148,5 @@ void ops_add_limit_tests(Suite *suite)
 	tcase_add_test(tcase, test_who_does_not_log_in_is_turned_out);
 	tcase_add_test(tcase, test_connections_are_fitted_to_the_descriptors);
 	tcase_add_test(tcase, test_without_descriptors_it_refuses_and_does_not_spin);
+	tcase_add_test(tcase, test_a_first_client_needs_only_its_own_descriptor);
 }
