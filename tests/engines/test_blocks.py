@@ -70,7 +70,6 @@ def test_bad_arguments_are_named(pager, call, cause):
 
 
 def test_chain_keys_name_the_whole_prefix_and_its_media(pager):
-    """Field report 6."""
     ids = list(range(50))
     keys = chain_keys(ids, 16)
     assert [len(key) for key in keys] == [32] * 3
@@ -83,7 +82,6 @@ def test_chain_keys_name_the_whole_prefix_and_its_media(pager):
 
 
 def test_every_part_of_a_namespace_sets_it_apart(tmp_path):
-    """Field reports 7, 11 and 12."""
     changes = [{}, {"weights": "v"}, {"nr_ranks": 2}, {"rank": 1, "nr_ranks": 2}]
     changes += [{name: "x"} for name in ("adapter", "layout", "tenant", "salt")]
     for is_stored in False, True:

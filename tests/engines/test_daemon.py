@@ -111,7 +111,6 @@ def test_a_prompt_outlives_its_process_its_daemon_and_its_machine(
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_losing_the_daemon_in_mid_generation_changes_no_text(llama, daemon, number, caplog):
-    """Field report 18."""
 
     class Saboteur:
         nr_calls = 0

@@ -138,7 +138,6 @@ def test_windows_are_published_before_they_are_trimmed(pager, family):
     [("snapkv:budget=64,window=8", 288), ("keep:quant=int4", 0), ("auto:ratio=3", 0)],
 )
 def test_a_lossy_cache_publishes_and_reuses_only_exact_tokens(pager, llama, policy, nr_published):
-    """Field report 25."""
     ids, settings = random_ids(1, 300), {"policy": policy, "chunk_tokens": 128}
     with PagedCache(llama, pager=pager, **settings) as cache:
         first = generate(llama, ids, cache, max_new_tokens=24)

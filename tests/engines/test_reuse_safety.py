@@ -67,7 +67,6 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_model_that_is_changed_in_memory_is_another_model(pager, llama, change):
-    """Field reports 9 and 10."""
     twin = copy.deepcopy(llama)
     assert reused(llama, pager, IDS) == 0
     CHANGES[change](llama)
@@ -90,7 +89,6 @@ def test_a_living_cache_notices_new_weights(pager, llama):
 
 
 def test_a_model_is_known_by_its_content_and_not_its_name(pager, llama, tmp_path):
-    """Field report 9."""
     llama.save_pretrained(tmp_path / "a")
     llama.save_pretrained(tmp_path / "b")
     reused(llama, pager, IDS)
@@ -105,7 +103,6 @@ def test_a_model_is_known_by_its_content_and_not_its_name(pager, llama, tmp_path
 
 
 def test_each_dtype_has_its_own_prefixes(pager):
-    """Field report 11."""
     for expected in 0, 64:
         for dtype in torch.float32, torch.bfloat16, torch.float16:
             model = tiny_model("llama", dtype=dtype, **TWO_LAYERS)
@@ -118,7 +115,6 @@ def test_each_dtype_has_its_own_prefixes(pager):
 
 @pytest.mark.parametrize("undone", [False, True])
 def test_weights_that_change_during_generate_are_not_published(pager, llama, undone):
-    """Field report 10."""
     twin, weight, cache = (
         copy.deepcopy(llama),
         mlp(llama).up_proj.weight,
@@ -165,7 +161,6 @@ def test_other_inputs_are_neither_published_nor_matched(pager, name):
 
 
 def test_embeddings_and_images_never_pass_for_their_placeholder_ids(pager, llama):
-    """Field report 6."""
     embeds = torch.randn(1, 70, 64)
     for nr_published in 0, 2:
         cache = PagedCache(llama, pager=pager)
@@ -280,7 +275,6 @@ def lora(model, seed, **settings):
 
 
 def test_adapters_count_by_their_content_and_state(pager, llama):
-    """Field reports 7 and 8."""
 
     def is_new(model):
         return [reused(model, pager, IDS) for _ in range(2)] == [0, 64]

@@ -40,7 +40,6 @@ def reused_from(folder, model, ids=IDS, ram=None, **settings):
 
 
 def test_a_new_pager_reads_the_prefix_from_disk(model, tmp_path):
-    """Field report 23."""
     assert [reused_from(tmp_path, model) for _ in range(2)] == [0, 96]
 
 
@@ -69,7 +68,6 @@ def test_a_lossy_cache_stores_its_exact_prompt(llama, tmp_path):
 
 
 def test_tenants_and_salts_share_nothing_in_either_tier(llama, tmp_path):
-    """Field report 12."""
     owners = {}, {"tenant": "a"}, {"tenant": "b"}, {"salt": "a"}, {"tenant": b"a", "salt": "a"}
     with Pager(disk=tmp_path) as pager:
         assert [reused(llama, pager, IDS, **owner) for owner in owners[:3]] == [0, 0, 0]
@@ -77,7 +75,6 @@ def test_tenants_and_salts_share_nothing_in_either_tier(llama, tmp_path):
 
 
 def test_invalidation_lasts_and_spares_other_tenants(llama, tmp_path):
-    """Field report 10."""
     reused_from(tmp_path, llama, tenant="other")
     with PagedCache(llama, disk=tmp_path) as cache:
         text = generate(llama, IDS, cache).sequences
