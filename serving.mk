@@ -15,7 +15,7 @@ engine_test = PYTHONPATH=$(CURDIR)/engines/python:$(CURDIR)/tests/engines \
 
 .PHONY: test-serving test-llama test-sglang test-lmcache lint-llama serving-base llama-env
 
-test-serving: test-llama
+test-serving: test-llama test-sglang test-lmcache
 
 serving-base:
 	@scripts/need-packages $(BUILD_PACKAGES)
@@ -54,6 +54,14 @@ lint-llama: llama-env
 	@scripts/need-packages $(LINT_PACKAGES)
 	@clang-format --dry-run --Werror $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA_EXAMPLE)
 	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),$(LLAMA_FLAGS))
+
+test-sglang: serving-base
+	@scripts/sglang-env $(ENGINE_VENVS)sglang $(VENV)
+	$(call engine_test,sglang,PATH=$(ENGINE_VENVS)sglang/bin:$$PATH)
+
+test-lmcache: serving-base
+	@scripts/lmcache-env $(ENGINE_VENVS)lmcache $(VENV)
+	$(call engine_test,lmcache,LMCACHE_TRACK_USAGE=false)
 
 .PHONY: test-vllm bench-vllm vllm-base
 test-serving: test-vllm
