@@ -16,9 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from kvpager import Pager
 from servers import Daemon, Engine, Process, call, connector, free_port, wait_until
 
-CACHE_GIB = 2
+CACHE_GIB = 1
 # vLLM's processes spin for a second after their last step, and would slow the next contender.
 REST_SECONDS = 1.2
 
@@ -78,8 +79,13 @@ class ThroughDaemon(Contender):
         self.daemon = self.stack.enter_context(daemon)
 
     def leave_only_the_disk(self):
+        """Its RAM ends up full of other values, and so paged in, as LMCache's pool is."""
         self.daemon.stop()
         self.start_daemon()
+        value = bytes(4 << 20)
+        keys = [str(x) for x in range((CACHE_GIB << 30) // len(value))]
+        with Pager("64M", daemon=self.socket) as pager:
+            pager.namespace("filler").put(keys, [value] * len(keys), hint="never")
 
 
 class LMCache(Contender):
@@ -212,7 +218,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--disk", type=Path, required=True, help="a folder on the disk to measure")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--tokens", type=int, choices=[1024, 2048, 4096, 7936], default=2048)
+    parser.add_argument("--tokens", type=int, choices=[1024, 2048, 4096], default=2048)
     parser.add_argument("--prompts", type=int, choices=range(1, 9), default=4)
     parser.add_argument("--rounds", type=int, choices=range(1, 9), default=3)
     parser.add_argument("--threads", type=int, default=1, help="for each model")
