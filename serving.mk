@@ -43,7 +43,7 @@ $(BUILD)/lib/libkvpager-llama.so: $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA)/inc
 	@$(LLAMA_LINK) -shared
 
 llama-env:
-	@scripts/llama-env $(ENGINE_VENVS)llama $(VENV)
+	@MAKEFLAGS= scripts/llama-env $(ENGINE_VENVS)llama $(VENV)
 
 test-llama: serving-base
 	@$(SUBMAKE) llama-env
@@ -55,9 +55,11 @@ lint-llama: llama-env
 	@clang-format --dry-run --Werror $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA_EXAMPLE)
 	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),$(LLAMA_FLAGS))
 
+# SGLang compiles its hash with ninja, which must not inherit the settings of this make.
 test-sglang: serving-base
 	@scripts/sglang-env $(ENGINE_VENVS)sglang $(VENV)
-	$(call engine_test,sglang,PATH=$(ENGINE_VENVS)sglang/bin:$$PATH)
+	$(call engine_test,sglang,PATH=$(ENGINE_VENVS)sglang/bin:$$PATH CXX=g++ MAKEFLAGS= \
+		TORCH_EXTENSIONS_DIR=$(ENGINE_VENVS)sglang/extensions)
 
 test-lmcache: serving-base
 	@scripts/lmcache-env $(ENGINE_VENVS)lmcache $(VENV)

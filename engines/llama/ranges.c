@@ -6,7 +6,7 @@
  */
 #include "internal.h"
 
-/* A restore reads this much at once, so that the disk has several reads to work on. */
+/* A restore reads up to this much at once, so that the disk has several reads to work on. */
 #define READ_BYTES (16u << 20)
 #define MAX_READ_BLOCKS 32
 
@@ -56,12 +56,12 @@ static int append_blocks(struct kvp_llama *cache, llama_seq_id seq, struct kvp_l
 			 uint32_t nr_blocks)
 {
 	size_t block_bytes = kvp_llama_state_bytes(cache, cache->block_tokens);
-	size_t nr_slots = READ_BYTES / (block_bytes + 1) + 1;
+	size_t nr_slots = MAX_READ_BLOCKS;
 	uint8_t *states;
 	int err = 0;
 
-	if (nr_slots > MAX_READ_BLOCKS)
-		nr_slots = MAX_READ_BLOCKS;
+	while (nr_slots > 1 && nr_slots * block_bytes > READ_BYTES)
+		nr_slots /= 2;
 	states = malloc(nr_slots * block_bytes);
 	if (!states)
 		return kvp_llama_fail(-ENOMEM, "no memory for blocks of %zu bytes", block_bytes);

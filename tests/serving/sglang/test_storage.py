@@ -170,17 +170,15 @@ def test_lookups_reads_and_writes_run_at_once(rank):
     served = rank(extra_config(ram="64M"))
     expected = content(served.pool, range(128))
 
-    def read():
-        while (count := served.count()) < 128:
-            if count:
+    with ThreadPoolExecutor(1) as threads:
+        writer = threads.submit(lambda: all(served.write(range(x)) for x in range(1, 129)))
+        is_last = False
+        while not is_last:
+            is_last = writer.done()
+            if count := served.count():
                 assert all(served.read(range(128, 128 + count)))
                 assert content(served.pool, range(128, 128 + count)) == expected[:count]
-
-    with ThreadPoolExecutor(1) as threads:
-        reader = threads.submit(read)
-        written = [served.write(range(count)) for count in range(1, 129)]
-        reader.result(60)
-    assert all(written)
+    assert (writer.result(), count) == (True, 128)
 
 
 def test_single_pages_and_clearing(rank):
