@@ -24,7 +24,7 @@ def engine(folder):
     flags += ["--block-size", BLOCK_TOKENS, "--max-model-len", 512, "--max-num-seqs", 4]
     flags += ["--kv-cache-memory-bytes", "16M", "--num-gpu-blocks-override", NR_BLOCKS]
     flags += ["--no-enable-prefix-caching"]
-    transfer = connector(daemon=str(folder / "socket"), daemon_deadline=10)
+    transfer = connector(daemon=str(folder / "socket"), daemon_deadline=20)
     model = write_tiny_model(folder / "model")
     with Engine(folder / "engine.log", transfer, *flags, model=model).ready() as engine:
         yield engine
@@ -103,6 +103,22 @@ def test_a_daemon_that_hangs_changes_no_text(engine, start_daemon, assert_same):
     finally:
         daemon.process.send_signal(signal.SIGCONT)
     wait_until(lambda: engine.complete(prompt, 1).nr_cached, "the ranks to connect again")
+
+
+def test_a_block_is_not_reused_while_its_save_waits(engine, start_daemon):
+    # These prompts are too short for a lookup, and their answers fill a block.
+    daemon, prompt = start_daemon(), new_prompt(0, BLOCK_TOKENS - 1)
+    engine.forget()
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        first = engine.complete(prompt, 4)
+        engine.complete_all([new_prompt(0, BLOCK_TOKENS - 3) for _ in range(4)], 3)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    engine.forget()
+    again = engine.complete(prompt + first.token_ids[:2], 2)
+    assert (again.nr_cached, again.token_ids) == (BLOCK_TOKENS, first.token_ids[2:])
+    assert again.logprobs == pytest.approx(first.logprobs[2:], abs=2e-3)
 
 
 def test_preempted_requests_resume_from_the_cache(engine, start_daemon, assert_same):
