@@ -23,7 +23,7 @@ static bool read_note(struct kvp_resp_session *session, const struct kvp_bytes *
 	return !kvp_blocks_run(&batch) && !item.status && item.value_bytes == footer.len_bytes;
 }
 
-/* For a record that is short, or whose note was evicted. It is read into the output's room. */
+/* It is read into the output's room, and stays in RAM if there is room there. */
 static enum kvp_resp_stop read_record(struct kvp_resp_session *session,
 				      const struct kvp_bytes *name, struct kvp_glance *glance)
 {
@@ -58,14 +58,18 @@ static enum kvp_resp_stop find(struct kvp_resp_session *session, struct kvp_bloc
 	enum kvp_cache_tier tier = KVP_CACHE_RAM;
 	uint64_t began_ns = kvp_now_ns();
 	struct kvp_glance glance, again;
+	bool must_read;
 
 	kvp_value_glance(probe.space, &item->key, spare_seconds, &glance);
 	if (!kvp_resp_is_servable(session, glance.value_bytes))
 		glance.value_bytes = 0;
-	if (kvp_resp_has_footer(glance.value_bytes) && !glance.has_tail) {
+	/* Some clients hang at a nil after EXISTS, and only a read tells that a record is intact.
+	 */
+	must_read = spare_seconds && glance.value_bytes && !glance.is_in_ram;
+	if (must_read || (kvp_resp_has_footer(glance.value_bytes) && !glance.has_tail)) {
 		if (!session->may_wait)
 			return KVP_RESP_WANTS_WORKER;
-		if (!kvp_resp_is_noted(glance.value_bytes) ||
+		if (must_read || !kvp_resp_is_noted(glance.value_bytes) ||
 		    !read_note(session, &item->key, &glance)) {
 			enum kvp_resp_stop stop = read_record(session, &item->key, &glance);
 

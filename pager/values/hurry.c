@@ -83,6 +83,7 @@ void kvp_value_glance(struct kvp_namespace *space, const struct kvp_bytes *name,
 	value = kvp_value_find(pager, &key);
 	if (value) {
 		out->value_bytes = value->len_bytes;
+		out->is_in_ram = true;
 		out->has_tail = value->len_bytes >= sizeof(out->tail);
 		if (out->has_tail)
 			kvp_loan_copy_tail(value, out->tail, sizeof(out->tail));

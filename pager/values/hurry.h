@@ -19,6 +19,7 @@ uint32_t kvp_blocks_hurry(struct kvp_block_batch *batch);
 
 struct kvp_glance {
 	uint64_t value_bytes; /* 0 if there is none */
+	bool is_in_ram;
 	bool has_tail; /* RAM has the value, and it is long enough */
 	uint8_t tail[KVP_GLANCE_TAIL_BYTES];
 };

@@ -184,6 +184,25 @@ START_TEST(test_what_exists_has_reported_outlasts_a_flood)
 }
 END_TEST
 
+START_TEST(test_exists_reports_only_what_the_disk_gives_back)
+{
+	struct resp_client *client = resp_start(RESP_DISK);
+	uint32_t nr_found = 0;
+
+	for (uint32_t key = 0; key < 8; key++)
+		resp_set(client, (struct resp_value){ key, 256 * 1024 + key % 2, 1 });
+	resp_ask(client, "SAVE", RESP_OK);
+	client = restart(client, SIGTERM, RESP_DISK);
+	resp_ask(client, "EXISTS k0 k1 k2 k3", ":4\r\n");
+	ops_shell(ops_format("shred -n1 -x %s/tenant-default/kvpager.store", ops.disk));
+	resp_ask(client, "EXISTS k4 k5 k6 k7", ":0\r\n");
+	for (uint32_t key = 0; key < 4; key++)
+		nr_found += resp_get(client, (struct resp_value){ key, 256 * 1024 + key % 2, 1 });
+	ck_assert_uint_eq(nr_found, 4);
+	resp_close(client);
+}
+END_TEST
+
 START_TEST(test_keys_are_apart_from_native_blocks)
 {
 	const struct kvp_namespace_desc desc =
@@ -265,6 +284,7 @@ void resp_add_storage_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_after_save_nothing_replaced_or_deleted_comes_back, 0, 2);
 	tcase_add_test(tcase, test_an_evicted_successor_uncovers_no_earlier_value);
 	tcase_add_loop_test(tcase, test_what_exists_has_reported_outlasts_a_flood, 0, 2);
+	tcase_add_test(tcase, test_exists_reports_only_what_the_disk_gives_back);
 	tcase_add_test(tcase, test_keys_are_apart_from_native_blocks);
 	tcase_add_loop_test(tcase, test_under_eviction_a_get_gives_the_latest_value_or_none, 0, 2);
 }

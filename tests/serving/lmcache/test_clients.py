@@ -1,7 +1,6 @@
 """LMCache's own clients store and load through kvpagerd's RESP port."""
 
 import contextlib
-import multiprocessing
 import os
 import re
 import signal
@@ -93,14 +92,6 @@ def test_a_damaged_chunk_ends_the_prefix(setup):
     with setup.stopped(), next(setup.daemon.disk.rglob("kvpager.store")).open("r+b") as store:
         store.seek(store.read().index(chunks(4)[2][:64]))
         store.write(bytes(8))
-
-    def loads_the_rest():
-        with setup.client() as client, contextlib.suppress(multiprocessing.TimeoutError):
-            return client.load(4, seconds=3) == 2
-
-    # The native client takes a nil for the start of a value, and waits. Later ones are spared.
-    if setup.kind == "resp":
-        wait_until(loads_the_rest, "the damaged chunk to be dropped")
     assert setup.load(4) == 2
 
 
