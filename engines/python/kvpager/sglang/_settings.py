@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .._password import read_password
 from ..errors import InvalidArgumentError
 from ..pager import Pager, Size
 
@@ -21,7 +22,6 @@ class Settings:
     disk: str | None = None
     disk_size: Size | None = None
     daemon: str | bool | None = None
-    # Not the password itself: SGLang logs its arguments.
     daemon_password_file: str | None = None
     daemon_deadline: float | None = None
 
@@ -51,18 +51,9 @@ class Settings:
             os.path.join(self.disk, rank_name) if self.disk else None,
             store_size=self.disk_size,
             daemon=self.daemon,
-            daemon_password=self._read_password(),
+            daemon_password=read_password(self.daemon_password_file),
             daemon_deadline=self.daemon_deadline,
         )
-
-    def _read_password(self) -> str | None:
-        if self.daemon_password_file is None:
-            return None
-        try:
-            with open(os.path.expanduser(self.daemon_password_file), encoding="utf-8-sig") as file:
-                return file.readline().rstrip("\n")
-        except (OSError, ValueError) as error:
-            raise _bad(f"cannot read daemon_password_file: {error}") from None
 
 
 def _bad(message: str) -> InvalidArgumentError:

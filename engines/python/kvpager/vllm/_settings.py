@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .._password import read_password
 from ..errors import InvalidArgumentError, StoreBusyError
 from ..pager import Pager, Size, parse_size
 
@@ -24,7 +25,6 @@ class Settings:
     disk: str | None = None
     disk_size: Size | None = None
     daemon: str | bool | None = None
-    # Not the password itself: vLLM logs its configuration.
     daemon_password_file: str | None = None
     daemon_deadline: float | None = None
     tenant: str = ""
@@ -59,7 +59,7 @@ class Settings:
             return Pager(
                 _CLIENT_RAM,
                 daemon=self.daemon,
-                daemon_password=self._read_password(),
+                daemon_password=read_password(self.daemon_password_file),
                 daemon_deadline=self.daemon_deadline,
             )
         ram = parse_size(_DEFAULT_RAM if self.ram is None else self.ram) // nr_ranks
@@ -77,15 +77,6 @@ class Settings:
                 'folder of its own, or let them share a kvpagerd with {"daemon": true}'
             ) from None
         return pager
-
-    def _read_password(self) -> str | None:
-        if self.daemon_password_file is None:
-            return None
-        try:
-            with open(os.path.expanduser(self.daemon_password_file), encoding="utf-8-sig") as file:
-                return file.readline().rstrip("\n")
-        except (OSError, ValueError) as error:
-            raise _bad(f"cannot read daemon_password_file: {error}") from None
 
 
 def _bad(message: str) -> InvalidArgumentError:
