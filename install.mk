@@ -8,11 +8,14 @@ LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 MANDIR ?= $(PREFIX)/share/man
 DOCDIR ?= $(PREFIX)/share/doc/kvpager
+ADAPTERDIR ?= $(PREFIX)/share/kvpager/llama
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 INSTALL ?= install
 
 MAN_PAGES := $(notdir $(wildcard man/*.[1-8]))
 DOC_FILES := LICENSE deploy/kvpagerd.ini deploy/kubernetes.yaml examples/sequence.c
+# Source, since it has to be compiled against a program's own llama.h.
+ADAPTER_FILES := $(wildcard engines/llama/*.[ch])
 man_folder = $(MANDIR)/man$(subst .,,$(suffix $(1)))
 # pkg-config splits at blanks that are not escaped.
 empty :=
@@ -29,6 +32,7 @@ install: all
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libkvpager.so"
 	$(INSTALL) -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" pager/kvpager.h
 	$(INSTALL) -D -m 644 -t "$(DESTDIR)$(DOCDIR)" $(DOC_FILES)
+	$(INSTALL) -D -m 644 -t "$(DESTDIR)$(ADAPTERDIR)" $(ADAPTER_FILES)
 	$(foreach page,$(MAN_PAGES), \
 		$(INSTALL) -D -m 644 -t "$(DESTDIR)$(call man_folder,$(page))" man/$(page) &&) true
 	printf '%s\n' 'prefix=$(call escaped,$(PREFIX))' 'libdir=$(call under_prefix,$(LIBDIR))' \
@@ -46,5 +50,6 @@ uninstall:
 		$(foreach file,libkvpager.a libkvpager.so $(SONAME) libkvpager.so.$(VERSION) \
 			$(notdir $(PLUGIN)) pkgconfig/kvpager.pc,"$(DESTDIR)$(LIBDIR)/$(file)") \
 		$(foreach file,$(notdir $(DOC_FILES)),"$(DESTDIR)$(DOCDIR)/$(file)") \
+		$(foreach file,$(notdir $(ADAPTER_FILES)),"$(DESTDIR)$(ADAPTERDIR)/$(file)") \
 		$(foreach page,$(MAN_PAGES),"$(DESTDIR)$(call man_folder,$(page))/$(page)") \
 		"$(DESTDIR)$(INCLUDEDIR)/kvpager.h" "$(DESTDIR)$(UNITDIR)/kvpagerd.service"

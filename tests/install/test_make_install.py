@@ -56,6 +56,7 @@ def test_the_layout_and_its_removal(tmp_path):
         "share/doc/kvpager/kubernetes.yaml",
         "share/doc/kvpager/kvpagerd.ini",
         "share/doc/kvpager/sequence.c",
+        *(f"share/kvpager/llama/{path.name}" for path in ROOT.glob("engines/llama/*.[ch]")),
         "share/man/man1/kvpager.1",
         "share/man/man3/libkvpager.3",
         "share/man/man8/kvpagerd.8",
