@@ -211,11 +211,12 @@ def test_bad_calls_fail_their_pages_and_are_logged_once(rank, caplog):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"weights": ""}, "weights is required"),
-        ({"dsk": "kv"}, '"dsk" is unknown'),
+        ({"weights": None}, "weights is required"),
+        ({"weights": ""}, "weights must be text that is not empty"),
+        ({"dsk": "kv"}, 'unknown setting "dsk"; did you mean disk'),
         ({"disk": 5}, "disk must be text"),
         ({"ram": "plenty"}, "plenty"),
-        ({"disk_size": "1G"}, "needs a disk"),
+        ({"disk_size": "1G"}, "disk_size needs disk"),
         ({"daemon": "socket", "ram": "1G"}, "the daemon's to set"),
         ({"daemon": "socket", "daemon_password_file": "absent"}, "cannot read .*absent"),
     ],

@@ -18,9 +18,9 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from kvpager import InvalidArgumentError, StoreBusyError, UnsupportedError
+from kvpager._engine_settings import Settings
 from kvpager._memo import Memo
 from kvpager.vllm import KVPagerConnector, _identity
-from kvpager.vllm._settings import Settings
 from models import write_tiny_model
 from servers import Daemon, connector
 
@@ -124,20 +124,20 @@ def test_a_model_that_looks_ahead_is_refused(model):
 )
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(InvalidArgumentError, match=message):
-        Settings.parse(settings).open_pager(1, 0)
+        Settings.parse(settings, "settings").open_pager("rank-0", "64M")
 
 
 def test_ranks_have_a_store_each_and_engines_cannot_share_one(tmp_path):
-    settings = Settings.parse({"ram": "128M", "disk": str(tmp_path), "disk_size": "64M"})
+    settings = Settings.parse({"ram": "128M", "disk": str(tmp_path), "disk_size": "64M"}, "")
     script = "import sys; from kvpager import Pager; pager = Pager('32M', sys.argv[1])\n"
     script += "space = pager.namespace('x'); print(flush=True); sys.stdin.read()"
     command = [sys.executable, "-c", script, tmp_path / "rank-0"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.readline()
-        with settings.open_pager(2, 1) as pager:
+        with settings.open_pager("rank-1", "1G", 2) as pager:
             assert pager.stats()["budget_bytes"] == 64 << 20
         with pytest.raises(StoreBusyError, match="give each engine a disk folder of its own"):
-            settings.open_pager(2, 0)
+            settings.open_pager("rank-0", "1G", 2)
 
 
 def test_the_password_file_chooses_the_tenant(folder, tmp_path):
@@ -147,6 +147,6 @@ def test_the_password_file_chooses_the_tenant(folder, tmp_path):
     flags = "--ram", "64M", "--config", tmp_path / "k.ini"
     with (
         Daemon(folder / "socket", tmp_path / "log", *flags),
-        Settings.parse(settings | {"daemon_deadline": 60}).open_pager(1, 0) as pager,
+        Settings.parse(settings | {"daemon_deadline": 60}, "").open_pager("", "64M") as pager,
     ):
         assert pager.namespace("x").put(["key"], [b"value"]).nr_leading == 1

@@ -9,10 +9,13 @@ import torch
 from sglang.srt.mem_cache import hicache_storage as hicache
 from sglang.version import __version__ as sglang_version
 
+from .._engine_settings import Settings
 from ..blocks import BlockStatus, Namespace, Value
 from ..errors import InvalidArgumentError, UnsupportedError
-from ._settings import Settings
 
+# Each rank's.
+_DEFAULT_RAM = "1G"
+_SOURCE = 'the "kvpager" settings of the storage backend'
 # What says how a page's bytes are ordered. Each kind of pool has some of them.
 _POOL_TRAITS = (
     "dtype",
@@ -44,10 +47,17 @@ class KVPagerStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         if config.unified_suffixes or config.unified_pool_plans or config.kv_sharded_store:
             raise UnsupportedError("kvpager takes neither unified keys nor sharded pages")
         self._config = config
-        self._settings = Settings.parse(config.extra_config or {})
+        # Ours are under a key of their own, so that a misspelt one is not taken for SGLang's.
+        self._settings = Settings.parse((config.extra_config or {}).get("kvpager", {}), _SOURCE)
+        if not self._settings.weights:
+            raise InvalidArgumentError(
+                f"{_SOURCE}: weights is required: a digest of the model's files, "
+                "since SGLang has none"
+            )
         self._is_zero_copy = bool(config.extra_config.get("interface_v1"))
         self._pager = self._settings.open_pager(
-            f"dp{config.dp_rank}-pp{config.pp_rank}-cp{config.attn_cp_rank}-tp{config.tp_rank}"
+            f"dp{config.dp_rank}-pp{config.pp_rank}-cp{config.attn_cp_rank}-tp{config.tp_rank}",
+            _DEFAULT_RAM,
         )
         # Of ranks with equal pages SGLang lets one write, which the others see only in a daemon.
         self.requires_rank_local_backup = not self._pager.has_daemon

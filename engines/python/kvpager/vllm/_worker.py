@@ -14,14 +14,16 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
+from .._engine_settings import Settings
 from .._memo import Memo, shelf_of
 from ..blocks import Namespace
 from ._adapters import Adapters
 from ._identity import describe_layout, describe_model
 from ._messages import Adapter, Job, Replies
 from ._pages import HostPages, Pages, StagedPages, page_view
-from ._settings import Settings
 
+# An engine's, which its ranks share.
+_DEFAULT_RAM = "4G"
 # So that one load from disk does not hold up those from RAM.
 _NR_LOADERS = 2
 # A result that misses its step costs the request another.
@@ -56,7 +58,7 @@ class Worker:
         )
         self._layout = describe_layout(config, specs, caches)
         folder_index = parallel.data_parallel_index * self._nr_ranks + self._rank
-        self._pager = settings.open_pager(self._nr_ranks, folder_index)
+        self._pager = settings.open_pager(f"rank-{folder_index}", _DEFAULT_RAM, self._nr_ranks)
         memo = Memo(shelf_of(self._pager, self._tenant))
         self._weights = describe_model(config, settings.weights, memo)
         self._spaces = {b"": self._open_space(b"")}

@@ -14,9 +14,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from .._engine_settings import Settings
 from ._messages import Orders, Replies
 from ._scheduler import Scheduler
-from ._settings import Settings
 from ._support import check_engine, layer_specs
 from ._worker import Worker
 
@@ -31,7 +31,10 @@ class KVPagerConnector(KVConnectorBase_V1):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._settings = Settings.parse(
+            vllm_config.kv_transfer_config.kv_connector_extra_config,
+            "kvpager's kv_connector_extra_config",
+        )
         check_engine(vllm_config)
         self._specs = layer_specs(kv_cache_config)
         block_tokens = next(iter(self._specs.values())).block_size
