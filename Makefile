@@ -46,7 +46,7 @@ AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(filter-out blockstore/avx2/%,$(wildcard base/*.c kernels/*.c kernels/scalar/*.c \
 	blockstore/*.c blockstore/*/*.c pager/*.c \
-	$(patsubst %,pager/%/*.c,cache client policy values))) $(AVX2_SOURCES)
+	$(patsubst %,pager/%/*.c,cache client policy recall values))) $(AVX2_SOURCES)
 CLI_SOURCES := $(wildcard cli/*.c)
 DAEMON_SOURCES := $(wildcard daemon/*.c daemon/*/*.c)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
@@ -76,7 +76,7 @@ $(BUILD)/obj/%.o: %.c Makefile
 	@$(CC) $(CPPFLAGS) $(ALL_CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
 # The kernels and scorers count on the vectorizer, which -O2 holds back.
-$(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c)): FILE_FLAGS := -O3
+$(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c pager/recall/*.c)): FILE_FLAGS := -O3
 $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
 # References compute on their own thread's data, and watching that would double a sanitizer's time.

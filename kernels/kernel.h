@@ -16,6 +16,7 @@
 
 #include "kernels/codec.h"
 #include "kernels/rope.h"
+#include "kernels/sketch.h"
 
 #define KVP_BLOCK_ROWS 6
 /* On a quantized page. Unpacking takes registers: int4 runs a fifth slower with six. */
@@ -86,6 +87,7 @@ struct kvp_kernel {
 	void (*score)(const struct kvp_block *block);
 	/* Folds the block's slots into its rows' running softmax. */
 	void (*update)(const struct kvp_block *block);
+	void (*estimate)(const struct kvp_estimate *estimate);
 };
 
 extern const struct kvp_kernel kvp_kernel_scalar;

@@ -1,4 +1,5 @@
 /* advice.c - act on what the engine knows of a sequence's future. */
+#include "pager/recall/recall.h"
 #include "pager/reclaim.h"
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
@@ -43,6 +44,8 @@ static int page_out(struct kvp_seq *seq)
 
 static int advise(struct kvp_seq *seq, enum kvp_advice advice)
 {
+	int err;
+
 	if (advice < KVP_ADVICE_WILLNEED || advice > KVP_ADVICE_PAGEOUT)
 		return kvp_fail(-EINVAL, "there is no advice number %d", (int)advice);
 	if (!seq->pager->spills || seq->pinned)
@@ -55,7 +58,10 @@ static int advise(struct kvp_seq *seq, enum kvp_advice advice)
 		return 0;
 	}
 	kvp_reclaim_note_idle(seq);
-	return advice == KVP_ADVICE_PAGEOUT ? page_out(seq) : 0;
+	if (advice != KVP_ADVICE_PAGEOUT)
+		return 0;
+	err = page_out(seq);
+	return err || !seq->recall ? err : page_out(seq->recall->archive);
 }
 
 int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice advice)

@@ -6,6 +6,7 @@
 #include "pager/fault.h"
 #include "pager/ledger.h"
 #include "pager/policy/arrivals.h"
+#include "pager/recall/recall.h"
 #include "pager/room.h"
 
 #define BATCH_PAGES 64
@@ -279,10 +280,16 @@ static int write_items(const struct appending *call)
 		const struct kvp_append_item *item = item_at(call, i);
 
 		err = rows_of(call, item, &keys, &values);
-		for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++)
-			err = append_head(&batch, &item->seq->tables[layer->first_stream + head],
-					  item->nr_tokens, kvp_rows_at(keys, 0, head),
-					  kvp_rows_at(values, 0, head));
+		for (uint32_t head = 0; !err && head < layer->nr_kv_heads; head++) {
+			struct kvp_table *table = &item->seq->tables[layer->first_stream + head];
+			struct kvp_rows own_keys = kvp_rows_at(keys, 0, head);
+			struct kvp_rows own_values = kvp_rows_at(values, 0, head);
+
+			err = append_head(&batch, table, item->nr_tokens, own_keys, own_values);
+			if (!err && item->seq->recall)
+				err = append_head(&batch, kvp_archive_table(table), item->nr_tokens,
+						  own_keys, own_values);
+		}
 	}
 	return err ? err : flush(&batch);
 }

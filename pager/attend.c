@@ -39,7 +39,7 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 		   struct kvp_attn_unit *out)
 {
 	const struct kvp_layer *layer = batch->layer;
-	const struct kvp_table *table = &item->seq->tables[layer->first_stream];
+	const struct kvp_table *table = &kvp_item_source(item)->tables[layer->first_stream];
 	struct kvp_attn_unit unit = {
 		.nr_queries = item->nr_queries,
 		.position = table->nr_tokens - item->nr_queries,
@@ -67,11 +67,15 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 	if (err)
 		return err;
 	kvp_unit_set_pages(&batch->attn, table, &unit);
+	unit.nr_lanes = kvp_batch_lanes(batch, &unit);
+	*out = unit;
+	if (table->seq->recall) {
+		table = kvp_archive_table(table);
+		kvp_unit_set_pages(&batch->attn, table, &unit);
+	}
 	if (unit.first_page < table->first_page)
 		return kvp_fail(-ERANGE, "the queries see tokens before %u, which were trimmed",
 				table->first_page * layer->layout.page_tokens);
-	unit.nr_lanes = kvp_batch_lanes(batch, &unit);
-	*out = unit;
 	return 0;
 }
 

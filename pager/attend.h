@@ -2,7 +2,8 @@
 #ifndef KVP_PAGER_ATTEND_H
 #define KVP_PAGER_ATTEND_H
 
-#include "pager/seq.h"
+#include "pager/recall/recall.h"
+#include "pager/scratch.h"
 
 struct kvp_batch {
 	struct kvp_pager *pager;
@@ -19,6 +20,17 @@ struct kvp_batch {
 static inline struct kvp_attend_item *kvp_batch_item(const struct kvp_batch *batch, uint32_t index)
 {
 	return (struct kvp_attend_item *)(void *)(batch->items + index * batch->item_bytes);
+}
+
+/* The sequence whose tables an item attends through. Masses need every weight, so it is exact. */
+static inline struct kvp_seq *kvp_item_source(const struct kvp_attend_item *item)
+{
+	const struct kvp_recall *recall = item->seq->recall;
+
+	if (recall && (recall->summary == KVP_SUMMARY_NONE ||
+		       (recall->is_active && (item->page_mass || item->token_mass))))
+		return recall->archive;
+	return item->seq;
 }
 
 static inline uint32_t kvp_batch_lanes(const struct kvp_batch *batch,
@@ -40,6 +52,11 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 /* Sets the pages of @table that the unit's queries see. */
 void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *table,
 			struct kvp_attn_unit *unit);
+
+/* Gives the units their state, for the work that goes by @order. May sleep. */
+int kvp_batch_get_state(const struct kvp_batch *batch, struct kvp_order *order,
+			struct kvp_attn_unit *const *units, uint32_t nr_units,
+			struct kvp_scratch *out);
 
 /* Runs checked items whose turns are held, and sets their statuses. May sleep. */
 int kvp_batch_run(const struct kvp_batch *batch);

@@ -8,8 +8,8 @@ static struct kvp_table *next_table(const struct kvp_round *round)
 {
 	const struct kvp_batch *batch = round->batch;
 
-	return &kvp_batch_item(batch, round->item)
-			->seq->tables[batch->layer->first_stream + round->head];
+	return &kvp_item_source(kvp_batch_item(batch, round->item))
+			->tables[batch->layer->first_stream + round->head];
 }
 
 /* Lanes are laid over the whole unit's pages, so its parts keep them all. */
@@ -70,8 +70,11 @@ static void narrow(const struct kvp_round *round, struct kvp_attn_unit *unit)
 static uint64_t cost_of(const struct kvp_round *round, const struct kvp_attn_unit *unit)
 {
 	const struct kvp_attn *attn = &round->batch->attn;
+	const struct kvp_table *table = next_table(round);
 	uint64_t state_bytes = kvp_batch_state_bytes(round->batch, unit);
 
+	if (kvp_table_recalls(table))
+		state_bytes += kvp_recalling_bytes(attn, table, unit);
 	if (!unit->keeps_weights || round->batch->pager->backend->host_memory)
 		return state_bytes;
 	return kvp_max(state_bytes, kvp_unit_rows(attn, unit) * kvp_unit_pages(unit) *
@@ -121,6 +124,7 @@ static bool add_units(struct kvp_round *round, uint64_t limit_bytes)
 			next_table(round),
 			unit.first_page,
 			unit.end_page,
+			NULL,
 		};
 		round->cost_bytes += cost_of(round, &unit);
 		round->query += unit.nr_queries;
@@ -161,12 +165,13 @@ bool kvp_round_predict(struct kvp_scan *scan, uint32_t nth, struct kvp_range *ra
 		unit -= (uint64_t)batch->nr_items * layer->nr_kv_heads;
 	}
 	item = kvp_batch_item(batch, unit / layer->nr_kv_heads);
-	table = &item->seq->tables[layer->first_stream + unit % layer->nr_kv_heads];
+	table = &kvp_item_source(item)->tables[layer->first_stream + unit % layer->nr_kv_heads];
 	position = kvp_batch_item_tokens(batch, item) - item->nr_queries;
 	*range = (struct kvp_range){
 		table,
 		kvp_max(kvp_table_first_visible(table, layer->window, position), table->first_page),
 		kvp_table_used_pages(table),
+		NULL,
 	};
 	/* Only the end of a step takes back what was read ahead in vain. */
 	if (item->status || (layer != batch->layer && !item->seq->step_tokens))

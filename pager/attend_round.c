@@ -61,17 +61,14 @@ static int finish(struct kvp_round *round)
 	uint32_t nr_units = 0;
 	int err;
 
-	for (uint32_t i = 0; i < scan->nr_ranges; i++) {
-		if (scan->errors[i])
-			fail_unit(round, i, scan->errors[i]);
-		else
+	for (uint32_t i = 0; i < scan->nr_ranges; i++)
+		if (!scan->errors[i])
 			round->units[nr_units++] = round->units[i];
-	}
 	pthread_mutex_unlock(&scan->pager->lock);
 	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
 				   &round->batch->executor, round->units, nr_units);
 	pthread_mutex_lock(&scan->pager->lock);
-	return round->writes_host ? kvp_scan_complete(scan, err) : err;
+	return round->writes_host || round->recall.nr_units ? kvp_scan_complete(scan, err) : err;
 }
 
 static int prepare_report(struct kvp_round *round)
@@ -87,40 +84,64 @@ static int prepare_report(struct kvp_round *round)
 	return kvp_report_prepare(&round->report);
 }
 
-static int get_state(struct kvp_round *round, struct kvp_scratch *scratch)
+int kvp_batch_get_state(const struct kvp_batch *batch, struct kvp_order *order,
+			struct kvp_attn_unit *const *units, uint32_t nr_units,
+			struct kvp_scratch *out)
 {
 	uint64_t offsets[KVP_SCAN_MAX_RANGES], len_bytes = 0;
-	uint32_t nr_units = round->scan.nr_ranges;
 	int err;
 
 	for (uint32_t i = 0; i < nr_units; i++) {
 		offsets[i] = len_bytes;
-		len_bytes += kvp_batch_state_bytes(round->batch, &round->units[i]);
+		len_bytes += kvp_batch_state_bytes(batch, units[i]);
 	}
-	err = kvp_state_get(round->batch->pager, &round->scan.order, len_bytes, scratch);
+	err = kvp_state_get(batch->pager, order, len_bytes, out);
 	for (uint32_t i = 0; !err && i < nr_units; i++)
-		round->units[i].state = (void *)((char *)scratch->data + offsets[i]);
+		units[i]->state = (void *)((char *)out->data + offsets[i]);
 	return err;
 }
 
-static int run_round(struct kvp_round *round)
+static int get_state(struct kvp_round *round, struct kvp_scratch *scratch)
+{
+	struct kvp_attn_unit *units[KVP_SCAN_MAX_RANGES];
+
+	for (uint32_t i = 0; i < round->scan.nr_ranges; i++)
+		units[i] = &round->units[i];
+	return kvp_batch_get_state(round->batch, &round->scan.order, units, round->scan.nr_ranges,
+				   scratch);
+}
+
+/* An error that is some units' own is noted in @failure. One that is returned fails them all. */
+static int attend_tables(struct kvp_round *round, struct kvp_first_error *failure)
 {
 	struct kvp_scratch scratch = { 0 };
-	int scan_err = 0, err = prepare_report(round);
+	int err = prepare_report(round);
 
 	if (!err)
 		err = get_state(round, &scratch);
 	if (!err) {
 		kvp_report_locate(&round->report);
-		scan_err = kvp_scan_run(&round->scan);
+		kvp_first_error_note(failure, kvp_scan_run(&round->scan));
 		err = finish(round);
 	}
 	err = kvp_report_end(&round->report, &round->scan.order, err);
 	if (scratch.data)
 		kvp_state_put(round->batch->pager, &round->scan.order, &scratch);
-	for (uint32_t i = 0; err && i < round->scan.nr_ranges; i++)
-		fail_unit(round, i, err);
-	return err ? err : scan_err;
+	return err;
+}
+
+static void run_round(struct kvp_round *round, struct kvp_first_error *failure)
+{
+	struct kvp_scan *scan = &round->scan;
+	int err = kvp_recall_pass_open(&round->recall, round->batch, scan, round->units);
+
+	if (!err)
+		err = attend_tables(round, failure);
+	kvp_first_error_note(failure,
+			     err ? err : kvp_recall_pass_run(&round->recall, &scan->order));
+	kvp_recall_pass_close(&round->recall);
+	for (uint32_t i = 0; i < scan->nr_ranges; i++)
+		fail_unit(round, i, err ? err : scan->errors[i]);
 }
 
 static int clear_mass(struct kvp_round *round, const struct kvp_attend_item *item, float *mass,
@@ -158,8 +179,8 @@ static void clear_masses(struct kvp_round *round, struct kvp_first_error *failur
 static void close_windows(const struct kvp_batch *batch)
 {
 	for (uint32_t i = 0; i < batch->nr_items; i++) {
-		struct kvp_table *tables =
-			&kvp_batch_item(batch, i)->seq->tables[batch->layer->first_stream];
+		struct kvp_table *tables = &kvp_item_source(kvp_batch_item(batch, i))
+						    ->tables[batch->layer->first_stream];
 
 		for (uint32_t head = 0; head < batch->layer->nr_kv_heads; head++)
 			kvp_table_close_window(&tables[head]);
@@ -178,7 +199,7 @@ static void start(struct kvp_round *round, const struct kvp_batch *batch)
 
 		on_device |= item->queries.memory || item->output.memory;
 		round->writes_host |= !item->output.memory;
-		resident &= item->seq->stays_resident;
+		resident &= kvp_item_source(item)->stays_resident;
 	}
 	round->scan = (struct kvp_scan){
 		.pager = batch->pager,
@@ -199,7 +220,7 @@ int kvp_batch_run(const struct kvp_batch *batch)
 	clear_masses(&round, &failure);
 	pthread_mutex_lock(&batch->pager->lock);
 	for (kvp_round_plan(&round); round.scan.nr_ranges; kvp_round_plan(&round))
-		kvp_first_error_note(&failure, run_round(&round));
+		run_round(&round, &failure);
 	close_windows(batch);
 	return kvp_first_error_raise(&failure);
 }

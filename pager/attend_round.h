@@ -9,6 +9,7 @@
 #define KVP_PAGER_ATTEND_ROUND_H
 
 #include "pager/attend_report.h"
+#include "pager/recall/pass.h"
 
 struct kvp_round {
 	struct kvp_scan scan;
@@ -17,6 +18,7 @@ struct kvp_round {
 	uint32_t item_of[KVP_SCAN_MAX_RANGES];
 	struct kvp_refresh refreshes[KVP_SCAN_MAX_RANGES]; /* of the wave's runs */
 	struct kvp_report report;
+	struct kvp_recall_pass recall;
 	uint64_t cost_bytes;
 	bool writes_host; /* so the call waits for its work */
 

@@ -2,7 +2,8 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/cache/lineage.h"
-#include "pager/policy/policy.h"
+#include "pager/policy/parts.h"
+#include "pager/recall/recall.h"
 
 uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
 {
@@ -48,6 +49,37 @@ uint64_t kvp_seq_dense_16bit_bytes(const struct kvp_seq *seq)
 	       (seq->model->token_bytes / kvp_format_bytes(seq->model->format) * 2);
 }
 
+static void add_tables(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
+{
+	stats->page_bytes += kvp_seq_page_bytes(seq);
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+
+		stats->resident_bytes += table->kept_bytes;
+		stats->footprint_bytes +=
+			table->kept_bytes + table->nr_kept * sizeof(struct kvp_frame);
+	}
+}
+
+static void add_archive(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
+{
+	const struct kvp_recall *recall = seq->recall;
+
+	add_tables(recall->archive, stats);
+	stats->metadata_bytes += kvp_recall_metadata_bytes(seq);
+	stats->summary_bytes = kvp_recall_summary_bytes(seq);
+	stats->pages_refaulted = recall->nr_refaults;
+	stats->refault_bytes = recall->refault_bytes;
+	if (recall->is_active && kvp_ratio_limit(seq))
+		stats->footprint_bytes += kvp_recall_staging_bytes(seq);
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &recall->archive->tables[i];
+
+		stats->archived_tokens += kvp_table_kept_tokens(table);
+		stats->spilled_bytes += table->page_bytes - table->kept_bytes;
+	}
+}
+
 int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
 {
 	struct kvp_seq_stats stats = { 0 };
@@ -59,15 +91,12 @@ int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
 	stats.nr_streams = seq->model->nr_streams;
 	stats.logical_bytes = seq->nr_tokens * seq->model->token_bytes;
 	stats.dense_16bit_bytes = kvp_seq_dense_16bit_bytes(seq);
-	stats.page_bytes = kvp_seq_page_bytes(seq);
-	stats.footprint_bytes = stats.metadata_bytes = kvp_seq_metadata_bytes(seq);
-	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
-		const struct kvp_table *table = &seq->tables[i];
-
-		stats.resident_bytes += table->kept_bytes;
-		stats.footprint_bytes +=
-			table->kept_bytes + table->nr_kept * sizeof(struct kvp_frame);
-		stats.kept_tokens += kvp_table_kept_tokens(table);
-	}
+	stats.metadata_bytes = kvp_seq_metadata_bytes(seq);
+	add_tables(seq, &stats);
+	if (seq->recall)
+		add_archive(seq, &stats);
+	stats.footprint_bytes += stats.metadata_bytes;
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
+		stats.kept_tokens += kvp_table_kept_tokens(&seq->tables[i]);
 	return kvp_seq_leave(seq, kvp_abi_export(out, &stats, sizeof(stats), "kvp_seq_stats"));
 }

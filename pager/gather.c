@@ -225,7 +225,7 @@ static int gather_by_scans(struct kvp_table *table, const struct kvp_gathering *
 	while (!err && gatherer.splitter.next < page->nr_picks) {
 		uint32_t index = next_source(&gatherer.splitter);
 
-		gatherer.scan.ranges[0] = (struct kvp_range){ table, index, index + 1 };
+		gatherer.scan.ranges[0] = (struct kvp_range){ table, index, index + 1, NULL };
 		err = kvp_scan_run(&gatherer.scan);
 	}
 	*order = gatherer.scan.order;
@@ -265,7 +265,7 @@ void kvp_gather_read_ahead(struct kvp_table *table, const struct kvp_gathering *
 	for (uint32_t first = span.first, end; first < span.end; first = end + 1) {
 		for (end = first; end < span.end && table->pages[end];)
 			end++;
-		scan.ranges[0] = (struct kvp_range){ table, first, end };
+		scan.ranges[0] = (struct kvp_range){ table, first, end, NULL };
 		if (end > first && kvp_scan_run(&scan))
 			break;
 	}

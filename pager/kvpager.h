@@ -99,6 +99,7 @@ KVP_API const char *kvp_policy_name(uint32_t index);
 #define KVP_POLICY_TAKES_RATIO (1u << 3) /* ratio= */
 #define KVP_POLICY_NEEDS_CLASSES (1u << 4) /* kvp_model_desc.token_classes */
 #define KVP_POLICY_USES_ROPE (1u << 5) /* positions by cache rank, where layers describe RoPE */
+#define KVP_POLICY_RECALLS (1u << 6) /* with a lower tier, it reads evicted tokens back */
 
 KVP_API KVP_MUST_CHECK int kvp_policy_traits(const char *policy, uint32_t *traits);
 
@@ -266,6 +267,16 @@ struct kvp_stats {
 	uint64_t daemon_failures; /* connections refused, lost or silent past the deadline */
 	uint64_t daemon_sent_bytes; /* of values, as is the next */
 	uint64_t daemon_received_bytes;
+
+	/* Of policies that recall. */
+	uint64_t tokens_archived; /* that stopped being hot; they are not among tokens_evicted */
+	uint64_t recall_tokens; /* committed by sequences that had such tokens */
+	uint64_t pages_recalled; /* chosen from an archive, wherever they were */
+	uint64_t pages_refaulted; /* those of them that had to be read from a lower tier */
+	uint64_t refault_bytes;
+	uint64_t recall_rows; /* heads of queries whose attention was estimated */
+	uint64_t
+		recall_skipped_ppm; /* the sum of their estimated mass left unread, in millionths */
 };
 
 /* Set @stats->size first. */
@@ -413,7 +424,7 @@ KVP_API KVP_MUST_CHECK int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **ou
 /*
  * Keeps the first @nr_tokens. Takes no memory and does no I/O. Not during a
  * step. -ERANGE if the next query would need tokens that are gone: trimmed, or
- * evicted since the sequence was that long. Scores are not taken back.
+ * evicted for good since the sequence was that long. Scores are not taken back.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens);
 
@@ -436,8 +447,15 @@ struct kvp_seq_stats {
 	/* What ratio= bounds: the RAM of its pages, their frames' bookkeeping and its metadata. */
 	uint64_t footprint_bytes;
 	uint64_t dense_16bit_bytes; /* what ratio= divides */
-	uint64_t kept_tokens; /* summed over its streams */
+	uint64_t kept_tokens; /* summed over its streams; if it recalls, only the hot ones */
 	uint64_t nr_streams;
+
+	/* All 0 unless it recalls. */
+	uint64_t archived_tokens; /* summed over its streams, hot ones included */
+	uint64_t spilled_bytes; /* of the archive's pages that it does not keep in the top tier */
+	uint64_t summary_bytes; /* a part of metadata_bytes */
+	uint64_t pages_refaulted; /* by its attention, since it was created or forked */
+	uint64_t refault_bytes;
 };
 
 /* Set @stats->size first. */
@@ -555,7 +573,8 @@ KVP_API int kvp_step_abort(struct kvp_seq *seq);
 
 /*
  * Copies a layer's tokens [@first, @first + @nr_tokens) out, from any tier.
- * Either tensor may be NULL. -ERANGE if some of the tokens are not held.
+ * Either tensor may be NULL. -ERANGE if some of the tokens are not held. A sequence
+ * that recalls gives them all as they were appended.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_read(struct kvp_seq *seq, uint32_t layer, uint32_t first,
 					uint32_t nr_tokens, const struct kvp_tensor *keys,
@@ -567,6 +586,10 @@ enum kvp_tier {
 	KVP_TIER_DEVICE = 3,
 };
 
+/* The token is in the archive alone; and the head's latest query left its page unread. */
+#define KVP_KEPT_ARCHIVED (1u << 0)
+#define KVP_KEPT_SKIPPED (1u << 1)
+
 /* This struct never grows. */
 struct kvp_kept_token {
 	uint32_t position;
@@ -575,7 +598,7 @@ struct kvp_kept_token {
 	uint8_t key_bits; /* 32, 16, 8, 4 or 2 */
 	uint8_t value_bits;
 	uint8_t tier; /* enum kvp_tier */
-	uint8_t reserved;
+	uint8_t flags; /* KVP_KEPT_* */
 };
 
 /*

@@ -8,13 +8,16 @@
 
 static_assert(KVP_MAX_SEQUENCES < 1 << 23, "every sequence can refer to one page");
 
-struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class)
+struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class,
+				 bool is_archived)
 {
 	struct kvp_page *page = kvp_metadata_alloc(pager, sizeof(*page));
 
 	if (page) {
 		page->refs = 1;
+		page->is_archived = is_archived;
 		pager->committed_bytes += class->frame_bytes;
+		pager->archived_bytes += is_archived ? class->frame_bytes : 0;
 	}
 	return page;
 }
@@ -39,6 +42,7 @@ void kvp_page_put(struct kvp_pager *pager, const struct kvp_class *class, struct
 	if (--page->refs)
 		return;
 	pager->committed_bytes -= class->frame_bytes;
+	pager->archived_bytes -= page->is_archived ? class->frame_bytes : 0;
 	if (page->frame)
 		kvp_frame_settle(pager, page->frame);
 	else

@@ -19,16 +19,18 @@ struct kvp_page {
 		uint64_t checksum; /* of the slot's bytes */
 		struct kvp_frame *host_frame;
 	};
-	uint64_t slot : 39; /* its first unit in the swap file */
+	uint64_t slot : 38; /* its first unit in the swap file */
+	uint64_t is_archived : 1; /* see recall/recall.h */
 	uint64_t has_slot : 1;
 	uint64_t in_host : 1; /* its slot is a frame of the host tier instead */
 	uint64_t refs : 23; /* table entries and blocks; 0 while its last I/O ends */
 };
 
-#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 39)
+#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 38)
 
 /* A page with one reference and no bytes yet. Its frame size and descriptor are admitted. */
-struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class);
+struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class,
+				 bool is_archived);
 
 /* The caller's entry must be unmapped. */
 void kvp_page_put(struct kvp_pager *pager, const struct kvp_class *class, struct kvp_page *page);

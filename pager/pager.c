@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "kernels/kernel.h"
 #include "pager/abi.h"
 #include "pager/background.h"
 #include "pager/budget.h"
@@ -172,6 +173,9 @@ static int pager_start(struct kvp_pager *pager, const struct kvp_config *config)
 			-EINVAL,
 			"the pager flags %#x include unknown ones, or the reserved field is set",
 			config->flags);
+	if (!err)
+		err = kvp_kernel_find(pager->backend->host_memory ? config->kernel : NULL,
+				      &pager->host_kernel);
 	if (!err && !pager->backend->host_memory)
 		err = open_host_tier(pager, config);
 	if (!err)
@@ -258,8 +262,9 @@ void kvp_pager_close(struct kvp_pager *pager)
 		return;
 	kvp_cache_stop(pager);
 	pager->closing = true;
-	kvp_list_for_each_safe(at, &pager->sequences)
-		kvp_seq_destroy(container_of(at, struct kvp_seq, link));
+	/* An archive comes after its owner, and goes with it. */
+	while (!kvp_list_empty(&pager->sequences))
+		kvp_seq_destroy(kvp_list_first(&pager->sequences, struct kvp_seq, link));
 	close_client(pager);
 	kvp_cache_destroy(pager);
 	kvp_list_for_each_safe(at, &pager->models)

@@ -43,6 +43,7 @@ struct kvp_plan {
 struct kvp_pager {
 	/* Constant. */
 	struct kvp_backend *backend;
+	const struct kvp_kernel *host_kernel; /* the backend's, or the CPU's best beside a device */
 	struct kvp_workers *workers;
 	struct kvp_swap *swap; /* NULL without a disk tier */
 	struct kvp_host_tier *host; /* NULL without a device */
@@ -81,6 +82,7 @@ struct kvp_pager {
 
 	/* Sums of frame sizes. */
 	uint64_t committed_bytes; /* all pages, in any tier or only reserved */
+	uint64_t archived_bytes; /* those of them that are in archives */
 	uint64_t kept_bytes; /* frames that some table keeps */
 	uint64_t dirty_bytes; /* frames that are their page's only copy */
 	uint64_t outgoing_bytes; /* frames in the laundry or being written */

@@ -4,6 +4,7 @@
 #include "pager/abi.h"
 #include "pager/gather.h"
 #include "pager/policy/policy.h"
+#include "pager/recall/recall.h"
 #include "pager/scan.h"
 
 #define BATCH_PAGES 32
@@ -72,8 +73,9 @@ int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct
 {
 	struct reader reader = {
 		.scan = { .pager = tables->seq->pager,
-			  .order = kvp_seq_order(tables->seq, reading->keys.on_device ||
-								      reading->values.on_device),
+			  .order = kvp_seq_order(
+				  tables->seq->owner ? tables->seq->owner : tables->seq,
+				  reading->keys.on_device || reading->values.on_device),
 			  .visit = load_runs },
 		.layout = layout,
 		.first_table = tables,
@@ -95,7 +97,7 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 		   uint32_t nr_tokens, const struct kvp_tensor *keys,
 		   const struct kvp_tensor *values)
 {
-	struct kvp_table *tables = &seq->tables[layer->first_stream];
+	struct kvp_table *tables = &kvp_seq_in_order(seq)->tables[layer->first_stream];
 	struct kvp_reading reading = { .first = first, .nr_tokens = nr_tokens };
 	int err = check_held(first, nr_tokens, tables->first_page * seq->model->page_tokens,
 			     tables->nr_tokens);
@@ -109,7 +111,7 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 	if (err || !nr_tokens)
 		return err;
 	/* Until then its tokens are where they were appended, and need no listing. */
-	if (seq->policy && seq->policy->history.has_lost)
+	if (tables->ledger && seq->policy->history.has_lost)
 		return kvp_read_kept(seq, layer, &reading);
 	return kvp_read_in_order(tables, layer->nr_kv_heads, &layer->layout, &reading);
 }

@@ -5,6 +5,7 @@
 #include "pager/gather.h"
 #include "pager/policy/policy.h"
 #include "pager/read.h"
+#include "pager/recall/recall.h"
 #include "pager/scratch.h"
 
 /* One table's tokens by rising position. While it is open, the lock is dropped. */
@@ -156,6 +157,74 @@ static int read_head(struct kvp_table *table, const struct kvp_layer *layer,
 	return err;
 }
 
+/* Called without the lock. Writes hot tokens over the archive's rows, which start at @first. */
+static int overlay_rows(const struct listing *listing, uint32_t first, float *keys, float *values)
+{
+	const struct kvp_layout *layout = &listing->table->ledger->layer->layout;
+	const struct kvp_staging *staging = &listing->staging;
+	const size_t key_dim = layout->key_dim, value_dim = layout->value_dim;
+	int err = 0;
+
+	for (uint32_t i = 0; !err && i < listing->nr_picks; i++) {
+		size_t row = i % staging->nr_rows;
+		size_t place = kvp_pick_position(listing->picks[i]) - first;
+
+		if (!row)
+			err = kvp_gather_rows(listing->table, listing->picks + i,
+					      kvp_min(listing->nr_picks - i, staging->nr_rows),
+					      staging, kvp_float_rows(staging->keys, key_dim),
+					      kvp_float_rows(staging->values, value_dim));
+		if (keys)
+			memcpy(keys + place * key_dim, staging->keys + row * key_dim,
+			       key_dim * sizeof(*keys));
+		if (values)
+			memcpy(values + place * value_dim, staging->values + row * value_dim,
+			       value_dim * sizeof(*values));
+	}
+	return err;
+}
+
+static void flag_archived(const struct kvp_table *hot, struct kvp_kept_token *tokens)
+{
+	const struct kvp_digest *digest = kvp_digest_of(hot);
+
+	for (uint32_t i = 0; i < kvp_table_kept_tokens(kvp_archive_table(hot)); i++) {
+		uint32_t page = tokens[i].position / kvp_page_tokens(hot);
+		bool skipped = page < digest->nr_pages && !(digest->heat[page] & KVP_HEAT_CHOSEN);
+
+		tokens[i].flags = KVP_KEPT_ARCHIVED | (skipped ? KVP_KEPT_SKIPPED : 0);
+	}
+}
+
+static int read_recalling_head(struct kvp_table *hot, const struct kvp_layer *layer,
+			       struct kvp_kept_token *tokens, float *keys, float *values)
+{
+	struct kvp_table *archived = kvp_archive_table(hot);
+	uint32_t first = archived->first_page * layer->layout.page_tokens;
+	struct listing listing;
+	int err = tokens ? kvp_mail_read(hot->seq, true) : 0;
+
+	if (!err)
+		err = read_exact_head(archived, &layer->layout, tokens, keys, values);
+	if (!err)
+		err = open_listing(&listing, hot, &layer->layout);
+	if (err)
+		return err;
+	for (; listing.nr_picks && kvp_pick_position(*listing.picks) < first; listing.nr_picks--)
+		listing.picks++;
+	if (tokens)
+		flag_archived(hot, tokens);
+	pthread_mutex_lock(&hot->seq->pager->lock);
+	for (uint32_t i = 0; tokens && i < listing.nr_picks; i++)
+		tokens[kvp_pick_position(listing.picks[i]) - first] =
+			describe(hot, listing.picks[i]);
+	pthread_mutex_unlock(&hot->seq->pager->lock);
+	if (keys || values)
+		err = overlay_rows(&listing, first, keys, values);
+	close_listing(&listing);
+	return err;
+}
+
 int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32_t capacity,
 		      struct kvp_kept_token *tokens, float *keys, float *values,
 		      uint32_t *nr_tokens)
@@ -177,13 +246,16 @@ int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32
 	if (err)
 		return kvp_seq_leave(seq, err);
 
-	table = &seq->tables[layer->first_stream + head];
+	table = &kvp_seq_in_order(seq)->tables[layer->first_stream + head];
 	*nr_tokens = kvp_table_kept_tokens(table);
 	if (!tokens && !keys && !values)
 		return kvp_seq_leave(seq, 0);
 	if (*nr_tokens > capacity)
 		err = kvp_fail(-ERANGE, "the head holds %u tokens, but there is room for %u",
 			       *nr_tokens, capacity);
+	else if (seq->recall && seq->recall->summary != KVP_SUMMARY_NONE)
+		err = read_recalling_head(&seq->tables[layer->first_stream + head], layer, tokens,
+					  keys, values);
 	else if (table->ledger)
 		err = read_head(table, layer, tokens, keys, values);
 	else

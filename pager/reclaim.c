@@ -115,6 +115,11 @@ static void sweep_seq(struct kvp_seq *seq, struct sweep *sweep)
 		seq->may_have_bulk = false;
 }
 
+static bool is_idle(const struct kvp_seq *seq)
+{
+	return seq->last_used <= seq->pager->idle_horizon && !seq->step_tokens && !seq->busy;
+}
+
 static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 {
 	kvp_list_for_each_safe(at, &pager->lru) {
@@ -126,7 +131,7 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 		if (sweep->level == KVP_RECLAIM_IDLE) {
 			if (seq->last_used > pager->idle_horizon)
 				return;
-			eligible = !seq->step_tokens && !seq->busy;
+			eligible = is_idle(seq->owner ? seq->owner : seq);
 		} else if (sweep->level == KVP_RECLAIM_BEHIND) {
 			eligible = seq->may_have_bulk && seq->model->has_windows;
 		} else if (sweep->level == KVP_RECLAIM_BULK) {
@@ -137,8 +142,8 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 	}
 }
 
-/* They are among the first on the list, and give up their pages even while they are in use. */
-static void sweep_carriers(struct kvp_pager *pager, struct sweep *sweep)
+/* Carriers and archives are first on the list, and give up pages even while they are in use. */
+static void sweep_hidden(struct kvp_pager *pager, struct sweep *sweep)
 {
 	sweep->level = KVP_RECLAIM_BULK;
 	kvp_list_for_each_safe(at, &pager->lru) {
@@ -146,7 +151,7 @@ static void sweep_carriers(struct kvp_pager *pager, struct sweep *sweep)
 
 		if (!sweep->wanted_bytes || seq->last_used)
 			return;
-		if (seq->hidden)
+		if (seq->hidden && (seq->may_have_bulk || !seq->owner))
 			sweep_seq(seq, sweep);
 	}
 }
@@ -158,7 +163,7 @@ static bool reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_rec
 	struct sweep sweep = { .wanted_bytes = kvp_excess(target_bytes, cached_bytes),
 			       .unmapped_any = cached_bytes };
 
-	sweep_carriers(pager, &sweep);
+	sweep_hidden(pager, &sweep);
 	for (sweep.level = KVP_RECLAIM_IDLE;
 	     sweep.level <= deepest && !(patient && sweep.passed_victims); sweep.level++)
 		sweep_level(pager, &sweep);

@@ -12,7 +12,7 @@
 
 #include "pager/seq.h"
 
-/* In the order in which they are taken, after the cache's idle blocks and carriers. */
+/* In the order in which they are taken, after the cache's idle blocks, carriers and archives. */
 enum kvp_reclaim_level {
 	KVP_RECLAIM_IDLE, /* all pages of idle sequences */
 	KVP_RECLAIM_BEHIND, /* pages that a sliding window has left */

@@ -5,6 +5,7 @@
 
 #include "pager/budget.h"
 #include "pager/fault.h"
+#include "pager/recall/recall.h"
 #include "pager/reclaim.h"
 #include "pager/seq.h"
 #include "pager/swap_space.h"
@@ -23,6 +24,24 @@ struct walk {
 	struct cursor fetch; /* to be read ahead */
 	struct kvp_first_error failure;
 };
+
+static uint32_t entry_of(const struct kvp_range *range, uint32_t page)
+{
+	return range->entries ? range->entries[page] : page;
+}
+
+/* Pages from this one on, up to @end, are known to be mapped. */
+static uint32_t mapped_from(const struct kvp_range *range, uint32_t end)
+{
+	return range->entries ? end : kvp_min(end, range->table->mapped_from);
+}
+
+static uint64_t window_share(const struct walk *walk)
+{
+	uint64_t bytes = walk->pager->plan.window_bytes / walk->pager->nr_scans;
+
+	return walk->scan->window_bytes ? kvp_min(bytes, walk->scan->window_bytes) : bytes;
+}
 
 static uint64_t own_window_bytes(const struct walk *walk)
 {
@@ -49,13 +68,15 @@ static bool fetch_range(struct walk *walk, const struct kvp_range *range, uint64
 	struct kvp_table *table = range->table;
 	uint32_t *page = &walk->fetch.page, frame_bytes;
 
-	for (*page = kvp_max(*page, range->first_page);
-	     *page < kvp_min(range->end_page, table->mapped_from); ++*page) {
-		if (kvp_entry_state(table, *page) != KVP_ENTRY_UNMAPPED)
+	for (*page = kvp_max(*page, range->first_page); *page < mapped_from(range, range->end_page);
+	     ++*page) {
+		uint32_t index = entry_of(range, *page);
+
+		if (kvp_entry_state(table, index) != KVP_ENTRY_UNMAPPED)
 			continue;
-		frame_bytes = kvp_entry_class(table, *page)->frame_bytes;
+		frame_bytes = kvp_entry_class(table, index)->frame_bytes;
 		if (is_due(walk, range, *page) || *room_bytes < frame_bytes ||
-		    !kvp_fault_ahead(table, *page, KVP_ENTRY_WINDOW))
+		    !kvp_fault_ahead(table, index, KVP_ENTRY_WINDOW))
 			return false;
 		*room_bytes -= frame_bytes;
 	}
@@ -70,7 +91,7 @@ static void read_ahead(struct walk *walk)
 {
 	struct kvp_pager *pager = walk->pager;
 	struct kvp_scan *scan = walk->scan;
-	uint64_t share = pager->plan.window_bytes / pager->nr_scans;
+	uint64_t share = window_share(walk);
 	uint64_t room = kvp_excess(share, own_window_bytes(walk));
 
 	/* Topping up a little at a time would make small reads. */
@@ -101,16 +122,18 @@ static uint32_t readable_end(const struct kvp_range *range, uint32_t page, uint6
 {
 	const struct kvp_table *table = range->table;
 
-	for (; page < kvp_min(range->end_page, table->mapped_from); page++) {
-		enum kvp_entry_state state = kvp_entry_state(table, page);
+	for (; page < mapped_from(range, range->end_page); page++) {
+		uint32_t index = entry_of(range, page);
+		enum kvp_entry_state state = kvp_entry_state(table, index);
 
 		if (state == KVP_ENTRY_MAPPED)
 			continue;
-		if (state == KVP_ENTRY_UNMAPPED || !kvp_fault_is_done(table, page) || !*window_room)
+		if (state == KVP_ENTRY_UNMAPPED || !kvp_fault_is_done(table, index) ||
+		    !*window_room)
 			return page;
 		if (state == KVP_ENTRY_WINDOW)
 			*window_room = kvp_excess(*window_room,
-						  kvp_frame_bytes(table->pages[page]->frame));
+						  kvp_frame_bytes(table->pages[index]->frame));
 	}
 	return range->end_page;
 }
@@ -118,7 +141,7 @@ static uint32_t readable_end(const struct kvp_range *range, uint32_t page, uint6
 /* Moves the cursor over what is readable. A wave leaves most of the window to the reads. */
 static uint32_t gather_wave(struct walk *walk, struct kvp_run *runs)
 {
-	uint64_t window_room = walk->pager->plan.window_bytes / walk->pager->nr_scans / 4 + 1;
+	uint64_t window_room = window_share(walk) / 4 + 1;
 	struct cursor *next = &walk->next;
 	uint32_t nr_runs = 0;
 
@@ -143,7 +166,7 @@ static uint32_t follow(const struct kvp_table *leader, const struct kvp_run *run
 	uint32_t end = kvp_min(run->first_page + run->nr_pages, range->end_page);
 	uint32_t page = run->first_page;
 
-	if (range->first_page != page)
+	if (range->first_page != page || range->entries)
 		return 0;
 	for (; page < end && range->table->pages[page] == leader->pages[page]; page++)
 		if (kvp_entry_state(range->table, page) == KVP_ENTRY_UNMAPPED)
@@ -173,16 +196,24 @@ static uint32_t add_followers(const struct walk *walk, struct kvp_run *runs, uin
 	return nr_runs;
 }
 
+static bool may_keep(const struct kvp_table *table, uint32_t index)
+{
+	const struct kvp_frame *frame = table->pages[index]->frame;
+
+	if (table->seq->owner)
+		return kvp_recall_admits(table, index);
+	/* A carrier reads a page only once. */
+	return frame->keeps || (!table->seq->hidden &&
+				kvp_reclaim_make_way(table->seq->pager, kvp_frame_bytes(frame)));
+}
+
 /* An entry has been used: keep it, or let its frame go to the next read. */
 static void retire(const struct walk *walk, struct kvp_table *table, uint32_t index)
 {
 	struct kvp_pager *pager = walk->pager;
 	struct kvp_frame *frame = table->pages[index]->frame;
-	uint32_t frame_bytes = kvp_frame_bytes(frame);
 
-	/* A carrier reads a page only once. */
-	if (!walk->scan->keep && !frame->keeps &&
-	    (table->seq->hidden || !kvp_reclaim_make_way(pager, frame_bytes))) {
+	if (!walk->scan->keep && !may_keep(table, index)) {
 		kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
 		return;
 	}
@@ -223,14 +254,14 @@ static void visit_wave(struct walk *walk, const struct kvp_run *runs, uint32_t n
 		pager->nr_holders--;
 	}
 	for (uint32_t i = 0; i < nr_runs; i++) {
-		struct kvp_table *table = scan->ranges[runs[i].range].table;
+		const struct kvp_range *range = &scan->ranges[runs[i].range];
+		struct kvp_table *table = range->table;
 		uint32_t end = runs[i].first_page + runs[i].nr_pages;
 
 		kvp_table_unclaim(table, scan->order.fence);
-		for (uint32_t page = runs[i].first_page; page < kvp_min(end, table->mapped_from);
-		     page++)
-			if (kvp_entry_state(table, page) != KVP_ENTRY_MAPPED)
-				retire(walk, table, page);
+		for (uint32_t page = runs[i].first_page; page < mapped_from(range, end); page++)
+			if (kvp_entry_state(table, entry_of(range, page)) != KVP_ENTRY_MAPPED)
+				retire(walk, table, entry_of(range, page));
 		if (err && table->mirror)
 			kvp_mirror_forget(table->mirror, pager->backend);
 		if (err)
@@ -242,16 +273,18 @@ static void visit_wave(struct walk *walk, const struct kvp_run *runs, uint32_t n
 /* The entry at the cursor is not readable: fault it, with those behind it, and wait. */
 static void fault_at_cursor(struct walk *walk)
 {
-	struct kvp_table *table = walk->scan->ranges[walk->next.range].table;
+	const struct kvp_range *range = &walk->scan->ranges[walk->next.range];
+	uint32_t index = entry_of(range, walk->next.page);
+	struct kvp_table *table = range->table;
 	int err = 0;
 
-	if (kvp_entry_state(table, walk->next.page) == KVP_ENTRY_UNMAPPED) {
-		err = kvp_fault_start(table, walk->next.page);
+	if (kvp_entry_state(table, index) == KVP_ENTRY_UNMAPPED) {
+		err = kvp_fault_start(table, index);
 		walk->fetch = walk->next;
 		read_ahead(walk);
 	}
 	if (!err)
-		err = kvp_fault_wait(table, walk->next.page, false);
+		err = kvp_fault_wait(table, index, false);
 	if (err)
 		fail_range(walk, walk->next.range, err);
 }
@@ -300,6 +333,7 @@ int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr
 				table,
 				kvp_max(first_token / page_tokens, table->first_page),
 				kvp_div_up(kvp_min(end_token, table->nr_slots), page_tokens),
+				NULL,
 			};
 		}
 		err = kvp_scan_run(scan);

@@ -16,6 +16,7 @@ struct kvp_range {
 	struct kvp_table *table;
 	uint32_t first_page;
 	uint32_t end_page;
+	const uint32_t *entries; /* optional: page n of the range, and of its runs, is this entry */
 };
 
 /* A claimed, readable part of scan->ranges[range]. */
@@ -32,6 +33,7 @@ struct kvp_scan {
 	int errors[KVP_SCAN_MAX_RANGES]; /* output: why a range was not visited to its end */
 	uint32_t nr_ranges;
 	bool keep; /* the pages are pinned: all stay mapped */
+	uint64_t window_bytes; /* the most that it reads ahead; 0: its share of the window */
 	struct kvp_order order;
 
 	/* Optional. Sees each of a wave's runs, and its place among them, under the lock. */

@@ -6,7 +6,7 @@
 #include "pager/budget.h"
 #include "pager/host_tier.h"
 
-/* Takes as much as the allowance has, and admits the rest. */
+/* Takes as much as the allowance has, but for the excess that is given, and admits the rest. */
 static int charge_scratch(struct kvp_pager *pager, uint64_t *used_bytes,
 			  struct kvp_scratch *scratch)
 {
@@ -15,8 +15,9 @@ static int charge_scratch(struct kvp_pager *pager, uint64_t *used_bytes,
 	int err;
 
 	for (;; kvp_pager_sleep(pager)) {
-		allowed_bytes = kvp_min(scratch->len_bytes, pager->plan.scratch_bytes);
-		if (*used_bytes + allowed_bytes <= pager->plan.scratch_bytes)
+		allowed_bytes = kvp_min(scratch->len_bytes - scratch->excess_bytes,
+					pager->plan.scratch_bytes);
+		if (!allowed_bytes || *used_bytes + allowed_bytes <= pager->plan.scratch_bytes)
 			break;
 	}
 	*used_bytes += allowed_bytes;
@@ -41,10 +42,10 @@ static uint64_t *host_count(struct kvp_pager *pager)
 }
 
 /* On the device if there is an @order. */
-static int get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
+static int get(struct kvp_pager *pager, struct kvp_order *order, struct kvp_scratch scratch,
 	       struct kvp_scratch *out)
 {
-	struct kvp_scratch scratch = { .len_bytes = len_bytes };
+	const uint64_t len_bytes = scratch.len_bytes;
 	uint64_t *used_bytes = order ? &pager->scratch_bytes : host_count(pager);
 	int err = charge_scratch(pager, used_bytes, &scratch);
 
@@ -64,7 +65,12 @@ static int get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_by
 
 int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out)
 {
-	return get(pager, NULL, len_bytes, out);
+	return get(pager, NULL, (struct kvp_scratch){ .len_bytes = len_bytes }, out);
+}
+
+int kvp_scratch_overdraw(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out)
+{
+	return get(pager, NULL, (struct kvp_scratch){ NULL, len_bytes, len_bytes }, out);
 }
 
 void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
@@ -76,7 +82,8 @@ void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch)
 int kvp_state_get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
 		  struct kvp_scratch *out)
 {
-	return get(pager, pager->backend->host_memory ? NULL : order, len_bytes, out);
+	return get(pager, pager->backend->host_memory ? NULL : order,
+		   (struct kvp_scratch){ .len_bytes = len_bytes }, out);
 }
 
 void kvp_state_put(struct kvp_pager *pager, struct kvp_order *order,

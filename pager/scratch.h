@@ -12,6 +12,8 @@ struct kvp_scratch {
 
 /* In the host's memory, 64-byte aligned. */
 int kvp_scratch_get(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);
+/* The same beside the allowance, so that its holder may go on to wait for that. */
+int kvp_scratch_overdraw(struct kvp_pager *pager, uint64_t len_bytes, struct kvp_scratch *out);
 void kvp_scratch_put(struct kvp_pager *pager, const struct kvp_scratch *scratch);
 
 /* The same two for those who do not hold the lock. */

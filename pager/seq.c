@@ -9,6 +9,7 @@
 #include "pager/pin.h"
 #include "pager/policy/policy.h"
 #include "pager/policy/pressure.h"
+#include "pager/recall/recall.h"
 
 /* Free frames worth keeping, since new memory costs page faults. */
 #define CUSHION_BYTES (64 * MIB)
@@ -106,6 +107,8 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 	struct kvp_pager *pager = seq->pager;
 
 	kvp_lineage_truncate(seq, nr_tokens);
+	if (seq->recall)
+		kvp_recall_set_length(seq, nr_tokens);
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		kvp_table_close_window(&seq->tables[i]);
 		kvp_table_truncate(&seq->tables[i], nr_tokens);
@@ -182,7 +185,8 @@ static struct kvp_demand seq_demand(const struct kvp_model *model, const struct 
 	uint64_t bytes = kvp_metadata_cost(kvp_seq_bytes(model)) +
 			 kvp_metadata_cost(ids_to_inherit(parent) * sizeof(int32_t)) +
 			 (parent ? kvp_lineage_bytes(parent) : 0) +
-			 (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0);
+			 (spec ? kvp_metadata_cost(kvp_policy_bytes(model, spec)) : 0) +
+			 (spec && spec->recalls ? kvp_recall_bytes(model, parent) : 0);
 
 	for (uint32_t i = 0; parent && i < model->nr_streams; i++)
 		bytes += kvp_table_cost(&parent->tables[i], parent->tables[i].nr_pages);
@@ -205,6 +209,11 @@ static int seq_alloc(struct kvp_model *model, const struct kvp_spec *spec, struc
 		err = seq_init(model, spec, out);
 	if (err && spec)
 		kvp_policy_withdraw(model, spec);
+	if (err || !spec || !spec->recalls)
+		return err;
+	err = kvp_recall_attach(*out);
+	if (err)
+		kvp_seq_destroy(*out);
 	return err;
 }
 
@@ -216,6 +225,8 @@ void kvp_seq_destroy(struct kvp_seq *seq)
 	kvp_pin_unmap_all(seq);
 	kvp_pressure_forget(seq);
 	kvp_seq_set_length(seq, 0);
+	if (seq->recall)
+		kvp_recall_detach(seq);
 	if (seq->policy)
 		kvp_policy_detach(seq);
 	kvp_lineage_detach(seq);
@@ -279,6 +290,8 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	err = kvp_seq_resize_tokens(child, nr_ids);
 	for (uint32_t i = 0; !err && i < parent->model->nr_streams; i++)
 		err = kvp_table_share(&child->tables[i], &parent->tables[i]);
+	if (!err && parent->recall)
+		err = kvp_recall_share(child, parent);
 	if (!err)
 		err = kvp_lineage_fork(child, parent);
 	if (err) {
@@ -324,7 +337,7 @@ int kvp_seq_set_stream(struct kvp_seq *seq, void *stream)
 	return kvp_seq_leave(seq, 0);
 }
 
-static int check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)
+static int check_truncation(struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	const struct kvp_model *model = seq->model;
 	int err = kvp_seq_check_between_steps(seq, "truncate");
@@ -334,8 +347,9 @@ static int check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)
 	if (!err && nr_tokens > seq->nr_tokens)
 		err = kvp_fail(-EINVAL, "cannot truncate a sequence of %u tokens to %u",
 			       seq->nr_tokens, nr_tokens);
-	if (!err && seq->policy)
+	if (!err && seq->policy && !seq->recall)
 		return kvp_policy_check_truncation(seq, nr_tokens);
+	seq = kvp_seq_in_order(seq);
 	for (uint32_t i = 0; !err && nr_tokens && i < model->nr_streams; i++)
 		if (kvp_stream_first_page(model, i, nr_tokens) < seq->tables[i].first_page)
 			err = kvp_fail(-ERANGE,

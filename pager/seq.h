@@ -11,8 +11,10 @@ struct kvp_seq {
 	struct kvp_pager *pager;
 	struct kvp_model *model;
 	uint32_t flags;
-	bool hidden; /* the cache's own, and in no statistics */
+	bool hidden; /* the cache's own, or an archive; in no statistics */
 	struct kvp_policy *policy; /* NULL under "exact" */
+	struct kvp_recall *recall; /* NULL unless its policy recalls */
+	struct kvp_seq *owner; /* of an archive */
 
 	/* Changed only during the sequence's turn, and under the pager's lock. */
 	uint32_t nr_tokens; /* committed */
@@ -107,7 +109,10 @@ int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity);
 /* The frames that all its pages would take. */
 uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq);
 
-/* As in struct kvp_seq_stats, but as if every page were in RAM. They need the turn or the lock. */
+/*
+ * As in struct kvp_seq_stats, but without an archive, and as if every page were in RAM.
+ * They need the turn or the lock.
+ */
 uint64_t kvp_seq_metadata_bytes(const struct kvp_seq *seq);
 uint64_t kvp_seq_full_footprint(const struct kvp_seq *seq);
 uint64_t kvp_seq_dense_16bit_bytes(const struct kvp_seq *seq);

@@ -11,6 +11,7 @@
 #include "pager/pin.h"
 #include "pager/policy/compress.h"
 #include "pager/policy/pressure.h"
+#include "pager/recall/recall.h"
 #include "pager/reclaim.h"
 
 #define MAX_RELIEFS 3
@@ -42,22 +43,29 @@ uint64_t kvp_seq_token_growth(const struct kvp_seq *seq, uint32_t length, bool h
 			  kvp_metadata_cost(seq->token_capacity * sizeof(int32_t)));
 }
 
-static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
+static void add_tables_demand(const struct kvp_seq *seq, uint32_t length, struct kvp_demand *demand)
 {
-	struct kvp_demand demand = { .metadata_bytes = kvp_seq_token_growth(seq, length, has_ids),
-				     .for_cache = seq->hidden };
-
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		const struct kvp_table *table = &seq->tables[i];
 		uint32_t nr_pages = pages_for(table, length);
 		uint64_t nr_added = nr_pages - table->nr_pages;
 		uint64_t nr_created = nr_added + needs_spare(table);
 
-		demand.page_bytes += nr_created * table->class->frame_bytes;
-		demand.pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
-		demand.metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
-					 kvp_table_growth(table, nr_pages);
+		demand->page_bytes += nr_created * table->class->frame_bytes;
+		demand->pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
+		demand->metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
+					  kvp_table_growth(table, nr_pages);
 	}
+}
+
+static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
+{
+	struct kvp_demand demand = { .metadata_bytes = kvp_seq_token_growth(seq, length, has_ids),
+				     .for_cache = seq->hidden };
+
+	add_tables_demand(seq, length, &demand);
+	if (seq->recall)
+		add_tables_demand(seq->recall->archive, length, &demand);
 	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
 	 */
 	if (seq->policy && !seq->pager->spills)
@@ -68,7 +76,7 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 static int reserve_pages(struct kvp_table *table, uint32_t length)
 {
 	if (needs_spare(table)) {
-		table->spare = kvp_page_create(table->seq->pager, table->class);
+		table->spare = kvp_page_create(table->seq->pager, table->class, table->seq->owner);
 		if (!table->spare)
 			return -ENOMEM;
 	}
@@ -123,6 +131,8 @@ static int reserve(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token
 
 	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
 		err = reserve_pages(&seq->tables[i], length);
+	for (uint32_t i = 0; !err && seq->recall && i < seq->model->nr_streams; i++)
+		err = reserve_pages(&seq->recall->archive->tables[i], length);
 	if (!err)
 		err = kvp_seq_record_tokens(seq, length, token_ids);
 	if (err) {
@@ -130,6 +140,7 @@ static int reserve(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token
 		return err;
 	}
 	seq->step_tokens = nr_tokens;
+	kvp_seq_in_order(seq)->step_tokens = nr_tokens;
 	seq->stepper = pthread_self();
 	seq->step_bytes = demand->page_bytes + demand->metadata_bytes;
 	seq->stays_resident = is_resident(seq);
@@ -213,10 +224,12 @@ static void trim_windows(struct kvp_seq *seq)
 
 void kvp_step_finish(struct kvp_seq *seq)
 {
-	if ((seq->flags & KVP_SEQ_TRIM_WINDOWS) && !seq->policy)
-		trim_windows(seq);
+	if ((seq->flags & KVP_SEQ_TRIM_WINDOWS) && !kvp_seq_in_order(seq)->policy)
+		trim_windows(kvp_seq_in_order(seq));
 	if (seq->policy)
 		kvp_policy_commit(seq);
+	if (seq->recall && seq->recall->is_active)
+		seq->pager->stats.recall_tokens += seq->step_tokens;
 	kvp_seq_set_length(seq, seq->nr_tokens + seq->step_tokens);
 	kvp_reclaim_note_use(seq);
 }

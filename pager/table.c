@@ -92,7 +92,7 @@ int kvp_table_place(struct kvp_table *table, uint32_t index, uint8_t format)
 {
 	struct kvp_class *class = kvp_table_class(table, format);
 
-	table->pages[index] = kvp_page_create(table->seq->pager, class);
+	table->pages[index] = kvp_page_create(table->seq->pager, class, table->seq->owner);
 	if (!table->pages[index])
 		return -ENOMEM;
 	table->refs[index] = (struct kvp_page_ref){

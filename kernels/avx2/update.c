@@ -172,4 +172,5 @@ const struct kvp_kernel kvp_kernel_avx2 = {
 	.turn = kvp_turn_tile,
 	.score = score,
 	.update = update,
+	.estimate = kvp_avx2_estimate,
 };

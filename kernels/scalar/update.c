@@ -82,4 +82,5 @@ const struct kvp_kernel kvp_kernel_scalar = {
 	.turn = kvp_turn_tile,
 	.score = score,
 	.update = update,
+	.estimate = kvp_scalar_estimate,
 };

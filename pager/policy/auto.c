@@ -58,18 +58,6 @@ static float clearing_price(const double *bytes_by_price, double wanted_bytes)
 	return INFINITY;
 }
 
-/* With a page in every table for the tokens to come. */
-static uint64_t footprint_with_tails(const struct kvp_seq *seq)
-{
-	uint64_t bytes = kvp_seq_full_footprint(seq);
-
-	for (const struct kvp_table *table = seq->tables;
-	     table < seq->tables + seq->model->nr_streams; table++)
-		if (table->nr_slots % kvp_page_tokens(table) == 0)
-			bytes += kvp_page_cost(table, table->format);
-	return bytes;
-}
-
 uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 {
 	uint64_t bytes = kvp_fixed_bytes(seq);
@@ -98,7 +86,7 @@ uint64_t kvp_auto_floor(const struct kvp_seq *seq)
 static uint64_t packed_footprint(const struct kvp_seq *seq)
 {
 	const struct kvp_ladder *ladder = &seq->policy->spec.ladder;
-	uint64_t bytes = footprint_with_tails(seq), spare_bytes = 0;
+	uint64_t bytes = kvp_footprint_with_tails(seq), spare_bytes = 0;
 
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++) {
@@ -135,7 +123,7 @@ bool kvp_auto_needs_round(struct kvp_pass *pass)
 	/* Without eviction one plan is all that can be done. */
 	if (!pass->target_bytes || (!pass->may_evict && pass->round > seq->model->has_windows))
 		return false;
-	return footprint_with_tails(seq) > kvp_max(pass->target_bytes, kvp_auto_floor(seq));
+	return kvp_footprint_with_tails(seq) > kvp_max(pass->target_bytes, kvp_auto_floor(seq));
 }
 
 /* A plan that lags makes do with the scales that there are, and with provisional distances. */

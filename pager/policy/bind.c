@@ -11,8 +11,10 @@ static enum kvp_format append_type(const struct kvp_spec *spec, const struct kvp
 		return KVP_FORMAT_F16;
 	/* Its codes are only how far it may go. Until there is pressure, it loses nothing. */
 	if (spec->preset->is_auto)
-		return spec->ratio || spec->quant == KVP_QUANT_BF16 ? KVP_FORMAT_BF16 :
-								      KVP_FORMAT_F32;
+		return (spec->ratio && (spec->tolerance || !spec->recalls)) ||
+				       spec->quant == KVP_QUANT_BF16 ?
+			       KVP_FORMAT_BF16 :
+			       KVP_FORMAT_F32;
 	return spec->quant || spec->kquant || spec->vquant || spec->ratio ? KVP_FORMAT_BF16 :
 									    KVP_FORMAT_F32;
 }
@@ -58,6 +60,21 @@ static bool has_rope(const struct kvp_model *model)
 	return false;
 }
 
+static int bind_recall(struct kvp_spec *spec, const struct kvp_pager *pager)
+{
+	const struct kvp_preset *preset = spec->preset;
+
+	if (!pager->spills &&
+	    (spec->recall == KVP_RECALL_ON || (preset->always_recalls && spec->ratio)))
+		return kvp_fail(-EINVAL,
+				"the policy \"%s\" with %s needs a tier to spill to: give the "
+				"pager a disk",
+				preset->name, preset->always_recalls ? "a ratio" : "recall=on");
+	spec->recalls = preset->always_recalls || ((preset->traits & KVP_POLICY_RECALLS) &&
+						   pager->spills && spec->recall != KVP_RECALL_OFF);
+	return 0;
+}
+
 int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 {
 	if ((spec->preset->traits & KVP_POLICY_NEEDS_CLASSES) && !model->token_classes)
@@ -72,6 +89,8 @@ int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 				"positions=rank needs RoPE, which no layer of the model describes");
 		spec->positions = KVP_POSITIONS_ORIGINAL;
 	}
+	if (bind_recall(spec, model->pager))
+		return -EINVAL;
 	build_ladder(spec, model);
 	spec->scorer = spec->preset->scorer;
 	return spec->scorer_name[0] ? kvp_scorers_find(model->pager, spec) : 0;

@@ -3,6 +3,7 @@
 
 #include "pager/budget.h"
 #include "pager/policy/parts.h"
+#include "pager/recall/recall.h"
 
 /* Under a ratio, this share of a head's pages is left for holes to gather in. */
 #define SLACK_SHARE 32
@@ -83,11 +84,50 @@ uint64_t kvp_fixed_bytes(const struct kvp_seq *seq)
 	       seq->token_capacity * sizeof(*seq->token_ids);
 }
 
-uint64_t kvp_ratio_bytes(const struct kvp_seq *seq)
+uint64_t kvp_footprint_with_tails(const struct kvp_seq *seq)
+{
+	uint64_t bytes = kvp_seq_full_footprint(seq);
+
+	for (const struct kvp_table *table = seq->tables;
+	     table < seq->tables + seq->model->nr_streams; table++)
+		if (table->nr_slots % kvp_page_tokens(table) == 0)
+			bytes += kvp_page_cost(table, table->format);
+	return bytes;
+}
+
+uint64_t kvp_ratio_limit(const struct kvp_seq *seq)
 {
 	double ratio = seq->policy->spec.ratio * POOL_MARGIN;
 
 	return ratio ? kvp_max((uint64_t)((double)kvp_seq_dense_16bit_bytes(seq) / ratio), 1) : 0;
+}
+
+/* Every step reads all hot tokens, so their number is limited. Each is taken to be at int4. */
+static uint64_t hot_limit(const struct kvp_seq *seq)
+{
+	const struct kvp_spec *spec = &seq->policy->spec;
+	uint8_t format = spec->ladder.formats[kvp_min(KVP_CODE_INT4, spec->ladder.nr_rungs - 1)];
+	uint64_t nr_pages = spec->tolerance ? kvp_div_up(spec->hot, seq->model->page_tokens) : 0;
+	uint64_t bytes = kvp_fixed_bytes(seq);
+
+	for (const struct kvp_layer *layer = seq->model->layers;
+	     layer < seq->model->layers + seq->model->nr_layers; layer++)
+		if (layer->appends)
+			bytes += layer->nr_kv_heads * nr_pages *
+				 kvp_page_cost(&seq->tables[layer->first_stream], format);
+	return bytes;
+}
+
+uint64_t kvp_ratio_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = kvp_ratio_limit(seq);
+
+	if (!bytes || !seq->recall)
+		return bytes;
+	if (!seq->policy->spec.preset->is_auto)
+		return 0;
+	bytes = kvp_excess(bytes, kvp_recall_fixed_bytes(seq));
+	return kvp_clamp(bytes, 1, hot_limit(seq));
 }
 
 static uint32_t least_budget(const struct kvp_seq *seq)

@@ -7,6 +7,7 @@
 #include "pager/pin.h"
 #include "pager/policy/parts.h"
 #include "pager/policy/pressure.h"
+#include "pager/recall/recall.h"
 #include "pager/repack.h"
 #include "pager/scratch.h"
 
@@ -99,10 +100,11 @@ static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 static int repack_table(struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_workspace *workspace = pass->workspace;
+	const struct kvp_preset *preset = pass->spec->preset;
 	struct kvp_repack repack = {
 		.recoder = { table, &pass->spec->ladder, kvp_pass_staging(pass, table),
 			     .sharers_follow = pass->sharers_follow, .lags = pass->lags },
-		.wishes = pass->spec->preset->wish(pass, table) ? workspace->wishes : NULL,
+		.wishes = preset->wish && preset->wish(pass, table) ? workspace->wishes : NULL,
 		.spare_share = pass->spare_share,
 		.picks = workspace->picks,
 		.spare = workspace->keys,
@@ -289,12 +291,16 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 		if (!leave_off(pass) && !failure.err &&
 		    pass->target_bytes == kvp_ratio_bytes(pass->seq))
 			pass->history->compressed_at = pass->seq->nr_tokens;
-		pager->stats.tokens_evicted += pass->nr_evicted;
+		*(pass->seq->recall ? &pager->stats.tokens_archived :
+				      &pager->stats.tokens_evicted) += pass->nr_evicted;
 		pass->history->has_lost |= pass->changed || kvp_builds_pending(pass->seq) ||
 					   pass->history->lowest_evicted != KVP_NO_TOKEN;
 		changed |= pass->changed;
 		kvp_pin_recount(pass->seq);
 	}
+	for_each_pass(pass, passes)
+		if (pass->seq->recall)
+			kvp_first_error_note(&failure, kvp_recall_settle(pass->seq));
 	if (changed)
 		kvp_compact_fine(pager);
 	pager->stats.compress_ns += kvp_now_ns() - start_ns;
@@ -318,7 +324,7 @@ static int compress_alone(struct kvp_seq *seq, bool lags)
 	/* By rank, distances must stay within the budget even while the prompt goes on. */
 	if (seq->nr_tokens < policy->history.expected_end &&
 	    policy->spec.positions != KVP_POSITIONS_RANK)
-		return 0;
+		return seq->recall ? kvp_recall_settle(seq) : 0;
 	kvp_list_init(&passes);
 	kvp_compress_enlist(seq, &passes)->lags = lags;
 	return kvp_compress(seq->pager, &passes);

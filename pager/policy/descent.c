@@ -22,7 +22,8 @@ struct kvp_steps_down kvp_steps_down(const struct kvp_pass *pass, const struct k
 		enum kvp_code keys = kvp_format_keys(format), values = kvp_format_values(format);
 
 		/* Two bits are for tokens that would otherwise go; a disk serves those better. */
-		if (!pass->may_evict && kvp_max(keys, values) == KVP_CODE_INT2)
+		if ((!pass->may_evict || pass->spec->recalls) &&
+		    kvp_max(keys, values) == KVP_CODE_INT2)
 			break;
 		distortions[steps.nr_rungs] =
 			logit_variance * code_noise[keys] + code_noise[values];

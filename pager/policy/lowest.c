@@ -235,3 +235,14 @@ void kvp_evict_lowest(struct kvp_pass *pass, struct kvp_table *tables, uint32_t 
 		for (uint32_t head = 0; head < nr_tables; head++)
 			evict_head(&rule, &tables[head]);
 }
+
+/* Quest attends to all but the newest page through the archive. */
+void kvp_evict_full_pages(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables)
+{
+	uint32_t end = tables->nr_tokens - tables->nr_tokens % kvp_page_tokens(tables);
+
+	for (struct kvp_table *table = tables; table < tables + nr_tables; table++)
+		for (uint32_t slot = 0; slot < table->nr_slots; slot++)
+			if (table->ledger->positions[slot] < end)
+				kvp_pass_evict(pass, table, slot);
+}

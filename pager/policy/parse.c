@@ -52,6 +52,10 @@ static const struct param params[] = {
 	{ FIELD(salient), NUMBER, 0, 1, NULL },
 	{ FIELD(probes), NUMBER, 0.001, 1, NULL },
 	{ FIELD(segment), COUNT, 1, KVP_MAX_TOKENS, NULL },
+	{ FIELD(recall), CHOICE, 0, 0, "auto,on,off" },
+	{ FIELD(tolerance), NUMBER, 0, 1, NULL },
+	{ FIELD(hot), COUNT, 0, KVP_MAX_TOKENS, NULL },
+	{ FIELD(dense), COUNT, 0, KVP_MAX_LAYERS, NULL },
 	{ FIELD(quant), CHOICE, 0, 0, CODES ",f16,bf16" },
 	{ FIELD(kquant), CHOICE, 0, 0, CODES },
 	{ FIELD(vquant), CHOICE, 0, 0, CODES },
@@ -259,7 +263,7 @@ static int find_preset(struct text name, const struct kvp_preset **out)
 
 static uint64_t implied_params(const struct kvp_preset *preset)
 {
-	uint64_t bits = preset->traits ? bits_of("quant,kquant,vquant,max_error") : 0;
+	uint64_t bits = preset->wish ? bits_of("quant,kquant,vquant,max_error") : 0;
 
 	if (preset->wish == kvp_wish_uniform)
 		bits |= bits_of("residual,scales");
@@ -310,6 +314,8 @@ static int settle(struct parser *parser)
 	spec->kquant = is_given(parser, "kquant") ? spec->kquant : code;
 	spec->vquant = is_given(parser, "vquant") ? spec->vquant : code;
 	spec->positions_given = is_given(parser, "positions");
+	if (parser->given & bits_of("tolerance,hot") && spec->recall == KVP_RECALL_OFF)
+		return kvp_fail(-EINVAL, "tolerance and hot have no meaning with recall=off");
 	if (spec->width % 2 == 0)
 		return kvp_fail(-EINVAL, "width must be odd, not %u", spec->width);
 	if ((parser->allowed & bits_of("scorer")) && !spec->scorer_name[0])
@@ -357,6 +363,7 @@ int kvp_policy_traits(const char *policy, uint32_t *traits)
 		err = kvp_spec_parse(policy, &spec);
 	if (!err)
 		*traits = spec.preset->traits &
-			  ~(spec.positions == KVP_POSITIONS_RANK ? 0 : KVP_POLICY_USES_ROPE);
+			  ~(spec.positions == KVP_POSITIONS_RANK ? 0 : KVP_POLICY_USES_ROPE) &
+			  ~(spec.recall == KVP_RECALL_OFF ? KVP_POLICY_RECALLS : 0);
 	return err;
 }

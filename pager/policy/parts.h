@@ -122,7 +122,13 @@ uint64_t kvp_page_cost(const struct kvp_table *table, uint8_t format);
 /* The part of the footprint that no eviction lowers. */
 uint64_t kvp_fixed_bytes(const struct kvp_seq *seq);
 
+/* kvp_seq_full_footprint() with a page in every table for the tokens to come. */
+uint64_t kvp_footprint_with_tails(const struct kvp_seq *seq);
+
 /* What ratio= allows the footprint now; 0 without one. */
+uint64_t kvp_ratio_limit(const struct kvp_seq *seq);
+
+/* The part of that which the policy aims its own tables at; 0 if it has no aim. */
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq);
 
 /*
@@ -139,6 +145,7 @@ bool kvp_budget_needs_round(struct kvp_pass *pass);
 
 void kvp_evict_lowest(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 void kvp_evict_cascade(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
+void kvp_evict_full_pages(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 void kvp_evict_fastgen(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 
 /* Lists the tokens that are as they were appended, but for sinks and the residual window. */

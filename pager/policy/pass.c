@@ -1,5 +1,6 @@
 /* pass.c - what every rule does with a table. */
 #include "pager/policy/parts.h"
+#include "pager/recall/recall.h"
 
 /* Up to so many evictions, a sweep for each is cheaper than sorting the table once. */
 #define MAX_SWEEPS 4
@@ -55,6 +56,8 @@ void kvp_pass_evict(struct kvp_pass *pass, struct kvp_table *table, uint32_t slo
 	history->lowest_evicted = kvp_min(history->lowest_evicted, table->ledger->positions[slot]);
 	history->evicted_at = pass->seq->nr_tokens;
 	pass->nr_evicted++;
+	if (pass->seq->recall)
+		pass->seq->recall->is_active = true;
 	if (table->ledger->has_shifts && table->ledger->nr_sweeps <= MAX_SWEEPS &&
 	    ++table->ledger->nr_sweeps <= MAX_SWEEPS)
 		shift_past(table, table->ledger->positions[slot]);

@@ -51,8 +51,9 @@ static uint32_t power_bytes(const struct kvp_spec *spec, const struct kvp_layer 
 {
 	bool rotates = spec->ladder.nr_rungs > 1 &&
 		       kvp_format_scheme(kvp_spec_last_format(spec)) == KVP_SCHEME_ROTATED;
+	bool sketches = spec->recalls && spec->tolerance;
 
-	return rotates ? layer->layout.key_dim * sizeof(float) : 0;
+	return rotates || sketches ? layer->layout.key_dim * sizeof(float) : 0;
 }
 
 static uint32_t head_bytes(const struct kvp_spec *spec, const struct kvp_layer *layer)

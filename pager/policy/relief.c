@@ -22,8 +22,11 @@ uint64_t kvp_relief_shortfall(const struct kvp_relief *relief, int64_t share)
 {
 	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes) +
 			   (int64_t)(relief->disk_bytes + kvp_cache_yield_bytes(relief->pager));
-	int64_t excess =
-		(int64_t)(relief->pager->committed_bytes + relief->demand.page_bytes) - capacity;
+	/* Archives belong in the lower tier, so they are no reason to compress while it has room.
+	 */
+	uint64_t stored_bytes = relief->pager->committed_bytes -
+				(relief->spills ? relief->pager->archived_bytes : 0);
+	int64_t excess = (int64_t)(stored_bytes + relief->demand.page_bytes) - capacity;
 
 	excess += share && capacity > 0 ?
 			  (int64_t)kvp_min(capacity, relief->margin_base_bytes) / share :
@@ -227,8 +230,11 @@ bool kvp_relieve_by_level(struct kvp_relief *relief)
 		seq->policy->history.squeezed_at = seq->nr_tokens;
 		set_frozen(seq, standing->frozen_bytes);
 		pass = enlist(relief, seq);
-		pass->target_bytes = target_bytes + standing->frozen_bytes;
-		pass->may_evict = !relief->spills;
+		target_bytes += standing->frozen_bytes;
+		/* In a prompt it goes straight to its ratio, since nothing is lost for good. */
+		if (!seq->recall || !pass->target_bytes || target_bytes < pass->target_bytes)
+			pass->target_bytes = target_bytes;
+		pass->may_evict = !relief->spills || seq->recall;
 		pass->sharers_follow = true;
 	}
 	return run_passes(relief);

@@ -32,6 +32,7 @@ struct kvp_preset {
 	enum kvp_scheme scheme;
 	bool scores_by_layer; /* a layer's heads pool their scores, and keep the same tokens */
 	bool may_lag; /* it promises no bound after every step, when that would mean waiting */
+	bool always_recalls; /* it needs no lower tier for that */
 	bool is_auto; /* it aims at bytes, not tokens, and so can also yield to pressure */
 };
 
@@ -52,6 +53,11 @@ enum kvp_positions {
 	KVP_POSITIONS_ORIGINAL,
 	KVP_POSITIONS_RANK
 };
+enum kvp_recall_choice {
+	KVP_RECALL_IF_POSSIBLE,
+	KVP_RECALL_ON,
+	KVP_RECALL_OFF
+};
 enum kvp_scales_kind {
 	KVP_SCALES_ROTATED,
 	KVP_SCALES_CHANNEL
@@ -61,15 +67,16 @@ enum kvp_scales_kind {
 struct kvp_spec {
 	const struct kvp_preset *preset;
 	uint32_t budget, sinks, recent, window, width, stride, rings, segment, residual;
-	uint32_t quant, kquant, vquant, scales, pool, schedule, positions;
+	uint32_t quant, kquant, vquant, scales, pool, schedule, positions, recall, hot, dense;
 	double ratio, alpha, beta, drop, growth, gamma, recovery, heavy, local, salient, probes;
-	double max_error;
+	double max_error, tolerance;
 	char scorer_name[KVP_SCORER_NAME_BYTES];
 	bool positions_given;
 
 	/* Set by kvp_spec_bind(). */
 	const struct kvp_scorer_ops *scorer;
 	const struct kvp_scorer *user_scorer;
+	bool recalls;
 	struct kvp_ladder ladder;
 	uint8_t keys_only_format; /* beside the ladder, for pages whose values wait; or 0 */
 };

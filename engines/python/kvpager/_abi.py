@@ -23,13 +23,14 @@ BLOCK_PROBE, BLOCK_GET, BLOCK_PUT, BLOCK_DELETE = 1, 2, 3, 4
 BLOCKS_CHAIN, BLOCKS_PEEK, BLOCKS_DIRECT = 1, 2, 4
 CHAIN_KEY_BYTES = 32
 F32, F16, BF16 = 1, 2, 3
+KEPT_ARCHIVED, KEPT_SKIPPED = 1, 2
 LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
 MEMORY_HOST, MEMORY_DEVICE = 0, 1
 NO_HOST_TIER, MANUAL_STORE = 1, 2
 POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
-POLICY_NEEDS_CLASSES, POLICY_USES_ROPE = 16, 32
+POLICY_NEEDS_CLASSES, POLICY_USES_ROPE, POLICY_RECALLS = 16, 32, 64
 REUSE_UNKNOWN, REUSE_LIKELY, REUSE_NEVER = 0, 1, 2
 SEQ_TRIM_WINDOWS = 1
 TIER_RAM, TIER_DISK, TIER_DEVICE = 1, 2, 3
@@ -89,7 +90,8 @@ class Stats(Sized):
             store_size_bytes store_file_bytes store_capacity_bytes store_block_bytes store_blocks
             store_put_bytes store_written_bytes store_read_bytes store_evictions
             store_checksum_errors store_io_errors store_timeouts daemon_connected daemon_connects
-            daemon_failures daemon_sent_bytes daemon_received_bytes""",
+            daemon_failures daemon_sent_bytes daemon_received_bytes tokens_archived recall_tokens
+            pages_recalled pages_refaulted refault_bytes recall_rows recall_skipped_ppm""",
         ),
     )
 
@@ -123,6 +125,8 @@ class SeqStats(Sized):
         *_each(c_uint32, "size nr_tokens"),
         *_each(c_uint64, "logical_bytes page_bytes resident_bytes metadata_bytes"),
         *_each(c_uint64, "footprint_bytes dense_16bit_bytes kept_tokens nr_streams"),
+        *_each(c_uint64, "archived_tokens spilled_bytes summary_bytes"),
+        *_each(c_uint64, "pages_refaulted refault_bytes"),
     )
 
 
@@ -130,7 +134,7 @@ class KeptToken(ctypes.Structure):
     _fields_ = (
         *_each(c_uint32, "position shift"),
         ("score", c_float),
-        *_each(c_uint8, "key_bits value_bits tier reserved"),
+        *_each(c_uint8, "key_bits value_bits tier flags"),
     )
 
 

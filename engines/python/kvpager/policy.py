@@ -18,6 +18,7 @@ class PolicyTraits(enum.IntFlag):
     TAKES_RATIO = _abi.POLICY_TAKES_RATIO
     NEEDS_CLASSES = _abi.POLICY_NEEDS_CLASSES
     USES_ROPE = _abi.POLICY_USES_ROPE
+    RECALLS = _abi.POLICY_RECALLS
 
 
 def check_policy(policy: str) -> None:

@@ -40,6 +40,8 @@ def quality_table(report: Mapping[str, Any]) -> str:
         "change": lambda row: _interval(row["perplexity_change"], "+.1%"),
         "KL": lambda row: _interval(row["kl"], ".4f"),
     }
+    if any(row["read_share"] is not None for row in report["rows"]):
+        columns["read"] = lambda row: _optional(row["read_share"], ".1%")
     if any(row["versus_auto"] for row in report["rows"]):
         columns["KL / auto's"] = lambda row: (
             _interval(row["versus_auto"]["kl_ratio"], ".2f") if row["versus_auto"] else ""

@@ -76,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REPORT",
         help="give each evictor its best quant= in an earlier --json report",
     )
+    add("--disk", metavar="DIR", help="a folder to spill to, so that auto and quest recall")
     add("--match-auto", action="store_true", help="add auto at the size of each fixed-rate method")
     add(
         "--peer",
@@ -148,9 +149,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     best = specs.best_quants(read_report(args.best_quants)["rows"]) if args.best_quants else {}
-    policies = specs.expand_policies(args.policy or specs.presets(), args.ratios, args.quants, best)
-    if args.capacity is not None and (args.peer or args.results or args.match_auto):
-        raise InvalidArgumentError("--capacity takes no --peer, --results or --match-auto")
+    policies = args.policy or specs.presets(args.disk is not None)
+    policies = specs.expand_policies(policies, args.ratios, args.quants, best)
+    if args.disk is not None:
+        policies = [specs.with_disk(policy) for policy in policies]
+    elif needy := next(filter(specs.recalls, policies), None):
+        raise InvalidArgumentError(f"{needy} needs --disk DIR")
+    if args.capacity is not None and (args.peer or args.results or args.match_auto or args.disk):
+        raise InvalidArgumentError("--capacity takes no --peer, --results, --match-auto or --disk")
     texts = [(Path(path).name, read_text(path, args.encoding)) for path in dict.fromkeys(args.text)]
     task = Task(args.context, args.continuation, args.turns, args.cue, args.answer)
 
@@ -204,7 +210,7 @@ def _quality(
     if args.results is None:
         note("without --results FILE, an interrupted run cannot resume")
 
-    with Pager() as pager, contextlib.closing(peers):
+    with Pager(disk=args.disk) as pager, contextlib.closing(peers):
         runner = Runner(Engine(model, tokenizer, policies, pager), peers, results, args.batch, note)
 
         def measure(names: list[str]) -> report.Outcomes:
@@ -216,7 +222,8 @@ def _quality(
         outcomes = dict(measure(names))
         if args.match_auto:
             sizes = {name: report.compression(outcomes[name]) for name in names}
-            outcomes |= measure([auto for auto in specs.matching_autos(sizes) if auto not in names])
+            autos = specs.matching_autos(sizes, args.disk is not None)
+            outcomes |= measure([auto for auto in autos if auto not in names])
     return {"passages": len(passages), **report.summarize(passages, outcomes)}
 
 

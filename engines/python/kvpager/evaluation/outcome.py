@@ -23,6 +23,9 @@ class Outcome:
     prefill_share: float | None = None
     prefill_seconds: float | None = None
     seconds_per_token: float | None = None
+    # Summed over the steps of one token: what recall read back, and what lay spilled.
+    read_bytes: int = 0
+    spilled_bytes: int = 0
 
 
 class Tally:

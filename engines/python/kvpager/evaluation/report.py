@@ -9,7 +9,7 @@ from typing import Any
 from .intervals import estimate
 from .outcome import Outcome
 from .passages import Passage, Task
-from .specs import AUTO, FORGETFUL, REFERENCE, Spec
+from .specs import AUTO, FORGETFUL, REFERENCE, Spec, recalls
 
 Row = dict[str, Any]
 # For each cache, its outcome on each passage.
@@ -47,6 +47,7 @@ def _row(name: str, passages: Sequence[Passage], outcomes: Outcomes) -> Row:
         "prefill_peak_share": _mean([outcome.prefill_share for outcome in own]),
         "prefill_ms": _mean([outcome.prefill_seconds for outcome in own], 1e3),
         "decode_ms_per_token": _mean([outcome.seconds_per_token for outcome in own], 1e3),
+        "read_share": _read_share(own),
         **_quality(own, full),
         "retrieval": _retrieval(task, own, full) if task.turns else None,
         "versus_auto": _versus_auto(name, outcomes),
@@ -57,6 +58,13 @@ def _row(name: str, passages: Sequence[Passage], outcomes: Outcomes) -> Row:
 def _mean(values: Sequence[float | None], scale: float = 1) -> float | None:
     known = [value for value in values if value is not None]
     return scale * fmean(known) if known else None
+
+
+def _read_share(outcomes: Sequence[Outcome]) -> float | None:
+    spilled_bytes = sum(outcome.spilled_bytes for outcome in outcomes)
+    return (
+        sum(outcome.read_bytes for outcome in outcomes) / spilled_bytes if spilled_bytes else None
+    )
 
 
 def _losses(outcomes: Sequence[Outcome]) -> list[float]:
@@ -100,6 +108,8 @@ def _versus_auto(name: str, outcomes: Outcomes) -> Row | None:
     autos = [other for other in outcomes if Spec.parse(other).name == AUTO]
     if name == REFERENCE or name in autos or not autos:
         return None
+    # A cache is held against an `auto` that has a disk only if it has one too.
+    autos = [auto for auto in autos if recalls(auto) == recalls(name)] or autos
     sizes = {auto: compression(outcomes[auto]) / compression(own) for auto in autos}
     auto = min(autos, key=lambda auto: abs(math.log(sizes[auto])))
     if not 1 / _LIKE_SIZE <= sizes[auto] <= _LIKE_SIZE:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .._abi import SeqStats
 from .._batch import seq_stats
 from ..transformers._store import Store
 from .engine import Engine
@@ -83,11 +84,14 @@ class Runner:
             return
         stops, seconds = tallies[0].passage.stops, [0.0] * len(tallies)
         streams = torch.tensor([tally.passage.stream for tally in tallies])
-        _add_sizes(batch, tallies)
+        before = _add_sizes(batch, tallies)
         for start, stop in itertools.pairwise((0, *stops)):
             logits = self._engine.decode(batch, streams[:, start:stop], seconds)
             self._engine.compress(batch, seconds)
-            _add_sizes(batch, tallies)
+            after = _add_sizes(batch, tallies)
+            if stop - start == 1:
+                _add_reads(tallies, before, after)
+            before = after
             for tally, row in zip(tallies, logits, strict=True):
                 tally.add_logits(row)
         for tally, spent in zip(tallies, seconds, strict=True):
@@ -97,7 +101,14 @@ class Runner:
             batch.reset()
 
 
-def _add_sizes(batch: Store, tallies: list[Tally]) -> None:
-    for tally, seq in zip(tallies, batch.batch.seqs, strict=True):
-        stats = seq_stats(seq)
+def _add_sizes(batch: Store, tallies: list[Tally]) -> list[SeqStats]:
+    rows = [seq_stats(seq) for seq in batch.batch.seqs]
+    for tally, stats in zip(tallies, rows, strict=True):
         tally.add_size(stats.footprint_bytes, stats.dense_16bit_bytes)
+    return rows
+
+
+def _add_reads(tallies: list[Tally], before: list[SeqStats], after: list[SeqStats]) -> None:
+    for tally, old, new in zip(tallies, before, after, strict=True):
+        tally.outcome.read_bytes += new.refault_bytes - old.refault_bytes
+        tally.outcome.spilled_bytes += old.spilled_bytes

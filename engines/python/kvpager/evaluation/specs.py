@@ -10,6 +10,7 @@ from ..policy import PolicyTraits, check_policy, policy_names, policy_traits
 
 REFERENCE = "exact"
 AUTO = "auto"
+QUEST = "quest"
 # Recall that this cache manages says nothing about keeping what lies far back.
 FORGETFUL = "streaming:ratio=5"
 PRESS_PEER = "kvpress"
@@ -51,12 +52,27 @@ class Spec:
         return any(key in self.parameters for key in keys)
 
 
-def presets() -> list[str]:
-    return [spec for name in policy_names() for spec in _NEED_PARAMETERS.get(name, [name])]
+def presets(has_disk: bool) -> list[str]:
+    names = [spec for name in policy_names() for spec in _NEED_PARAMETERS.get(name, [name])]
+    return [*names, f"{AUTO}:recall=off"] if has_disk else [x for x in names if not recalls(x)]
+
+
+def recalls(name: str) -> bool:
+    spec = Spec.parse(name)
+    return spec.name == QUEST or spec.parameters.get("recall") == "on"
+
+
+def with_disk(policy: str) -> str:
+    """A name for what the policy does with a disk, which no outcome without one has."""
+    spec = Spec.parse(policy)
+    if spec.name != AUTO or spec.parameters.get("recall") == "off":
+        return policy
+    return str(spec.having(recall="on"))
 
 
 def at_ratios(spec: Spec, ratios: Iterable[float]) -> list[Spec]:
-    if spec.has("ratio", "budget"):
+    # Quest's budget is what it reads, and says nothing of what it keeps.
+    if spec.has("ratio") or (spec.has("budget") and spec.name != QUEST):
         return [spec]
     return [spec.having(ratio=f"{ratio:g}") for ratio in ratios]
 
@@ -82,14 +98,15 @@ def expand_policies(
     return list(dict.fromkeys(names))
 
 
-def matching_autos(compressions: Mapping[str, float]) -> list[str]:
+def matching_autos(compressions: Mapping[str, float], has_disk: bool) -> list[str]:
     """`auto` in no more bytes than each method that chooses its own size."""
     ratios = {
         math.ceil(10 * compression) / 10
         for name, compression in compressions.items()
         if compression > 1 and not Spec.parse(name).has("ratio", "budget")
     }
-    return [f"{AUTO}:ratio={ratio:g}" for ratio in sorted(ratios)]
+    suffix = ",recall=off" if has_disk else ""
+    return [f"{AUTO}:ratio={ratio:g}{suffix}" for ratio in sorted(ratios)]
 
 
 def selector(patterns: Iterable[str], names: Sequence[str]) -> Callable[[str], bool]:

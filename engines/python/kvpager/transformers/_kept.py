@@ -30,6 +30,10 @@ class KeptTokens:
     value_bits: torch.Tensor
     tiers: tuple[str, ...]
     """"device", "ram" or "disk"."""
+    archived: torch.Tensor
+    """Under recall: whether the token is in the archive alone,"""
+    skipped: torch.Tensor
+    """and whether the latest query left its page unread."""
     scores: torch.Tensor
     """The policy's, before any pooling; 0 if it has none."""
     keys: torch.Tensor | None
@@ -68,6 +72,8 @@ def read_kept(store: Store, layer: int, head: int, row: int, with_states: bool) 
         key_bits=column("key_bits"),
         value_bits=column("value_bits"),
         tiers=tuple(_TIERS[token.tier] for token in tokens),
+        archived=column("flags") & _abi.KEPT_ARCHIVED != 0,
+        skipped=column("flags") & _abi.KEPT_SKIPPED != 0,
         scores=column("score", torch.float32),
         keys=keys,
         values=values,

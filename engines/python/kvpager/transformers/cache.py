@@ -29,6 +29,11 @@ _ROW_STATS = (
     "metadata_bytes",
     "footprint_bytes",
     "dense_16bit_bytes",
+    "archived_tokens",
+    "spilled_bytes",
+    "summary_bytes",
+    "pages_refaulted",
+    "refault_bytes",
     "kept_tokens",
 )
 _CROP_TRIMMED = "A cache made without trim_windows crops to any length"

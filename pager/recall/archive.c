@@ -1,0 +1,144 @@
+/* archive.c - the life of a sequence's archive, and what it costs. */
+#include "pager/budget.h"
+#include "pager/policy/parts.h"
+#include "pager/recall/recall.h"
+
+/* Of a ratio's bytes. A disk needs some tens of reads in flight. */
+#define STAGING_SHARE 32
+#define MIN_STAGING_FRAMES 4
+
+static uint64_t own_bytes(const struct kvp_model *model)
+{
+	return sizeof(struct kvp_recall) + model->nr_streams * sizeof(struct kvp_digest);
+}
+
+uint64_t kvp_recall_bytes(const struct kvp_model *model, const struct kvp_seq *parent)
+{
+	uint64_t bytes =
+		kvp_metadata_cost(own_bytes(model)) + kvp_metadata_cost(kvp_seq_bytes(model));
+
+	for (uint32_t i = 0; parent && i < model->nr_streams; i++) {
+		const struct kvp_table *table = &parent->recall->archive->tables[i];
+
+		bytes += kvp_table_cost(table, table->nr_pages) +
+			 kvp_digest_share_bytes(&parent->recall->digests[i]);
+	}
+	return bytes;
+}
+
+static enum kvp_summary summary_for(const struct kvp_spec *spec)
+{
+	if (!spec->preset->is_auto)
+		return KVP_SUMMARY_BOUNDS;
+	return spec->tolerance ? KVP_SUMMARY_SKETCH : KVP_SUMMARY_NONE;
+}
+
+int kvp_recall_attach(struct kvp_seq *seq)
+{
+	struct kvp_recall *recall = kvp_metadata_alloc(seq->pager, own_bytes(seq->model));
+	int err = recall ? kvp_seq_create_hidden(seq->model, &recall->archive) : -ENOMEM;
+
+	if (err) {
+		if (recall)
+			kvp_metadata_free(seq->pager, recall, own_bytes(seq->model));
+		return err;
+	}
+	recall->summary = summary_for(&seq->policy->spec);
+	recall->archive->owner = seq;
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		recall->archive->tables[i].format = seq->tables[i].format;
+		recall->archive->tables[i].class = seq->tables[i].class;
+	}
+	seq->recall = recall;
+	return 0;
+}
+
+void kvp_recall_detach(struct kvp_seq *seq)
+{
+	kvp_seq_destroy(seq->recall->archive);
+	kvp_metadata_free(seq->pager, seq->recall, own_bytes(seq->model));
+	seq->recall = NULL;
+}
+
+int kvp_recall_share(struct kvp_seq *child, const struct kvp_seq *parent)
+{
+	struct kvp_recall *recall = child->recall;
+	const struct kvp_recall *source = parent->recall;
+	int err = 0;
+
+	recall->archive->nr_tokens = parent->nr_tokens;
+	for (uint32_t i = 0; !err && i < child->model->nr_streams; i++) {
+		err = kvp_table_share(&recall->archive->tables[i], &source->archive->tables[i]);
+		if (!err)
+			err = kvp_digest_share(child->pager, &recall->digests[i],
+					       &source->digests[i]);
+	}
+	recall->is_active = source->is_active;
+	recall->least_heat = source->least_heat;
+	recall->room_bytes = source->room_bytes;
+	return err;
+}
+
+void kvp_recall_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	struct kvp_recall *recall = seq->recall;
+
+	kvp_seq_set_length(recall->archive, nr_tokens);
+	if (nr_tokens && nr_tokens >= seq->nr_tokens)
+		return;
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
+		kvp_digest_cut(seq->pager, &recall->digests[i], 0,
+			       nr_tokens / seq->model->page_tokens);
+	/* What a window had left behind may be in view again. */
+	recall->is_active = nr_tokens > seq->policy->history.lowest_evicted;
+}
+
+uint64_t kvp_recall_summary_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
+		bytes += seq->recall->digests[i].len_bytes;
+	return bytes;
+}
+
+uint64_t kvp_recall_metadata_bytes(const struct kvp_seq *seq)
+{
+	return kvp_metadata_cost(own_bytes(seq->model)) +
+	       kvp_seq_metadata_bytes(seq->recall->archive) + kvp_recall_summary_bytes(seq);
+}
+
+uint64_t kvp_recall_staging_bytes(const struct kvp_seq *seq)
+{
+	uint64_t limit_bytes = kvp_ratio_limit(seq);
+	uint64_t least_bytes = (uint64_t)MIN_STAGING_FRAMES * seq->tables->class->frame_bytes;
+
+	return kvp_min(limit_bytes ? kvp_max(limit_bytes / STAGING_SHARE, least_bytes) : UINT64_MAX,
+		       seq->pager->plan.window_bytes);
+}
+
+static uint64_t unsummarized_bytes(const struct kvp_table *hot)
+{
+	const struct kvp_layout *layout = &hot->ledger->layer->layout;
+	const struct kvp_digest *digest = kvp_digest_of(hot);
+	uint64_t page_bytes = kvp_summary_bytes(hot->seq->recall->summary, layout);
+	uint64_t nr_pages =
+		kvp_excess(hot->nr_tokens / layout->page_tokens,
+			   kvp_max(digest->nr_pages, kvp_archive_table(hot)->first_page));
+
+	if (!page_bytes)
+		return 0;
+	return nr_pages * (page_bytes + sizeof(*digest->heat)) +
+	       (digest->nr_folios ? 0 : 2 * kvp_scales_bytes(layout, KVP_SCHEME_ROTATED));
+}
+
+uint64_t kvp_recall_fixed_bytes(const struct kvp_seq *seq)
+{
+	uint64_t bytes = kvp_recall_metadata_bytes(seq) + kvp_recall_staging_bytes(seq);
+
+	for (const struct kvp_table *hot = seq->tables; hot < seq->tables + seq->model->nr_streams;
+	     hot++)
+		bytes += unsummarized_bytes(hot) + hot->class->frame_bytes +
+			 sizeof(struct kvp_frame);
+	return bytes;
+}
