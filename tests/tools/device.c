@@ -7,7 +7,7 @@
 #include "tests/tools/child.h"
 #include "tools/load/report.h"
 
-#define NR_DEVICE_TESTS 9
+#define NR_DEVICE_TESTS 10
 #define ON_DISK "load --json --model tiny --disk DIR --threads 2 --seconds 0 "
 
 static struct kvp_child child;
@@ -51,7 +51,7 @@ START_TEST(test_oversubscribed_load_verifies_across_three_tiers)
 						"table_upload_bytes" };
 
 	load(_i ? ON_DISK "--device-mem 1200K --ram 2560K --head-dim 128 --q-heads 2 --sequences 3 "
-			  "--context 450 --policy auto:ratio=1.2 --audit sample" :
+			  "--context 450 --policy auto:ratio=1.2,recall=off --audit sample" :
 		  ON_DISK "--device-mem 1M --ram 1M --layers 4 --sequences 6 --context 600");
 	ck_assert_double_eq(number("device_budget_bytes"), _i ? 1200 * KIB : MIB);
 	ck_assert(_i || number("host_tier_bytes") > 0);
@@ -59,6 +59,16 @@ START_TEST(test_oversubscribed_load_verifies_across_three_tiers)
 	for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
 		ck_assert_msg(number(counters[i]) > 0, "%s is 0", counters[i]);
 	ck_assert_int_eq(number("pages_quantized") > 0, _i);
+}
+END_TEST
+
+START_TEST(test_recall_from_the_host_tier_verifies)
+{
+	load("load --json --model tiny --layers 1 --device-mem 4M --sequences 1 --context 1200 "
+	     "--seconds 0 --policy auto:ratio=4,tolerance=0.02");
+	ck_assert_double_gt(number("pages_refaulted"), 0);
+	ck_assert_double_gt(number("skipped_mass"), 0);
+	ck_assert_double_eq(number("tokens_evicted"), 0);
 }
 END_TEST
 
@@ -122,10 +132,14 @@ START_TEST(test_bench_runs_every_row_and_says_if_the_device_is_emulated)
 		const char *name;
 		double target;
 	} expected[] = {
-		{ "decode f16 1 x 256", 0.8 },	     { "decode bf16 2 x 128", 0.8 },
-		{ "quantized int4 1 x 256", 2 },     { "quantized int8 2 x 128", 0 },
-		{ "host time f16 1 x 256", 0 },	     { "prefill f16 32 of 1 x 256", 0 },
-		{ "steps auto:ratio=5 2 x 128", 0 }, { "transfer to the device", 0.85 },
+		{ "decode f16 1 x 256", 0.8 },
+		{ "decode bf16 2 x 128", 0.8 },
+		{ "quantized int4 1 x 256", 2 },
+		{ "quantized int8 2 x 128", 0 },
+		{ "host time f16 1 x 256", 0 },
+		{ "prefill f16 32 of 1 x 256", 0 },
+		{ "steps auto:ratio=5,recall=off 2 x 128", 0 },
+		{ "transfer to the device", 0.85 },
 		{ "transfer to the host", 0.85 },
 	};
 	size_t index, nr_found = 0;
@@ -161,6 +175,7 @@ TCase *kvp_device_case(void)
 	tcase_add_loop_test(tcase, test_oversubscribed_load_verifies_across_three_tiers, 0, 2);
 	tcase_add_loop_test(tcase, test_forks_and_truncations_stay_correct_on_several_streams, 0,
 			    3);
+	tcase_add_test(tcase, test_recall_from_the_host_tier_verifies);
 	tcase_add_test(tcase, test_one_wrong_token_shows_in_the_devices_output);
 	tcase_add_test(tcase, test_exhausted_budgets_are_named_with_a_hint);
 	tcase_add_test(tcase, test_a_device_that_does_not_exist_is_named);

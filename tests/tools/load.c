@@ -41,7 +41,7 @@ static double number(const char *key)
 /* What holds for every run that succeeds. */
 static void check_report(void)
 {
-	double nr_layers;
+	double nr_layers, nr_probes;
 
 	json_decref(report);
 	report = kvp_child_json(&child);
@@ -49,7 +49,8 @@ static void check_report(void)
 	ck_assert(json_is_true(json_object_get(report, "ok")));
 	ck_assert_double_eq(number("mismatches"), 0);
 	ck_assert_double_gt(number("sequences_audited"), 0);
-	ck_assert_double_eq(number("verified_probes"), number("sequences_audited") * nr_layers);
+	nr_probes = json_is_true(json_object_get(report, "recalls")) ? 2 * nr_layers : nr_layers;
+	ck_assert_double_eq(number("verified_probes"), number("sequences_audited") * nr_probes);
 	ck_assert_double_gt(number("verified"), number("verified_probes"));
 	ck_assert_double_le(number("resident_peak_bytes"), number("budget_bytes"));
 }
@@ -215,6 +216,7 @@ static const char *const lossy_policies[] = {
 	"zipcache",
 	"kivi",
 	"custom:scorer=marks,budget=64",
+	"quest:budget=64,dense=1,ratio=2",
 };
 
 /* Every second one has a disk, and too little RAM. */
@@ -231,11 +233,38 @@ START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
 		 lossy_policies[_i], dtypes[_i % 3],
 		 _i % 2 ? "--ram 512K --disk DIR --idle-advice pageout" : "");
 	load_until("sequences_finished", 3, options);
-	ck_assert_double_gt(number("tokens_evicted") + number("pages_quantized"), 0);
+	ck_assert_double_gt(number("tokens_evicted") + number("pages_quantized") +
+				    number("tokens_archived"),
+			    0);
 	ck_assert_double_gt(number("truncations") + number("drafts"), 0);
 	ck_assert_double_gt(number("verified_policy"), number("sequences_finished"));
 	ck_assert_double_eq(number("compressions_failed"), 0);
 	ck_assert_int_eq(number("pages_faulted") > 0, _i % 2);
+}
+END_TEST
+
+START_TEST(test_recall_loses_no_token_and_refuses_no_truncation)
+{
+	static const char *const setups[] = {
+		"--policy auto:ratio=6,tolerance=0.03 --dtype f32 --ram 2M",
+		"--policy auto:tolerance=0.03 --ram 768K --window 300 --full-every 2 "
+		"--trim-windows",
+		"--policy auto:ratio=4,tolerance=0 --dtype f32 --ram 2M",
+	};
+	char options[512];
+
+	snprintf(options, sizeof(options),
+		 "%s --model tiny --disk DIR --sequences 4 --context 900 --output 6 --turns 2 "
+		 "--think 1ms --fork-rate 0.5 --truncate-rate 0.4 --chunk 128 --verify-rate 0.3 "
+		 "--threads 2 --workers 2",
+		 setups[_i]);
+	load_until("truncations", 1, options);
+	ck_assert_double_eq(number("truncations_refused") + number("tokens_evicted"), 0);
+	ck_assert_double_gt(number("tokens_archived"), 0);
+	ck_assert_double_gt(number("pages_faulted"), 0);
+	ck_assert_int_eq(number("skipped_mass") > 0, _i < 2);
+	ck_assert_double_eq_tol(number("refault_bytes_per_token") * number("recall_tokens"),
+				number("refault_bytes"), 1 + number("refault_bytes") / 1000);
 }
 END_TEST
 
@@ -388,6 +417,7 @@ TCase *kvp_load_case(void)
 	tcase_add_loop_test(tcase,
 			    test_lossy_policy_stays_correct_through_turns_forks_and_truncations, 0,
 			    ARRAY_SIZE(lossy_policies));
+	tcase_add_loop_test(tcase, test_recall_loses_no_token_and_refuses_no_truncation, 0, 3);
 	tcase_add_loop_test(tcase, test_refused_truncations_become_speculative_steps, 0, 2);
 	tcase_add_loop_test(tcase, test_lossy_policy_holds_more_than_ram_without_a_disk, 0, 3);
 	tcase_add_test(tcase, test_chunk_larger_than_ram_is_split_under_a_lossy_policy);

@@ -24,8 +24,8 @@ static void require_no_flaw(void)
 {
 	struct kvp_flaw flaw;
 
-	require_msg(!kvp_loss_find_flaw(kept, &history, subject.promise.evicts, &flaw),
-		    "the %s at %u %s", flaw.what, flaw.position, flaw.how);
+	require_msg(!kvp_loss_find_flaw(kept, &history, &subject.promise, &flaw), "the %s at %u %s",
+		    flaw.what, flaw.position, flaw.how);
 }
 
 /* Leaves an intact head in @kept. */
@@ -44,7 +44,7 @@ static void store(enum kvp_dtype dtype, const char *policy)
 	kvp_history_branch(&history, 0, 1);
 	history.nr_tokens = NR_TOKENS;
 	subject = (struct kvp_subject){ .history = &history, .witness = &witness };
-	require_ok(kvp_promise_read(&subject.promise, policy));
+	require_ok(kvp_promise_read(&subject.promise, policy, false));
 	require_ok(kvp_verifier_init(&verifier, &geometry, &verdicts, 1));
 	require_ok(kvp_pager_open(&config, &pager));
 	require_ok(kvp_geometry_create_model(&geometry, pager, &model));
@@ -70,7 +70,7 @@ static void require_flaw(const char *what, const char *how)
 {
 	struct kvp_flaw flaw;
 
-	ck_assert(kvp_loss_find_flaw(kept, &history, subject.promise.evicts, &flaw));
+	ck_assert(kvp_loss_find_flaw(kept, &history, &subject.promise, &flaw));
 	ck_assert_str_eq(flaw.what, what);
 	assert_contains(flaw.how, how);
 }
@@ -151,11 +151,11 @@ START_TEST(test_broken_bound_is_caught)
 {
 	store(KVP_F16, "streaming:budget=300");
 	require_policy_failures(0);
-	require_ok(kvp_promise_read(&subject.promise, "streaming:sinks=2,budget=299"));
+	require_ok(kvp_promise_read(&subject.promise, "streaming:sinks=2,budget=299", false));
 	require_policy_failures(1);
-	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=1.2"));
+	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=1.2", false));
 	require_policy_failures(1);
-	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=2"));
+	require_ok(kvp_promise_read(&subject.promise, "streaming:ratio=2", false));
 	require_policy_failures(2);
 }
 END_TEST
@@ -181,6 +181,36 @@ START_TEST(test_answer_that_is_not_over_the_kept_set_is_caught)
 }
 END_TEST
 
+START_TEST(test_archive_that_loses_anything_is_caught)
+{
+	store(KVP_F16, "quest:budget=64,dense=0");
+	ck_assert(kept->tokens[MIDDLE].flags & KVP_KEPT_ARCHIVED);
+	kept->nr_tokens--;
+	require_flaw("token", "missing");
+	kept->tokens[MIDDLE].value_bits = 8;
+	require_flaw("token", "lost bits in the archive");
+	kept->tokens[MIDDLE].flags = KVP_KEPT_SKIPPED;
+	require_flaw("token", "hot, yet skipped");
+	subject.promise.recalls = false;
+	require_flaw("token", "has no archive");
+}
+END_TEST
+
+START_TEST(test_skipping_other_than_promised_is_caught)
+{
+	static const char *const policies[] = { "quest:budget=128,dense=0",
+						"quest:budget=32,dense=0", "quest:budget=128",
+						"auto:tolerance=0" };
+
+	store(KVP_F16, policies[0]);
+	require_ok(kvp_promise_read(&subject.promise, policies[_i], true));
+	require_ok(kvp_verify_layer(&verifier, &subject, 0, KVP_AUDIT_FULL));
+	ck_assert_uint_eq(verdicts.made[KVP_CHECK_PROBE], 2);
+	ck_assert_uint_eq(verdicts.failed[KVP_CHECK_PROBE], 0);
+	ck_assert_uint_eq(verdicts.failed[KVP_CHECK_READ], _i > 0);
+}
+END_TEST
+
 TCase *kvp_loss_case(void)
 {
 	TCase *tcase = tcase_create("loss");
@@ -195,5 +225,7 @@ TCase *kvp_loss_case(void)
 	tcase_add_test(tcase, test_revived_token_is_caught_unless_it_is_a_new_one);
 	tcase_add_test(tcase, test_broken_bound_is_caught);
 	tcase_add_test(tcase, test_answer_that_is_not_over_the_kept_set_is_caught);
+	tcase_add_test(tcase, test_archive_that_loses_anything_is_caught);
+	tcase_add_loop_test(tcase, test_skipping_other_than_promised_is_caught, 0, 4);
 	return tcase;
 }

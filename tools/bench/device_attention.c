@@ -302,5 +302,6 @@ int kvp_bench_device_attention(struct kvp_bench *bench)
 		err = run_shape(bench, (struct shape){ KVP_DECODER_MAX_BATCH, 4096 });
 	if (!err)
 		err = step_row(bench, "exact");
-	return err ? err : step_row(bench, "auto:ratio=5");
+	/* Or it would recall from the host tier, and noise gives it nothing to choose. */
+	return err ? err : step_row(bench, "auto:ratio=5,recall=off");
 }

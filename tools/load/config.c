@@ -220,7 +220,7 @@ static int check(struct kvp_load_config *config)
 	if (config->nr_workers > config->nr_threads)
 		return kvp_usage_error("load", "--workers (%u) cannot exceed --threads (%u)",
 				       config->nr_workers, config->nr_threads);
-	if (kvp_promise_read(&config->promise, config->policy))
+	if (kvp_promise_read(&config->promise, config->policy, config->disk_dir || config->device))
 		return kvp_usage_error("load", "--policy: %s", kvp_last_error());
 	return 0;
 }

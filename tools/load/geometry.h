@@ -11,6 +11,7 @@
 /* Special tokens come first. Small, because the classes are charged to the budget. */
 #define KVP_VOCABULARY 2048
 #define KVP_SPECIAL_TOKENS 16
+#define KVP_DEFAULT_PAGE_TOKENS 32
 
 struct kvp_geometry {
 	const char *name;
@@ -64,6 +65,11 @@ static inline size_t kvp_geometry_token_bytes(const struct kvp_geometry *geometr
 {
 	return kvp_geometry_element_bytes(geometry) * geometry->nr_kv_heads *
 	       (geometry->key_dim + geometry->value_dim);
+}
+
+static inline uint32_t kvp_geometry_page_tokens(const struct kvp_geometry *geometry)
+{
+	return geometry->page_tokens ? geometry->page_tokens : KVP_DEFAULT_PAGE_TOKENS;
 }
 
 /* Query heads per KV head. */

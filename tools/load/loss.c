@@ -9,6 +9,7 @@
 #include <math.h>
 
 #include "base/half.h"
+#include "base/util.h"
 #include "tools/load/synth.h"
 
 /* For turning a key in single precision. */
@@ -77,6 +78,14 @@ static bool is_faithful(const struct row *row, enum kvp_dtype dtype)
 	return distance(row, unchanged) <= slack;
 }
 
+bool kvp_loss_is_rounding(const float *written, const float *got, uint32_t dim)
+{
+	const struct row row = { .dim = dim, .written = written, .got = got };
+
+	return distance(&row, as_bf16) == 0 || distance(&row, as_f16) == 0 ||
+	       distance(&row, unchanged) == 0;
+}
+
 static bool report(struct kvp_flaw *flaw, const char *what, uint32_t position, const char *how)
 {
 	*flaw = (struct kvp_flaw){ what, position, how };
@@ -122,24 +131,75 @@ static bool find_wrong_shift(const struct kvp_kept *kept, uint32_t nr_seen, stru
 	return false;
 }
 
+/* Returns what is wrong with how @token is held, or NULL. */
+static const char *judge_holding(const struct kvp_kept_token *token,
+				 const struct kvp_promise *promise, enum kvp_dtype dtype)
+{
+	bool is_archived = token->flags & KVP_KEPT_ARCHIVED;
+	uint32_t least_bits = dtype == KVP_F32 && !promise->narrows ? 32 : 16;
+
+	if (token->flags && !promise->recalls)
+		return "is archived by a policy that has no archive";
+	if ((token->flags & KVP_KEPT_SKIPPED) && !is_archived)
+		return "is hot, yet skipped";
+	if ((is_archived || promise->is_exact) &&
+	    (token->key_bits < least_bits || token->value_bits < least_bits))
+		return "has lost bits in the archive";
+	return NULL;
+}
+
 bool kvp_loss_find_flaw(const struct kvp_kept *kept, const struct kvp_history *history,
-			bool may_evict, struct kvp_flaw *flaw)
+			const struct kvp_promise *promise, struct kvp_flaw *flaw)
 {
 	uint32_t owed =
 		kvp_geometry_first_visible(kept->geometry, kept->layer, history->nr_tokens - 1);
 
 	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
+		const char *how = judge_holding(&kept->tokens[i], promise, kept->geometry->dtype);
 		uint32_t position = kept->tokens[i].position;
 
 		if (position >= history->nr_tokens)
 			return report(flaw, "token", position, "is past the sequence's end");
 		if (i && position <= kept->tokens[i - 1].position)
 			return report(flaw, "token", position, "is listed twice or out of order");
+		if (how)
+			return report(flaw, "token", position, how);
 		if (find_wrong_row(kept, history, i, flaw))
 			return true;
 		owed += position == owed;
 	}
-	if (!may_evict && owed < history->nr_tokens)
+	if (!promise->evicts && owed < history->nr_tokens)
 		return report(flaw, "token", owed, "is missing");
 	return find_wrong_shift(kept, history->nr_tokens, flaw);
+}
+
+/* The pages that a query sees only in part, at either end, are read beside a budget. */
+#define UNJUDGED_PAGES 2
+
+bool kvp_loss_find_wrong_skip(const struct kvp_kept *kept, const struct kvp_promise *promise,
+			      struct kvp_flaw *flaw)
+{
+	uint64_t page_tokens = kvp_geometry_page_tokens(kept->geometry);
+	uint64_t max_read =
+		kvp_round_up(promise->read_budget, page_tokens) + UNJUDGED_PAGES * page_tokens;
+	bool may_skip = !promise->is_exact && kept->layer >= promise->nr_dense_layers;
+	uint32_t first, nr_read = 0;
+
+	if (!kept->nr_tokens)
+		return false;
+	first = kvp_geometry_first_visible(kept->geometry, kept->layer,
+					   kept->tokens[kept->nr_tokens - 1].position);
+	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
+		const struct kvp_kept_token *token = &kept->tokens[i];
+
+		if (token->position < first)
+			continue;
+		if (!may_skip && (token->flags & KVP_KEPT_SKIPPED))
+			return report(flaw, "token", token->position,
+				      "was skipped where attention must be exact");
+		nr_read += token->flags == KVP_KEPT_ARCHIVED;
+		if (may_skip && promise->read_budget && nr_read > max_read)
+			return report(flaw, "token", token->position, "was read beyond the budget");
+	}
+	return false;
 }

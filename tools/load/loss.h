@@ -4,6 +4,7 @@
 
 #include "tools/load/history.h"
 #include "tools/load/kept.h"
+#include "tools/load/promise.h"
 
 struct kvp_flaw {
 	const char *what; /* "key", "value" or "token" */
@@ -13,6 +14,13 @@ struct kvp_flaw {
 
 /* Compares @kept with what @history wrote. Returns whether it has set @flaw. */
 bool kvp_loss_find_flaw(const struct kvp_kept *kept, const struct kvp_history *history,
-			bool may_evict, struct kvp_flaw *flaw);
+			const struct kvp_promise *promise, struct kvp_flaw *flaw);
+
+/* The same for what a head's latest query has skipped. It must have been a single one. */
+bool kvp_loss_find_wrong_skip(const struct kvp_kept *kept, const struct kvp_promise *promise,
+			      struct kvp_flaw *flaw);
+
+/* Whether @got is @written, both [dim], or all of it is rounded to one 16-bit type. */
+bool kvp_loss_is_rounding(const float *written, const float *got, uint32_t dim);
 
 #endif

@@ -142,7 +142,7 @@ void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_ke
 	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
 		const struct kvp_kept_token *token = &kept->tokens[i];
 
-		if (token->position < first)
+		if (token->position < first || (token->flags & KVP_KEPT_SKIPPED))
 			continue;
 		widen(KVP_F32, kept->keys, i, geometry->key_dim, key);
 		widen(KVP_F32, kept->values, i, geometry->value_dim, value);

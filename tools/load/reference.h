@@ -26,7 +26,7 @@ void kvp_reference_begin(struct kvp_reference *reference, const float *queries);
 void kvp_reference_add(struct kvp_reference *reference, const struct kvp_span *span,
 		       const struct kvp_piece *piece);
 
-/* Attends to what @kept holds from position @first on. */
+/* Attends to what @kept holds from position @first on, and its latest query did not skip. */
 void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_kept *kept,
 			    uint32_t first);
 

@@ -60,6 +60,15 @@ double kvp_report_compression(const struct kvp_load_run *run)
 	return ratio(run->counts.dense_16bit_bytes, run->counts.footprint_bytes);
 }
 
+struct kvp_recall_rates kvp_report_recall_rates(const struct kvp_stats *stats)
+{
+	return (struct kvp_recall_rates){
+		.skipped_mass = ratio(stats->recall_skipped_ppm, stats->recall_rows) / 1e6,
+		.refaults_per_token = ratio(stats->pages_refaulted, stats->recall_tokens),
+		.refault_bytes_per_token = ratio(stats->refault_bytes, stats->recall_tokens),
+	};
+}
+
 uint64_t kvp_report_peak_rss_bytes(void)
 {
 	FILE *status = fopen("/proc/self/status", "re");
@@ -161,6 +170,20 @@ static void print_device(const struct kvp_load_run *run, FILE *out)
 		final->host_syncs, SIZE(final->table_upload_bytes));
 }
 
+void kvp_report_print_recall(const struct kvp_stats *stats, FILE *out)
+{
+	struct kvp_recall_rates rates = kvp_report_recall_rates(stats);
+
+	fprintf(out, "archived     %" PRIu64 " tokens from single heads\n", stats->tokens_archived);
+	fprintf(out, "recalled     %" PRIu64 " pages; %" PRIu64 " refaults read %s\n",
+		stats->pages_recalled, stats->pages_refaulted, SIZE(stats->refault_bytes));
+	fprintf(out, "             %.2f refaults and %s per token\n", rates.refaults_per_token,
+		SIZE((uint64_t)rates.refault_bytes_per_token));
+	if (stats->recall_rows)
+		fprintf(out, "skipped      %.2f%% of attention's mass, by the pager's estimate\n",
+			100 * rates.skipped_mass);
+}
+
 static void print_losses(const struct kvp_load_run *run, FILE *out)
 {
 	const struct kvp_stats *final = &run->final;
@@ -172,6 +195,8 @@ static void print_losses(const struct kvp_load_run *run, FILE *out)
 	fprintf(out,
 		"evicted      %" PRIu64 " tokens from single heads, %" PRIu64 " pages repacked\n",
 		final->tokens_evicted, final->pages_repacked);
+	if (run->config->promise.recalls)
+		kvp_report_print_recall(final, out);
 	if (run->counts.truncations_refused)
 		fprintf(out,
 			"refused      %" PRIu64 " truncations; %" PRIu64

@@ -22,6 +22,16 @@ double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run);
 double kvp_report_compression(const struct kvp_load_run *run);
 uint64_t kvp_report_peak_rss_bytes(void);
 
+/* From the counters of policies that recall. */
+struct kvp_recall_rates {
+	double skipped_mass; /* estimated, as a mean over the query heads */
+	double refaults_per_token;
+	double refault_bytes_per_token;
+};
+
+struct kvp_recall_rates kvp_report_recall_rates(const struct kvp_stats *stats);
+void kvp_report_print_recall(const struct kvp_stats *stats, FILE *out);
+
 /* Whether the pager refused a name, a size or a path, as opposed to running out of something. */
 bool kvp_report_is_bad_input(int err);
 

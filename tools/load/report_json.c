@@ -40,6 +40,7 @@ static void put_setup(struct builder *builder, const struct kvp_load_run *run)
 		      geometry->window, "full_every", geometry->full_every, "softcap",
 		      geometry->softcap));
 	put(builder, "policy", kvp_text_json(config->policy));
+	put(builder, "recalls", json_boolean(config->promise.recalls));
 	put(builder, "device", kvp_text_json(*run->device_name ? run->device_name : NULL));
 	put(builder, "disk", kvp_text_json(config->disk_dir));
 	put(builder, "io_engine", kvp_text_json(run->final.io_engine));
@@ -172,6 +173,22 @@ static void put_device(struct builder *builder, const struct kvp_load_run *run)
 	PUT_STAT(builder, run->final, table_upload_bytes);
 }
 
+static void put_recall(struct builder *builder, const struct kvp_stats *stats)
+{
+	struct kvp_recall_rates rates = kvp_report_recall_rates(stats);
+
+	PUT_STAT(builder, *stats, tokens_archived);
+	PUT_STAT(builder, *stats, recall_tokens);
+	PUT_STAT(builder, *stats, pages_recalled);
+	PUT_STAT(builder, *stats, pages_refaulted);
+	PUT_STAT(builder, *stats, refault_bytes);
+	PUT_STAT(builder, *stats, recall_rows);
+	PUT_STAT(builder, *stats, recall_skipped_ppm);
+	put(builder, "skipped_mass", json_real(rates.skipped_mass));
+	put(builder, "refaults_per_token", json_real(rates.refaults_per_token));
+	put(builder, "refault_bytes_per_token", json_real(rates.refault_bytes_per_token));
+}
+
 int kvp_report_print_json(const struct kvp_load_run *run, FILE *out)
 {
 	struct builder builder = { .object = json_object() };
@@ -184,6 +201,7 @@ int kvp_report_print_json(const struct kvp_load_run *run, FILE *out)
 	put_memory(&builder, run);
 	put_counters(&builder, run);
 	put_device(&builder, run);
+	put_recall(&builder, &run->final);
 	printed = !builder.failed &&
 		  !json_dumpf(builder.object, out, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6)) &&
 		  fputc('\n', out) != EOF;

@@ -7,7 +7,8 @@
  * not go through the kernel.
  *
  * The seed cannot say what a lossy policy has kept. There, attention is compared
- * with what reads back, and what reads back with the seed.
+ * with what reads back, and what reads back with the seed. A policy that recalls may
+ * skip all of its archive for a flat query, so a second probe asks for an exact answer.
  */
 #include "tools/load/verify.h"
 
@@ -20,6 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/random.h"
 #include "base/util.h"
 
@@ -151,12 +153,41 @@ static int refer_to_kept(struct kvp_verifier *verifier, const struct kvp_subject
 		kvp_reference_add_kept(&verifier->reference, kept, span.first);
 		if (flawed)
 			continue;
-		flawed = kvp_loss_find_flaw(kept, span.history, subject->promise.evicts, &flaw);
+		flawed = kvp_loss_find_flaw(kept, span.history, &subject->promise, &flaw) ||
+			 kvp_loss_find_wrong_skip(kept, &subject->promise, &flaw);
 		if (flawed)
 			report_flaw(verifier, KVP_CHECK_READ, subject, &flaw);
 	}
 	verifier->verdicts->made[KVP_CHECK_READ] += !flawed;
 	return 0;
+}
+
+/* Gives the verdict on the query heads of @span, to which the reference has attended. */
+static void judge_answer(struct kvp_verifier *verifier, enum kvp_check check,
+			 const struct kvp_subject *subject, const struct kvp_answer *answer,
+			 const struct kvp_span *span)
+{
+	const struct kvp_geometry *geometry = verifier->geometry;
+	uint32_t group = kvp_geometry_group(geometry);
+
+	for (uint32_t i = 0; i < span->nr_heads * group; i++) {
+		uint32_t head = span->first_head * group + i;
+		double error = kvp_reference_error(&verifier->reference, head,
+						   answer->output + head * geometry->value_dim,
+						   answer->log_sum_exp[head]);
+
+		if (error > 1) {
+			mismatch(verifier, check, subject,
+				 "layer %u, query head %u: %s at position %u is off by %.3g "
+				 "times the tolerance",
+				 answer->layer, head,
+				 check == KVP_CHECK_STEP ? "the decode step" : "the flat probe",
+				 subject->history->nr_tokens - 1, error);
+			return;
+		}
+		note_error(verifier->verdicts, error);
+	}
+	verifier->verdicts->made[check]++;
 }
 
 static int compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
@@ -166,7 +197,6 @@ static int compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
 	const struct kvp_geometry *geometry = verifier->geometry;
 	struct kvp_span span = visible_span(geometry, subject->history, answer->layer);
 	uint32_t position = subject->history->nr_tokens - 1;
-	uint32_t group = kvp_geometry_group(geometry);
 	int err = 0;
 
 	if (depth == KVP_AUDIT_SAMPLE) {
@@ -180,27 +210,9 @@ static int compare_answer(struct kvp_verifier *verifier, enum kvp_check check,
 		err = refer_to_kept(verifier, subject, span);
 	else
 		refer_to_seed(verifier, span);
-	if (err)
-		return err;
-	for (uint32_t i = 0; i < span.nr_heads * group; i++) {
-		uint32_t head = span.first_head * group + i;
-		double error = kvp_reference_error(&verifier->reference, head,
-						   answer->output + head * geometry->value_dim,
-						   answer->log_sum_exp[head]);
-
-		if (error > 1) {
-			mismatch(verifier, check, subject,
-				 "layer %u, query head %u: %s at position %u is off by %.3g "
-				 "times the tolerance",
-				 answer->layer, head,
-				 check == KVP_CHECK_STEP ? "the decode step" : "the flat probe",
-				 position, error);
-			return 0;
-		}
-		note_error(verifier->verdicts, error);
-	}
-	verifier->verdicts->made[check]++;
-	return 0;
+	if (!err)
+		judge_answer(verifier, check, subject, answer, &span);
+	return err;
 }
 
 int kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *subject,
@@ -209,8 +221,9 @@ int kvp_verify_step(struct kvp_verifier *verifier, const struct kvp_subject *sub
 	return compare_answer(verifier, KVP_CHECK_STEP, subject, answer, KVP_AUDIT_SAMPLE);
 }
 
-static int probe(struct kvp_verifier *verifier, const struct kvp_subject *subject, uint32_t layer,
-		 enum kvp_audit_depth depth)
+/* Leaves the answer in @verifier. Asking for @page_mass makes a policy that recalls exact. */
+static int ask_flatly(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+		      uint32_t layer, float *page_mass)
 {
 	const struct kvp_geometry *geometry = verifier->geometry;
 	struct kvp_attend_call call =
@@ -223,25 +236,35 @@ static int probe(struct kvp_verifier *verifier, const struct kvp_subject *subjec
 		.output = { .data = verifier->output, .dtype = KVP_F32 },
 		.log_sum_exp = verifier->log_sum_exp,
 	};
-	struct kvp_answer answer = { layer, 0, verifier->output, verifier->log_sum_exp };
-	int err;
 
-	kvp_synth_queries(geometry, subject->history, layer, subject->history->nr_tokens - 1,
-			  answer.skew, verifier->queries);
-	err = kvp_attend(&call, &item, 1);
+	item.page_mass = page_mass;
+	kvp_synth_queries(geometry, subject->history, layer, subject->history->nr_tokens - 1, 0,
+			  verifier->queries);
+	return kvp_attend(&call, &item, 1);
+}
+
+static int probe(struct kvp_verifier *verifier, const struct kvp_subject *subject, uint32_t layer,
+		 enum kvp_audit_depth depth)
+{
+	struct kvp_answer answer = { layer, 0, verifier->output, verifier->log_sum_exp };
+	int err = ask_flatly(verifier, subject, layer, NULL);
+
 	return err ? err : compare_answer(verifier, KVP_CHECK_PROBE, subject, &answer, depth);
 }
 
-/* The first of @nr_rows rows that differs, or @nr_rows. */
-static size_t first_difference(const struct kvp_tensor *a, const struct kvp_tensor *b,
-			       size_t nr_rows, size_t row_bytes)
+/* The first of @nr_rows rows that differs, or @nr_rows. Only floats @may_round. */
+static size_t first_difference(const struct kvp_tensor *expected, const struct kvp_tensor *got,
+			       size_t nr_rows, size_t row_bytes, bool may_round)
 {
-	const char *left = a->data, *right = b->data;
-	size_t row = 0;
+	for (size_t row = 0; row < nr_rows; row++) {
+		const void *left = (const char *)expected->data + row * row_bytes;
+		const void *right = (const char *)got->data + row * row_bytes;
 
-	while (row < nr_rows && !memcmp(left + row * row_bytes, right + row * row_bytes, row_bytes))
-		row++;
-	return row;
+		if (memcmp(left, right, row_bytes) != 0 &&
+		    !(may_round && kvp_loss_is_rounding(left, right, row_bytes / sizeof(float))))
+			return row;
+	}
+	return nr_rows;
 }
 
 /* Returns whether verifier->got holds @part, and gives a verdict only if not. */
@@ -252,13 +275,14 @@ static bool piece_matches(struct kvp_verifier *verifier, const struct kvp_subjec
 	const struct kvp_piece *expected = &verifier->expected, *got = &verifier->got;
 	size_t element_bytes = kvp_geometry_element_bytes(geometry);
 	size_t nr_rows = (size_t)part->nr_tokens * part->nr_heads;
+	bool may_round = subject->promise.narrows && geometry->dtype == KVP_F32;
 	size_t bad_key, bad_value, row;
 
 	kvp_synth_fill(geometry, part, expected);
 	bad_key = first_difference(&expected->keys, &got->keys, nr_rows,
-				   geometry->key_dim * element_bytes);
+				   geometry->key_dim * element_bytes, may_round);
 	bad_value = first_difference(&expected->values, &got->values, nr_rows,
-				     geometry->value_dim * element_bytes);
+				     geometry->value_dim * element_bytes, may_round);
 	row = kvp_min(bad_key, bad_value);
 	if (row == nr_rows)
 		return true;
@@ -295,13 +319,45 @@ int kvp_verify_bytes(struct kvp_verifier *verifier, const struct kvp_subject *su
 	return 0;
 }
 
+/* The reference takes the archive's rows, which may be rounded, once they have matched. */
+static int probe_archive(struct kvp_verifier *verifier, const struct kvp_subject *subject,
+			 uint32_t layer)
+{
+	const struct kvp_geometry *geometry = verifier->geometry;
+	struct kvp_span span = visible_span(geometry, subject->history, layer), rest = span, part;
+	struct kvp_answer answer = { layer, 0, verifier->output, verifier->log_sum_exp };
+	size_t nr_pages =
+		kvp_div_up(subject->history->nr_tokens, kvp_geometry_page_tokens(geometry));
+	float *page_mass = calloc(nr_pages, geometry->nr_kv_heads * sizeof(*page_mass));
+	struct kvp_piece *got = &verifier->got;
+	int err = page_mass ? ask_flatly(verifier, subject, layer, page_mass) :
+			      kvp_fail(-ENOMEM, "out of memory");
+
+	free(page_mass);
+	if (err)
+		return err;
+	kvp_reference_begin(&verifier->reference, verifier->queries);
+	while (kvp_span_next(&rest, got, &part)) {
+		err = kvp_seq_read(subject->seq, layer, part.first, part.nr_tokens, &got->keys,
+				   &got->values);
+		if (err || !piece_matches(verifier, subject, &part))
+			return err;
+		kvp_reference_add(&verifier->reference, &part, got);
+	}
+	judge_answer(verifier, KVP_CHECK_PROBE, subject, &answer, &span);
+	return 0;
+}
+
 int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *subject,
 		     uint32_t layer, enum kvp_audit_depth depth)
 {
 	int err = probe(verifier, subject, layer, depth);
 
-	return err || subject->promise.lossy ? err :
-					       kvp_verify_bytes(verifier, subject, layer, depth);
+	if (err || (subject->promise.lossy && !subject->promise.recalls))
+		return err;
+	if (subject->promise.recalls && depth == KVP_AUDIT_FULL)
+		err = probe_archive(verifier, subject, layer);
+	return err ? err : kvp_verify_bytes(verifier, subject, layer, depth);
 }
 
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject)

@@ -82,7 +82,7 @@ int kvp_verify_layer(struct kvp_verifier *verifier, const struct kvp_subject *su
 		     uint32_t layer, enum kvp_audit_depth depth);
 int kvp_verify_tokens(struct kvp_verifier *verifier, const struct kvp_subject *subject);
 
-/* kvp_verify_layer() without attention, for a lossless sequence. */
+/* kvp_verify_layer() without attention, for a sequence that is lossless or recalls. */
 int kvp_verify_bytes(struct kvp_verifier *verifier, const struct kvp_subject *subject,
 		     uint32_t layer, enum kvp_audit_depth depth);
 

@@ -52,9 +52,7 @@ static int count_footprint(struct kvp_load_run *run, struct kvp_seq *seq)
 	int err = kvp_seq_stats(seq, &stats);
 
 	run->counts.dense_16bit_bytes += stats.dense_16bit_bytes;
-	/* Pages on disk are not saved by compression. */
-	run->counts.footprint_bytes +=
-		stats.footprint_bytes + stats.page_bytes - stats.resident_bytes;
+	run->counts.footprint_bytes += kvp_promise_charged_bytes(&stats);
 	return err;
 }
 
