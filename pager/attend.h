@@ -2,6 +2,7 @@
 #ifndef KVP_PAGER_ATTEND_H
 #define KVP_PAGER_ATTEND_H
 
+#include "pager/policy/policy.h"
 #include "pager/recall/recall.h"
 #include "pager/scratch.h"
 
@@ -27,8 +28,9 @@ static inline struct kvp_seq *kvp_item_source(const struct kvp_attend_item *item
 {
 	const struct kvp_recall *recall = item->seq->recall;
 
-	if (recall && (recall->summary == KVP_SUMMARY_NONE ||
-		       (recall->is_active && (item->page_mass || item->token_mass))))
+	if (recall &&
+	    (recall->summary == KVP_SUMMARY_NONE ||
+	     (item->seq->policy->history.has_lost && (item->page_mass || item->token_mass))))
 		return recall->archive;
 	return item->seq;
 }
