@@ -65,14 +65,15 @@ END_TEST
 START_TEST(test_policy_without_a_budget_on_each_backend)
 {
 	const bool spilling = _i % 2;
+	struct kvp_stats stats;
 	struct player player;
 
 	stage_open_on(rig_open(_i % NR_RIG_KINDS, 4 * MIB, spilling ? 0 : RIG_NO_DISK),
 		      stage_model(1), LENGTH);
 	player = stage_lossy_player(NR_EVICTORS + _i / NR_RIG_KINDS, 0);
 	converse(&player, spilling);
-	ck_assert_uint_gt(
-		rig_stats(stage.rig).tokens_evicted + rig_stats(stage.rig).pages_quantized, 0);
+	stats = rig_stats(stage.rig);
+	ck_assert_uint_gt(stats.tokens_evicted + stats.tokens_archived + stats.pages_quantized, 0);
 }
 END_TEST
 
@@ -145,5 +146,5 @@ void add_attention_tests(TCase *tcase)
 	for (int i = 0; i < NR_OTHER_POLICIES; i++)
 		rig_add_cuda(test_policy_without_a_budget_on_each_backend, i * NR_RIG_KINDS,
 			     i * NR_RIG_KINDS + 1);
-	rig_add_cuda(test_windowed_and_shared_layers, NR_LOSSY_POLICIES - 1, NR_LOSSY_POLICIES);
+	rig_add_cuda(test_windowed_and_shared_layers, NR_LOSSY_POLICIES - 2, NR_LOSSY_POLICIES);
 }

@@ -128,9 +128,10 @@ void add_extreme_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_constant_tokens_read_back_as_they_were, 0,
 			    2 * NR_LOSSY_POLICIES);
 	tcase_add_loop_test(tcase, test_value_beyond_f16_survives_in_a_bf16_model, 0, 3);
-	/* keep, kivi, zipcache and auto. */
+	/* keep, kivi, zipcache, auto and quest. */
 	for (int i = 1; i < NR_OTHER_POLICIES; i++) {
-		int index = (NR_EVICTORS + i) * (int)ARRAY_SIZE(extremes) + i - 1;
+		int index = (NR_EVICTORS + i) * (int)ARRAY_SIZE(extremes) +
+			    (i - 1) % (int)ARRAY_SIZE(extremes);
 
 		rig_add_cuda(test_extreme_token_damages_no_other, index, index + 1);
 	}

@@ -52,7 +52,7 @@ static void start(struct rig *rig)
 {
 	stage_open_on(rig, stage_model(1), LENGTH);
 	runner = runner_open(rig, 2);
-	player = stage_player("auto:ratio=%g", RATIO);
+	player = stage_player("auto:ratio=%g,recall=off", RATIO);
 	player.unchecked = true;
 	player_step(&player, PROMPT);
 	player.unchecked = false;

@@ -348,8 +348,8 @@ END_TEST
 /* The second time round, its pages have left the device. */
 START_TEST(test_a_prompt_waits_for_batches_and_not_for_pages)
 {
-	static const char *const policies[] = { "auto:ratio=4", "keep:quant=int4", "kivi",
-						"zipcache" };
+	static const char *const policies[] = { "auto:ratio=4,recall=off", "keep:quant=int4",
+						"kivi", "zipcache" };
 	struct player player;
 	uint64_t nr_syncs;
 

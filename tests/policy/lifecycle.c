@@ -1,4 +1,5 @@
 /* lifecycle.c - forks, chunks, aborts and truncations under every lossy policy. */
+#include "pager/seq.h"
 #include "tests/policy/cases.h"
 
 #define PROMPT 200
@@ -63,7 +64,8 @@ START_TEST(test_announced_chunks_keep_what_one_step_keeps)
 				  2 * KV_HEADS * chunked.nr_tokens);
 		player_step(&chunked, chunks[i]);
 	}
-	ck_assert_uint_lt(player_stats(&chunked).page_bytes, PROMPT * RIG_TOKEN_BYTES / 2);
+	/* An archive holds every token once more. */
+	ck_assert_uint_lt(kvp_seq_page_bytes(chunked.seq), PROMPT * RIG_TOKEN_BYTES / 2);
 	/* Its forecast also learns from the ends of the earlier chunks. */
 	if (!strncmp(stage_policy(_i, BUDGET).text, "auto", strlen("auto")))
 		return;

@@ -110,6 +110,37 @@ static void check_mass(const struct head *head, const double *mass, const float 
 	}
 }
 
+/* Leaves what the latest query read. Returns whether other queries may have read other pages. */
+static bool drop_skipped(struct head *head)
+{
+	uint32_t nr_read = 0, flags = 0;
+
+	for (uint32_t i = 0; i < head->nr_tokens; i++) {
+		flags |= head->tokens[i].flags;
+		if (head->tokens[i].flags & KVP_KEPT_SKIPPED)
+			continue;
+		head->tokens[nr_read] = head->tokens[i];
+		memmove(head->keys[nr_read], head->keys[i], sizeof(*head->keys));
+		memmove(head->values[nr_read++], head->values[i], sizeof(*head->values));
+	}
+	head->nr_tokens = nr_read;
+	return flags & KVP_KEPT_ARCHIVED;
+}
+
+/* What an archive holds. */
+static void restore(const struct player *player, uint32_t layer, uint32_t kv_head,
+		    struct head *head)
+{
+	const struct script_token *written =
+		player->script->layers[layer - player->model->layers[layer].shares_back];
+
+	for (uint32_t at = 0; at < head->nr_tokens; at++) {
+		head->tokens[at] = (struct kvp_kept_token){ at, .key_bits = 16, .value_bits = 16 };
+		memcpy(head->keys[at], written[at].keys[kv_head], sizeof(*head->keys));
+		memcpy(head->values[at], written[at].values[kv_head], sizeof(*head->values));
+	}
+}
+
 static void check_head(const struct player *player, uint32_t layer, uint32_t kv_head,
 		       const struct kvp_attend_item *item)
 {
@@ -121,10 +152,13 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 				     .values = *head.values,
 				     .key_dim = DIM,
 				     .value_dim = DIM,
-				     .scale = 1 / sqrt(DIM),
-				     .slack = slack_for(player, &head, item->nr_queries) };
+				     .scale = 1 / sqrt(DIM) };
 
-	for (uint32_t query = 0; query < item->nr_queries; query++) {
+	if (item->token_mass && player_stats(player).archived_tokens)
+		restore(player, layer, kv_head, &head);
+	row.slack = slack_for(player, &head, item->nr_queries);
+	for (uint32_t query = drop_skipped(&head) ? item->nr_queries - 1 : 0;
+	     query < item->nr_queries; query++) {
 		uint32_t at = nr_seen - item->nr_queries + query;
 
 		if (query && at + CHECKED_QUERIES < nr_seen && !item->token_mass)

@@ -144,7 +144,7 @@ START_TEST(test_a_disk_prevents_eviction_until_it_is_full)
 
 	stage_open_on(rig_open(stage_kind, 768 * KIB, _i ? 128 * KIB : 0), stage_model(NR_LAYERS),
 		      SCRIPT_TOKENS);
-	player = grown("auto", 3072);
+	player = grown("auto:recall=off", 3072);
 	ck_assert_uint_gt(rig_stats(stage.rig).pages_spilled, 0);
 	ck_assert_int_eq(tokens_per_head(&player) < 3072, _i);
 }

@@ -24,7 +24,8 @@ const char *const evictors[NR_EVICTORS] = {
 };
 
 static const char *const other_policies[NR_OTHER_POLICIES] = {
-	"fastgen:recovery=0.5", "keep:quant=int4", "kivi:residual=32", "zipcache", "auto:ratio=3",
+	"fastgen:recovery=0.5", "keep:quant=int4",	   "kivi:residual=32", "zipcache",
+	"auto:ratio=3",		"quest:budget=64,dense=0",
 };
 
 struct policy_text stage_policy(int index, uint32_t budget)

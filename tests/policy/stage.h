@@ -40,7 +40,7 @@ void stage_add_cuda(const TTest *test, int first, int end);
 extern const char *const evictors[NR_EVICTORS];
 
 /* Those that do not, with parameters at which they lose something in a short sequence. */
-#define NR_OTHER_POLICIES 5
+#define NR_OTHER_POLICIES 6
 #define NR_LOSSY_POLICIES (NR_EVICTORS + NR_OTHER_POLICIES)
 
 struct policy_text {

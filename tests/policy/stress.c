@@ -53,17 +53,21 @@ static int create(struct actor *actor, struct kvp_seq **out)
 {
 	static const char *const quants[] = { "", ",quant=int8", ",quant=int4", ",quant=int2" };
 	uint32_t choice = below(actor, NR_LOSSY_POLICIES + 3), budget = 40 + below(actor, 120);
+	const char *recall = below(actor, 2) ? "auto" : "off";
 	char policy[128];
 	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = policy);
 
 	/* It has the most in flight there. */
 	if (actor->runner && !below(actor, 3))
-		snprintf(policy, sizeof(policy), "auto:ratio=%u", 2 + below(actor, 2));
+		snprintf(policy, sizeof(policy), "auto:ratio=%u,recall=%s", 2 + below(actor, 2),
+			 recall);
 	else if (choice < NR_LOSSY_POLICIES)
 		snprintf(policy, sizeof(policy), "%s%s", stage_policy(choice, budget).text,
 			 quants[choice < NR_EVICTORS ? below(actor, ARRAY_SIZE(quants)) : 0]);
+	else if (choice > NR_LOSSY_POLICIES)
+		snprintf(policy, sizeof(policy), "auto:recall=%s", recall);
 	else
-		options.policy = choice == NR_LOSSY_POLICIES ? "exact" : "auto";
+		options.policy = "exact";
 	return kvp_seq_create(stage.model.handle, &options, out);
 }
 

@@ -1,4 +1,5 @@
 /* lossy.c - lossy sequences take exact prefixes, and publish nothing else. */
+#include "pager/seq.h"
 #include "tests/prefix/cases.h"
 
 #define NR_TOKENS 416
@@ -11,6 +12,8 @@ static const struct {
 	{ "snapkv:budget=128,window=40", NR_TOKENS - 40 },
 	{ "keep:quant=int4", NR_TOKENS - 64 },
 	{ "auto:ratio=4", NR_TOKENS - 256 },
+	{ "auto:ratio=4,recall=off", NR_TOKENS - 256 },
+	{ "quest:budget=64", NR_TOKENS - 1 },
 	{ "h2o:budget=64", 0 },
 };
 
@@ -40,7 +43,8 @@ static void require_same_tokens(const struct shadow *a, const struct shadow *b)
 	ck_assert_uint_eq(counts[0], counts[1]);
 	for (uint32_t i = 0; i < counts[0]; i++)
 		require(tokens[0][i].position == tokens[1][i].position &&
-			tokens[0][i].key_bits == tokens[1][i].key_bits);
+			tokens[0][i].key_bits == tokens[1][i].key_bits &&
+			tokens[0][i].flags == tokens[1][i].flags);
 }
 
 /* Even indexes are in memory, and odd ones come from the store. */
@@ -57,7 +61,7 @@ START_TEST(test_a_policy_keeps_the_same_tokens_after_a_match_as_after_a_prefill)
 	prefill(first);
 	ck_assert_uint_eq(prefix_publish(first), NR_TOKENS);
 	require_ok(kvp_seq_compress(first->seq));
-	ck_assert_uint_lt(shadow_stats(first).page_bytes, NR_TOKENS * RIG_TOKEN_BYTES);
+	ck_assert_uint_lt(kvp_seq_page_bytes(first->seq), NR_TOKENS * RIG_TOKEN_BYTES);
 	if (_i % 2) {
 		require_ok(kvp_pager_close_store(rig->pager));
 		require_ok(kvp_pager_open_store(rig->pager));
@@ -115,6 +119,7 @@ START_TEST(test_a_match_leaves_each_policy_the_documented_tokens)
 		{ "pyramidkv:budget=64", 8 },
 		{ "ada-snapkv:budget=64", 32 },
 		{ "scissorhands:budget=64", 400 },
+		{ "quest", 1 },
 		{ "auto", 256 },
 		{ "cascade:budget=128", NR_TOKENS },
 		{ "zipcache", NR_TOKENS },

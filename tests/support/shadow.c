@@ -23,7 +23,7 @@ void shadow_set_length(struct shadow *shadow, uint32_t nr_tokens)
 		shadow->layer_tokens[layer] = nr_tokens;
 }
 
-static struct shadow *create(const struct rig_model *model, uint32_t flags, const char *policy)
+struct shadow *shadow_create_with(const struct rig_model *model, uint32_t flags, const char *policy)
 {
 	struct kvp_seq_options options =
 		KVP_INIT(kvp_seq_options, .flags = flags, .policy = policy);
@@ -37,12 +37,12 @@ static struct shadow *create(const struct rig_model *model, uint32_t flags, cons
 
 struct shadow *shadow_create(const struct rig_model *model, uint32_t flags)
 {
-	return create(model, flags, NULL);
+	return shadow_create_with(model, flags, NULL);
 }
 
 struct shadow *shadow_create_lossy(const struct rig_model *model, const char *policy)
 {
-	return create(model, 0, policy);
+	return shadow_create_with(model, 0, policy);
 }
 
 void shadow_free(struct shadow *shadow)

@@ -26,6 +26,8 @@ struct shadow {
 struct shadow *shadow_create(const struct rig_model *model, uint32_t flags);
 /* Its reads and attention can be checked only for as long as the policy loses nothing. */
 struct shadow *shadow_create_lossy(const struct rig_model *model, const char *policy);
+struct shadow *shadow_create_with(const struct rig_model *model, uint32_t flags,
+				  const char *policy);
 void shadow_free(struct shadow *shadow);
 
 /* These pass the pager's error on, and change the shadow only as they change the sequence. */

@@ -8,13 +8,16 @@
 #include "pager/cache/writer.h"
 #include "pager/host_tier.h"
 #include "pager/ledger.h"
+#include "pager/policy/policy.h"
 #include "pager/ram.h"
+#include "pager/recall/recall.h"
 #include "pager/transfer.h"
 #include "tests/support/test.h"
 
 struct totals {
 	/* A page with n references adds 1/n at each, so that it counts once. */
 	double committed_bytes;
+	double archived_bytes;
 	double slot_bytes;
 	double host_bytes;
 	uint64_t window_bytes;
@@ -29,6 +32,7 @@ static void count_reference(const struct kvp_page *page, double frame_bytes, str
 	double share = frame_bytes / page->refs;
 
 	totals->committed_bytes += share;
+	totals->archived_bytes += page->is_archived ? share : 0;
 	totals->slot_bytes += page->has_slot && !page->in_host ? share : 0;
 	totals->host_bytes += page->in_host ? share : 0;
 }
@@ -40,6 +44,7 @@ static void validate_entry(const struct kvp_table *table, uint32_t i, struct tot
 	bool used = i < kvp_table_used_pages(table);
 
 	count_reference(page, kvp_entry_class(table, i)->frame_bytes, totals);
+	require(page->is_archived == !!table->seq->owner);
 	require(!page->in_host || (page->has_slot && page->host_frame->page == page));
 	require_msg(used == (page->frame || page->has_slot), "P2");
 	require_msg(!used || i < table->mapped_from || state == KVP_ENTRY_MAPPED, "T2");
@@ -86,6 +91,50 @@ static void validate_ledger(const struct kvp_table *table)
 			    kvp_ledger_is_fresh(table, kvp_table_used_pages(table) - 1),
 		    "L3");
 	free(seen);
+}
+
+/* Whatever a query can see below digest->nr_pages has a summary. */
+static void validate_digest(const struct kvp_table *hot)
+{
+	const struct kvp_digest *digest = kvp_digest_of(hot);
+	uint32_t page_bytes =
+		kvp_summary_bytes(hot->seq->recall->summary, &hot->ledger->layer->layout);
+	uint32_t covered = kvp_archive_table(hot)->first_page;
+	uint64_t bytes = 0;
+
+	require_msg(digest->nr_pages <= hot->seq->nr_tokens / kvp_page_tokens(hot), "R2");
+	require(digest->nr_pages <= digest->capacity);
+	for (uint32_t i = 0; i < digest->nr_folios; i++) {
+		const struct kvp_folio *folio = digest->folios[i];
+
+		require(folio->refs && folio->page_bytes == page_bytes);
+		require(!folio->scales == (hot->seq->recall->summary != KVP_SUMMARY_SKETCH));
+		require(folio->first_page <= covered &&
+			folio->first_page < kvp_folio_end(digest, i));
+		covered = kvp_max(covered, kvp_folio_end(digest, i));
+		bytes += (uint64_t)folio->nr_pages * page_bytes;
+	}
+	require(covered >= digest->nr_pages && digest->len_bytes >= bytes);
+}
+
+static void validate_recall(const struct kvp_seq *seq)
+{
+	const struct kvp_seq *archive = seq->recall->archive;
+
+	require(archive->owner == seq && archive->hidden && !archive->policy && !archive->pinned);
+	require_msg(archive->nr_tokens == seq->nr_tokens &&
+			    archive->step_tokens == seq->step_tokens && !archive->busy,
+		    "R1");
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		const struct kvp_table *hot = &seq->tables[i];
+
+		require_msg(seq->step_failed || archive->tables[i].nr_tokens == hot->nr_tokens,
+			    "R1");
+		/* Only what a window has left behind may be missing without a second pass. */
+		require(seq->recall->is_active || seq->model->streams[i].window ||
+			hot->ledger->nr_tokens == hot->nr_tokens);
+		validate_digest(hot);
+	}
 }
 
 static void count_block(const struct kvp_block *block, double weight, struct totals *totals)
@@ -178,8 +227,12 @@ static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 		nr_mapped += nr_kept + nr_window;
 		totals->nr_keeps += nr_kept;
 		totals->window_bytes += table->window_bytes;
-		totals->committed_bytes += table->spare ? table->class->frame_bytes : 0;
+		if (table->spare)
+			count_reference(table->spare, table->class->frame_bytes, totals);
 	}
+	require(!seq->owner || seq->owner->recall->archive == seq);
+	if (seq->recall)
+		validate_recall(seq);
 	if (seq->lineage)
 		validate_lineage(seq, totals);
 	require(nr_mapped == seq->nr_mapped);
@@ -280,6 +333,7 @@ void validate_pager(struct kvp_pager *pager)
 	if (pager->host)
 		validate_host_tier(pager, &totals);
 	require((uint64_t)(totals.committed_bytes + 0.25) == pager->committed_bytes);
+	require((uint64_t)(totals.archived_bytes + 0.25) == pager->archived_bytes);
 	require((uint64_t)(totals.slot_bytes + 0.25) == pager->slots.nr_used * unit_bytes);
 	require(totals.window_bytes == pager->window_bytes);
 	require(totals.pinned_bytes == pager->pinned_bytes);
