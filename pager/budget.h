@@ -22,6 +22,7 @@
 
 struct kvp_demand {
 	uint64_t page_bytes;
+	uint64_t archived_bytes; /* the part of those that is for an archive */
 	uint64_t metadata_bytes;
 	uint64_t pinned_bytes;
 	uint64_t cache_bytes; /* of RAM alone; implies the next */

@@ -52,6 +52,7 @@ static void add_tables_demand(const struct kvp_seq *seq, uint32_t length, struct
 		uint64_t nr_created = nr_added + needs_spare(table);
 
 		demand->page_bytes += nr_created * table->class->frame_bytes;
+		demand->archived_bytes += seq->owner ? nr_created * table->class->frame_bytes : 0;
 		demand->pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
 		demand->metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
 					  kvp_table_growth(table, nr_pages);

@@ -22,12 +22,12 @@ uint64_t kvp_relief_shortfall(const struct kvp_relief *relief, int64_t share)
 {
 	int64_t capacity = kvp_budget_capacity(relief->pager, relief->demand.metadata_bytes) +
 			   (int64_t)(relief->disk_bytes + kvp_cache_yield_bytes(relief->pager));
-	/* Archives belong in the lower tier, so they are no reason to compress while it has room.
-	 */
-	uint64_t stored_bytes = relief->pager->committed_bytes -
-				(relief->spills ? relief->pager->archived_bytes : 0);
-	int64_t excess = (int64_t)(stored_bytes + relief->demand.page_bytes) - capacity;
+	int64_t excess =
+		(int64_t)(relief->pager->committed_bytes + relief->demand.page_bytes) - capacity;
 
+	/* Archives are no reason to compress while the lower tier has room for them. */
+	if (relief->spills)
+		excess -= (int64_t)(relief->pager->archived_bytes + relief->demand.archived_bytes);
 	excess += share && capacity > 0 ?
 			  (int64_t)kvp_min(capacity, relief->margin_base_bytes) / share :
 			  0;
