@@ -185,6 +185,19 @@ static void note_runs(const struct kvp_batch *batch)
 			kvp_reclaim_note_run(kvp_batch_item(batch, i)->seq);
 }
 
+/* Queries from before the step can see what a window has since dropped from the hot tokens. */
+static void recall_behind_windows(const struct kvp_batch *batch)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++) {
+		const struct kvp_attend_item *item = kvp_batch_item(batch, i);
+		struct kvp_seq *seq = item->seq;
+
+		if (seq->recall && seq->policy->history.lowest_evicted != KVP_NO_TOKEN &&
+		    kvp_batch_item_tokens(batch, item) - item->nr_queries < seq->nr_tokens)
+			seq->recall->is_active = true;
+	}
+}
+
 static int set_statuses(const struct kvp_batch *batch, int err)
 {
 	for (uint32_t i = 0; i < batch->nr_items; i++)
@@ -214,6 +227,7 @@ int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items
 	err = set_statuses(&batch, take_turns(&batch));
 	if (!err) {
 		note_runs(&batch);
+		recall_behind_windows(&batch);
 		err = kvp_batch_run(&batch);
 	}
 	for (uint32_t i = 0; i < nr_items; i++)

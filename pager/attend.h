@@ -23,6 +23,12 @@ static inline struct kvp_attend_item *kvp_batch_item(const struct kvp_batch *bat
 	return (struct kvp_attend_item *)(void *)(batch->items + index * batch->item_bytes);
 }
 
+static inline uint32_t kvp_batch_item_tokens(const struct kvp_batch *batch,
+					     const struct kvp_attend_item *item)
+{
+	return item->seq->tables[batch->layer->first_stream].nr_tokens;
+}
+
 /* The sequence whose tables an item attends through. Masses need every weight, so it is exact. */
 static inline struct kvp_seq *kvp_item_source(const struct kvp_attend_item *item)
 {

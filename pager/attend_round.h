@@ -28,12 +28,6 @@ struct kvp_round {
 	uint32_t query;
 };
 
-static inline uint32_t kvp_batch_item_tokens(const struct kvp_batch *batch,
-					     const struct kvp_attend_item *item)
-{
-	return item->seq->tables[batch->layer->first_stream].nr_tokens;
-}
-
 /* Chooses the next round's units and ranges. There are none after the last. */
 void kvp_round_plan(struct kvp_round *round);
 
