@@ -142,6 +142,13 @@ static void make_swap_space(struct kvp_pager *pager)
 		;
 }
 
+/* Steps of several tokens may never end on a multiple. */
+static bool is_census_due(const struct kvp_seq *seq)
+{
+	return seq->recall->is_active && seq->nr_tokens / CENSUS_INTERVAL !=
+						 seq->policy->history.step_start / CENSUS_INTERVAL;
+}
+
 static void age(struct kvp_seq *seq)
 {
 	uint64_t held_bytes, limit_bytes;
@@ -150,8 +157,7 @@ static void age(struct kvp_seq *seq)
 		make_swap_space(seq->pager);
 	held_bytes = cached_bytes(seq);
 	limit_bytes = allowed_bytes(seq, held_bytes);
-	if (held_bytes > limit_bytes ||
-	    (seq->recall->is_active && seq->nr_tokens % CENSUS_INTERVAL == 0))
+	if (held_bytes > limit_bytes || is_census_due(seq))
 		held_bytes -= rebalance(seq, held_bytes, limit_bytes);
 	seq->recall->room_bytes = kvp_excess(limit_bytes, held_bytes);
 	kvp_transfers_start(seq->pager);
