@@ -32,6 +32,7 @@ int main(int argc, char **argv)
 	setenv("CK_DEFAULT_TIMEOUT", "240", 0);
 	runner = srunner_create(kvp_page_suite());
 	srunner_add_suite(runner, kvp_rope_suite());
+	srunner_add_suite(runner, kvp_summaries_suite());
 	kvp_add_backend_suites(runner);
 	srunner_add_suite(runner, kvp_slots_suite());
 	srunner_add_suite(runner, kvp_swap_suite());
@@ -50,6 +51,7 @@ int main(int argc, char **argv)
 	srunner_add_suite(runner, kvp_native_suite());
 	srunner_add_suite(runner, kvp_cuda_suite());
 	srunner_add_suite(runner, kvp_policy_suite());
+	srunner_add_suite(runner, kvp_recall_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	srunner_add_suite(runner, kvp_daemon_suite());
 	srunner_add_suite(runner, kvp_resp_suite());

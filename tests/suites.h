@@ -23,6 +23,7 @@ void kvp_tag_cuda_case(TCase *tcase, const char *name, const char *tags);
 
 Suite *kvp_page_suite(void);
 Suite *kvp_rope_suite(void);
+Suite *kvp_summaries_suite(void);
 void kvp_add_backend_suites(SRunner *runner);
 Suite *kvp_slots_suite(void);
 Suite *kvp_swap_suite(void);
@@ -41,6 +42,7 @@ Suite *kvp_blocks_suite(void);
 Suite *kvp_native_suite(void);
 Suite *kvp_cuda_suite(void);
 Suite *kvp_policy_suite(void);
+Suite *kvp_recall_suite(void);
 Suite *kvp_tools_suite(void);
 Suite *kvp_daemon_suite(void);
 Suite *kvp_resp_suite(void);

@@ -188,6 +188,24 @@ START_TEST(test_a_batch_that_starts_empty_never_waits)
 }
 END_TEST
 
+START_TEST(test_recall_costs_no_wait_until_a_token_has_left_the_hot_set)
+{
+	struct runner *runner;
+	struct player player;
+
+	stage_open_on(rig_open_tiers(RIG_DEFERRED, 16 * MIB, 16 * MIB, RIG_NO_DISK), stage_model(1),
+		      101);
+	runner = runner_open(stage.rig, 2);
+	player = stage_player("auto:recall=on");
+	while (player.nr_tokens < 100)
+		runner_decode(runner, &player, 1);
+	ck_assert_uint_eq(runner_syncs(runner), 0);
+	ck_assert_uint_eq(player_stats(&player).archived_tokens, KV_HEADS * 100);
+	player_step(&player, 1);
+	runner_close(runner);
+}
+END_TEST
+
 /* Layer 0 observes the same queries as it does with the host's tensors. */
 START_TEST(test_scores_by_mail_are_those_of_waiting)
 {
@@ -377,6 +395,7 @@ void add_lag_tests(TCase *tcase)
 			    ARRAY_SIZE(lags));
 	rig_add_cuda(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu, 0, 2);
 	rig_add_device_test(tcase, test_a_batch_that_starts_empty_never_waits);
+	rig_add_device_test(tcase, test_recall_costs_no_wait_until_a_token_has_left_the_hot_set);
 	tcase_add_loop_test(tcase, test_scores_by_mail_are_those_of_waiting, 0, 2);
 	rig_add_cuda(test_scores_by_mail_are_those_of_waiting, 0, 1);
 	tcase_add_test(tcase, test_weights_follow_tokens_that_move);

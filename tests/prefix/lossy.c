@@ -79,6 +79,28 @@ START_TEST(test_a_policy_keeps_the_same_tokens_after_a_match_as_after_a_prefill)
 }
 END_TEST
 
+START_TEST(test_a_matched_prefix_goes_into_the_archive)
+{
+	struct rig *rig = (prefix_use_folder(), rig_open(_i, 8 * MIB, 32 * MIB));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	int32_t *prompt = prefix_prompt(0, NR_TOKENS);
+	struct shadow *shadow = prefix_shadow(&rig->model, space, "auto:ratio=8", prompt);
+
+	prefix_request(rig, space, prompt, NR_TOKENS);
+	ck_assert_uint_gt(prefix_match(shadow, NR_TOKENS), 0);
+	validate_pager(rig->pager);
+	prefill(shadow);
+	require_ok(kvp_seq_compress(shadow->seq));
+	ck_assert_uint_lt(shadow_stats(shadow).kept_tokens,
+			  shadow_stats(shadow).archived_tokens / 2);
+	for (uint32_t layer = 0; layer < rig->model.nr_layers; layer++)
+		require_ok(shadow_check_read(shadow, layer, 0, NR_TOKENS));
+	shadow_free(shadow);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_nothing_that_follows_a_loss_is_published)
 {
 	struct rig *rig = rig_open(RIG_CPU, 8 * MIB, RIG_NO_DISK);
@@ -232,6 +254,8 @@ void add_lossy_prefix_tests(Suite *suite)
 			    2 * ARRAY_SIZE(lossy));
 	tcase_add_loop_test(tcase, test_nothing_that_follows_a_loss_is_published, 0,
 			    ARRAY_SIZE(lossy));
+	tcase_add_loop_test(tcase, test_a_matched_prefix_goes_into_the_archive, RIG_CPU_THREAD_IO,
+			    NR_RIG_KINDS);
 	tcase_add_test(tcase, test_a_match_leaves_each_policy_the_documented_tokens);
 	tcase_add_loop_test(tcase, test_a_copy_that_runs_out_of_room_keeps_what_it_has, 0, 2);
 	tcase_add_loop_test(

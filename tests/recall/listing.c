@@ -1,0 +1,212 @@
+/* listing.c - check attention against the tokens that a head lists as read. */
+#include "tests/recall/listing.h"
+
+#include <math.h>
+
+#include "tests/support/reference.h"
+
+/* For each nat of a typical logit. On quantized pages the kernels round queries to integers. */
+#define FLOAT_SLACK 1e-5
+#define QUANTIZED_SLACK 2e-3
+#define ROUNDINGS 4
+#define MAX_Q_HEADS 16
+
+static void require_as_appended(const struct shadow *shadow, uint32_t layer, uint32_t head,
+				const struct listing *listing, bool of_values)
+{
+	const struct kvp_layer_desc *desc = &shadow->model->layers[layer];
+	const size_t dim = of_values ? desc->value_dim : desc->key_dim;
+	const float *rows = of_values ? listing->values : listing->keys;
+	float *appended =
+		shadow_rows(shadow, layer, head, of_values, 0, shadow->layer_tokens[layer]);
+
+	for (uint32_t i = 0; i < listing->nr_tokens; i++) {
+		const struct kvp_kept_token *token = &listing->tokens[i];
+
+		require(token->position < shadow->layer_tokens[layer]);
+		require(!i || token->position > token[-1].position);
+		if ((of_values ? token->value_bits : token->key_bits) < 16 && !token->flags)
+			continue;
+		require_msg(!memcmp(rows + i * dim, appended + token->position * dim,
+				    dim * sizeof(*rows)),
+			    "layer %u, head %u: position %u reads back wrong", layer, head,
+			    token->position);
+	}
+	free(appended);
+}
+
+struct listing listing_read(const struct shadow *shadow, uint32_t layer, uint32_t head)
+{
+	const struct kvp_layer_desc *desc = &shadow->model->layers[layer];
+	const size_t capacity = shadow->layer_tokens[layer];
+	struct listing out = { .tokens = test_alloc(capacity, sizeof(*out.tokens)),
+			       .keys = test_alloc(capacity * desc->key_dim, sizeof(float)),
+			       .values = test_alloc(capacity * desc->value_dim, sizeof(float)) };
+
+	require_ok(kvp_seq_read_head(shadow->seq, layer, head, capacity, out.tokens, out.keys,
+				     out.values, &out.nr_tokens));
+	require_as_appended(shadow, layer, head, &out, false);
+	require_as_appended(shadow, layer, head, &out, true);
+	return out;
+}
+
+void listing_free(struct listing *listing)
+{
+	free(listing->tokens);
+	free(listing->keys);
+	free(listing->values);
+}
+
+/* Returns whether one of those that stay is quantized. */
+static bool drop_skipped(struct listing *listing, const struct kvp_layer_desc *desc,
+			 struct tally *tally)
+{
+	const size_t key_dim = desc->key_dim, value_dim = desc->value_dim;
+	bool has_quantized = false;
+	uint32_t nr_read = 0;
+
+	for (uint32_t i = 0; i < listing->nr_tokens; i++) {
+		struct kvp_kept_token token = listing->tokens[i];
+
+		require(token.flags != KVP_KEPT_SKIPPED);
+		tally->nr_recalled += token.flags == KVP_KEPT_ARCHIVED;
+		tally->nr_skipped += !!(token.flags & KVP_KEPT_SKIPPED);
+		if (token.flags & KVP_KEPT_SKIPPED)
+			continue;
+		has_quantized |= token.key_bits < 16 || token.value_bits < 16;
+		memmove(listing->keys + nr_read * key_dim, listing->keys + i * key_dim,
+			key_dim * sizeof(float));
+		memmove(listing->values + nr_read * value_dim, listing->values + i * value_dim,
+			value_dim * sizeof(float));
+		listing->tokens[nr_read++] = token;
+	}
+	listing->nr_tokens = nr_read;
+	return has_quantized;
+}
+
+static uint32_t count_below(const struct listing *listing, uint32_t position)
+{
+	uint32_t count = 0;
+
+	while (count < listing->nr_tokens && listing->tokens[count].position < position)
+		count++;
+	return count;
+}
+
+/* Keys have about unit variance. */
+static double typical_logit(const struct reference_row *row)
+{
+	double power = 0;
+
+	for (uint32_t c = 0; c < row->key_dim; c++)
+		power += (double)row->query[c] * row->query[c];
+	return fmax(1, row->scale * sqrt(power));
+}
+
+static void check_head(const struct shadow *shadow, const struct kvp_attend_call *call,
+		       const struct kvp_attend_item *item, uint32_t kv_head, uint32_t first_query,
+		       struct tally *tally)
+{
+	const struct kvp_layer_desc *desc = &shadow->model->layers[call->layer];
+	const uint32_t group = desc->nr_q_heads / desc->nr_kv_heads;
+	struct listing listing = listing_read(shadow, call->layer, kv_head);
+	double *mass = test_alloc(listing.nr_tokens, sizeof(*mass));
+	double slack = (drop_skipped(&listing, desc, tally) ? QUANTIZED_SLACK : FLOAT_SLACK) +
+		       ROUNDINGS * rig_rounding(shadow->model, item->nr_queries * group);
+	struct reference_row row = {
+		.keys = listing.keys,
+		.values = listing.values,
+		.key_dim = desc->key_dim,
+		.value_dim = desc->value_dim,
+		.scale = call->scale ? call->scale : 1 / sqrt(desc->key_dim),
+		.softcap = call->softcap,
+	};
+
+	for (uint32_t i = first_query * group; i < item->nr_queries * group; i++) {
+		uint32_t query = i / group, head = kv_head * group + i % group;
+		uint32_t end = shadow->layer_tokens[call->layer] - item->nr_queries + query + 1;
+		size_t index = (size_t)query * desc->nr_q_heads + head;
+
+		row.query = (float *)item->queries.data + index * desc->key_dim;
+		row.sink_logit = call->sink_logits ? &call->sink_logits[head] : NULL;
+		row.slack = slack * typical_logit(&row);
+		row.end = count_below(&listing, end);
+		row.first = count_below(
+			&listing, kvp_max(desc->window ? kvp_excess(end, desc->window) : 0,
+					  item->first_visible ? item->first_visible[query] : 0));
+		reference_check_row(&row, (float *)item->output.data + index * desc->value_dim,
+				    KVP_FORMAT_F32, item->log_sum_exp[index], mass);
+	}
+	free(mass);
+	listing_free(&listing);
+}
+
+void listing_check(const struct shadow *shadow, const struct kvp_attend_call *call,
+		   const struct kvp_attend_item *item, bool together, struct tally *tally)
+{
+	struct tally unwanted = { 0 };
+
+	for (uint32_t head = 0; head < shadow->model->layers[call->layer].nr_kv_heads; head++)
+		check_head(shadow, call, item, head, together ? 0 : item->nr_queries - 1,
+			   tally ? tally : &unwanted);
+}
+
+int listing_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+		   uint32_t nr_queries, struct manner *manner)
+{
+	static const float sinks[MAX_Q_HEADS] = { 5, -1, 8, 0, 3, 6, -4, 7 };
+	const struct kvp_layer_desc *desc = &shadows[0]->model->layers[layer];
+	struct kvp_attend_call call = KVP_INIT(
+		kvp_attend_call, .layer = layer,
+		.scale = manner->sharpness / sqrtf((float)desc->key_dim),
+		.softcap = manner->softcap, .sink_logits = manner->has_sinks ? sinks : NULL);
+	struct kvp_attend_item *items = test_alloc(nr_shadows, sizeof(*items));
+	uint32_t *first_visible = test_alloc(nr_queries, sizeof(*first_visible));
+	int err;
+
+	require(desc->nr_q_heads <= MAX_Q_HEADS);
+	for (uint32_t i = 0; i < nr_queries; i++)
+		first_visible[i] = manner->first_visible + i;
+	for (uint32_t i = 0; i < nr_shadows; i++) {
+		items[i] = probe_item(shadows[i], layer, nr_queries, false);
+		items[i].first_visible = manner->first_visible ? first_visible : NULL;
+	}
+	err = probe_attend(shadows[0], &call, items, nr_shadows);
+	for (uint32_t i = 0; i < nr_shadows; i++) {
+		require(err || !items[i].status);
+		if (!items[i].status)
+			listing_check(shadows[i], &call, &items[i], manner->together,
+				      &manner->tally);
+		probe_free(&items[i]);
+	}
+	free(first_visible);
+	free(items);
+	return err;
+}
+
+int listing_forward(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
+		    struct manner *manner)
+{
+	const struct rig_model *model = shadows[0]->model;
+	int err = 0;
+
+	for (uint32_t i = 0; !err && i < nr_shadows; i++)
+		err = shadow_begin(shadows[i], nr_tokens);
+	for (uint32_t layer = 0; !err && layer < model->nr_layers; layer++) {
+		if (!model->layers[layer].shares_back)
+			err = shadow_append_batch(shadows, nr_shadows, layer, nr_tokens);
+		if (!err)
+			err = listing_attend(shadows, nr_shadows, layer, nr_tokens, manner);
+	}
+	for (uint32_t i = 0; err && i < nr_shadows; i++)
+		shadow_abort(shadows[i]);
+	return err;
+}
+
+void listing_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
+		  struct manner *manner)
+{
+	require_ok(listing_forward(shadows, nr_shadows, nr_tokens, manner));
+	for (uint32_t i = 0; i < nr_shadows; i++)
+		require_ok(shadow_commit(shadows[i]));
+}
