@@ -39,6 +39,25 @@ START_TEST(test_streaming_is_measured_on_the_given_disk)
 }
 END_TEST
 
+START_TEST(test_recall_races_exact_streaming)
+{
+	struct kvp_child child = { 0 };
+	json_t *report, *row;
+
+	kvp_child_run(&child, 0,
+		      "bench --json --rounds 1 --working-set 8M --only recall --disk DIR");
+	report = kvp_child_json(&child);
+	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 2);
+	row = json_array_get(json_object_get(report, "rows"), 0);
+	ck_assert_str_eq(kvp_json_text(row, "name"), "recall attention 10x 2k");
+	ck_assert_str_eq(kvp_json_text(row, "baseline"), "exact streaming");
+	ck_assert_double_eq(kvp_json_number(row, "target"), 3);
+	ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+	assert_contains(kvp_json_text(row, "note"), "of what is spilled");
+	json_decref(report);
+}
+END_TEST
+
 START_TEST(test_the_store_races_fio_or_says_that_it_is_missing)
 {
 	struct kvp_child child = { 0 };
@@ -169,6 +188,7 @@ TCase *kvp_bench_case(void)
 
 	tcase_add_test(tcase, test_rows_name_their_baseline_ratio_and_target);
 	tcase_add_test(tcase, test_streaming_is_measured_on_the_given_disk);
+	tcase_add_test(tcase, test_recall_races_exact_streaming);
 	tcase_add_loop_test(tcase, test_the_store_races_fio_or_says_that_it_is_missing, 0, 2);
 	tcase_add_test(tcase, test_reopening_is_measured_on_a_store_of_its_own);
 	tcase_add_test(tcase, test_an_interrupted_bench_removes_its_store);

@@ -11,6 +11,8 @@ TCase *kvp_verify_case(void);
 TCase *kvp_loss_case(void);
 TCase *kvp_load_case(void);
 TCase *kvp_load_failures_case(void);
+TCase *kvp_haystack_case(void);
+TCase *kvp_needles_case(void);
 TCase *kvp_trace_files_case(void);
 TCase *kvp_trace_load_case(void);
 TCase *kvp_crowd_case(void);

@@ -7,7 +7,7 @@
 #include "tests/tools/child.h"
 #include "tools/load/report.h"
 
-#define NR_DEVICE_TESTS 10
+#define NR_DEVICE_TESTS 11
 #define ON_DISK "load --json --model tiny --disk DIR --threads 2 --seconds 0 "
 
 static struct kvp_child child;
@@ -69,6 +69,16 @@ START_TEST(test_recall_from_the_host_tier_verifies)
 	ck_assert_double_gt(number("pages_refaulted"), 0);
 	ck_assert_double_gt(number("skipped_mass"), 0);
 	ck_assert_double_eq(number("tokens_evicted"), 0);
+}
+END_TEST
+
+START_TEST(test_needles_are_recalled_from_the_host_tier)
+{
+	run(0, "load --json --needles 3 --gap 1 --model tiny --layers 1 --context 1k --chunk 512 "
+	       "--device-mem 4M --policy auto:ratio=3,tolerance=0.002");
+	ck_assert_str_eq(kvp_json_text(report, "kernel"), "cuda");
+	ck_assert_double_eq(number("found"), 3);
+	ck_assert_double_gt(number("refault_share"), 0);
 }
 END_TEST
 
@@ -176,6 +186,7 @@ TCase *kvp_device_case(void)
 	tcase_add_loop_test(tcase, test_forks_and_truncations_stay_correct_on_several_streams, 0,
 			    3);
 	tcase_add_test(tcase, test_recall_from_the_host_tier_verifies);
+	tcase_add_test(tcase, test_needles_are_recalled_from_the_host_tier);
 	tcase_add_test(tcase, test_one_wrong_token_shows_in_the_devices_output);
 	tcase_add_test(tcase, test_exhausted_budgets_are_named_with_a_hint);
 	tcase_add_test(tcase, test_a_device_that_does_not_exist_is_named);

@@ -21,6 +21,7 @@ static const struct {
 	{ kvp_device_case, false },	   { kvp_no_device_case, false },
 	{ kvp_trace_files_case, true },	   { kvp_trace_load_case, false },
 	{ kvp_crowd_case, false },	   { kvp_crowd_checks_case, true },
+	{ kvp_haystack_case, true },	   { kvp_needles_case, true },
 };
 
 Suite *kvp_tools_suite(void)

@@ -75,6 +75,7 @@ int kvp_bench_blocks(struct kvp_bench *bench);
 int kvp_bench_daemon(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
 int kvp_bench_streaming(struct kvp_bench *bench);
+int kvp_bench_recall(struct kvp_bench *bench);
 int kvp_bench_store_transfers(struct kvp_bench *bench);
 int kvp_bench_store_reopen(struct kvp_bench *bench);
 int kvp_bench_device_attention(struct kvp_bench *bench);

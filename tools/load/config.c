@@ -1,10 +1,10 @@
 /* config.c - the command line of kvpager load. */
 #include "tools/load/config.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/util.h"
-#include "cli/options.h"
 #include "pager/host.h"
 #include "tools/load/distribution.h"
 #include "tools/load/synth.h"
@@ -12,6 +12,7 @@
 #define MAX_SEQUENCES 65536
 #define MIN_SOFTCAP 0.01
 #define POLICIES_PER_LINE 8
+#define MAX_MODE_OPTIONS 48
 /* The longest draw must fit a sequence. */
 #define MAX_LENGTH ((double)KVP_MAX_TOKENS / KVP_LENGTH_TAIL)
 /* Beyond this, threads go to attention instead: each worker costs buffers. */
@@ -44,7 +45,8 @@ static void print_presets(FILE *out)
 	fputs("\n\nModels:\n", out);
 	for (const struct kvp_geometry *preset = kvp_geometry_presets; preset->name; preset++)
 		fprintf(out, "  %-14s%s\n", preset->name, kvp_geometry_describe(preset).text);
-	fputs("\nTo replay a trace through the prefix cache instead: kvpager load --trace --help\n"
+	fputs("\nTo search one long sequence for needles: kvpager load --needles --help\n"
+	      "To replay a trace through the prefix cache: kvpager load --trace --help\n"
 	      "To load a daemon from many processes: kvpager load --daemon --help\n",
 	      out);
 	fputs("\nExit status: 0 if all comparisons agreed, 1 for a failure, 2 for bad usage.\n",
@@ -57,8 +59,8 @@ struct names {
 	const char *dtype;
 };
 
-static bool parse(struct kvp_load_config *config, struct names *names, int argc, char **argv,
-		  int *exit_status)
+static bool parse(struct kvp_load_config *config, struct names *names,
+		  const struct kvp_command *mode, int argc, char **argv, int *exit_status)
 {
 	struct kvp_geometry *geometry = &config->geometry;
 	const struct kvp_option options[] = {
@@ -102,68 +104,16 @@ static bool parse(struct kvp_load_config *config, struct names *names, int argc,
 		  .max = 1000 },
 		{ "page-tokens", "N", "tokens per page, a multiple of 16",
 		  .count = &geometry->page_tokens, .min = 16, .max = KVP_MAX_PAGE_TOKENS },
-
-		{ .help = "Traffic" },
-		{ "sequences", "N", "sequences alive at once", .count = &config->nr_sequences,
-		  .min = 1, .max = MAX_SEQUENCES },
-		{ "seconds", "N", "length of the decode phase", .seconds = &config->seconds },
-		{ "seed", "N", "seed of all content and draws", .number = &config->seed },
-		{ "arrival-rate", "X",
-		  "Poisson arrivals per second (default a new sequence as soon as one ends)",
-		  .real = &config->arrivals_per_second, .min = 1e-6, .max = 1e9 },
-		{ "context", "TOKENS", "mean prompt length", .count = &config->context, .min = 1,
-		  .max = MAX_LENGTH },
-		{ "context-dist", "SHAPE", "spread of prompts and follow-ups",
-		  .choice = &config->context_dist, .choices = kvp_distribution_names },
-		{ "output", "TOKENS", "mean tokens decoded per turn", .count = &config->output,
-		  .min = 1, .max = MAX_LENGTH },
-		{ "output-dist", "SHAPE", "their spread", .choice = &config->output_dist,
-		  .choices = kvp_distribution_names },
-		{ "turns", "N", "turns per sequence", .count = &config->nr_turns, .min = 1 },
-		{ "follow-up", "TOKENS", "mean prompt length of later turns",
-		  .count = &config->follow_up, .min = 1, .max = MAX_LENGTH },
-		{ "think", "SECONDS", "mean pause between turns",
-		  .seconds = &config->think_seconds },
-		{ "idle-advice", "NAME", "what the pager is told at a pause",
-		  .choice = &config->idle_advice, .choices = idle_advice_names },
-		{ "fork-rate", "P", "share of new sequences that fork a running one",
-		  .real = &config->fork_rate, .max = 1 },
-		{ "truncate-rate", "P", "share of decode steps that first take tokens back",
-		  .real = &config->truncate_rate, .max = 1 },
-		{ "skew", "X", "pull of sinks and heavy hitters; 0 for flat attention",
-		  .real = &config->skew, .max = 2 },
-
-		{ .help = "Engine" },
-		{ "threads", "N",
-		  "workers and attention threads together (default the usable CPUs)",
-		  .count = &config->nr_threads, .min = 1, .max = KVP_MAX_THREADS },
-		{ "workers", "N", "threads that run batches (default one per batch, up to 8)",
-		  .count = &config->nr_workers, .min = 1, .max = KVP_MAX_THREADS },
-		{ "batch", "N", "most sequences in a decode step", .count = &config->batch,
-		  .min = 1, .max = KVP_LOAD_MAX_BATCH },
-		{ "chunk", "TOKENS", "most tokens in a prefill step", .count = &config->chunk,
-		  .min = 1, .max = KVP_LOAD_MAX_CHUNK },
-
-		{ .help = "Verification" },
-		{ "verify-rate", "P", "share of decoded tokens whose attention is checked",
-		  .real = &config->verify_rate, .max = 1 },
-		{ "audit", "DEPTH", "how much of each layer is checked when a sequence ends",
-		  .choice = &config->audit_depth, .choices = audit_depth_names },
-		{ "wrong-token", NULL, "store one wrong value, to see verification fail",
-		  .flag = &config->wrong_token },
-
-		{ .help = "Output" },
-		{ "json", NULL, "print the report as one JSON object", .flag = &config->json },
-		{ "quiet", NULL, "show no progress", .flag = &config->quiet },
 	};
-	const struct kvp_command command = {
-		.name = "load",
-		.summary = "Run a synthetic serving load on an embedded pager, and verify it.",
-		.options = options,
-		.nr_options = ARRAY_SIZE(options),
-		.print_notes = print_presets,
-	};
+	struct kvp_option all[ARRAY_SIZE(options) + MAX_MODE_OPTIONS];
+	struct kvp_command command = *mode;
 
+	assert(mode->nr_options <= MAX_MODE_OPTIONS);
+	memcpy(all, options, sizeof(options));
+	memcpy(all + ARRAY_SIZE(options), mode->options, mode->nr_options * sizeof(*all));
+	command.options = all;
+	command.nr_options += ARRAY_SIZE(options);
+	command.print_notes = print_presets;
 	return kvp_options_parse(&command, argc, argv, exit_status);
 }
 
@@ -225,13 +175,13 @@ static int check(struct kvp_load_config *config)
 	return 0;
 }
 
-bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv, int *exit_status)
+bool kvp_load_config_parse_mode(struct kvp_load_config *config, const struct kvp_command *mode,
+				int argc, char **argv, int *exit_status)
 {
 	struct names names = { .model = kvp_geometry_presets[0].name };
 	const struct kvp_geometry *preset;
 
-	*config = defaults;
-	if (!parse(config, &names, argc, argv, exit_status))
+	if (!parse(config, &names, mode, argc, argv, exit_status))
 		return false;
 	preset = kvp_geometry_find(names.model);
 	if (!preset) {
@@ -240,9 +190,92 @@ bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv
 	}
 	/* Again, on top of the preset, so that overrides may come before --model. */
 	config->geometry = *preset;
-	if (!parse(config, &names, argc, argv, exit_status))
+	if (!parse(config, &names, mode, argc, argv, exit_status))
 		return false;
 	resolve_defaults(config, &names);
 	*exit_status = check(config);
 	return !*exit_status;
+}
+
+bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv, int *exit_status)
+{
+	const struct kvp_option options[] = {
+		{ .help = "Traffic" },
+		{ "sequences", "N", "sequences alive at once", .count = &config->nr_sequences,
+		  .min = 1, .max = MAX_SEQUENCES },
+		{ "seconds", "N", "length of the decode phase", .seconds = &config->seconds },
+		{ "seed", "N", "seed of all content and draws", .number = &config->seed },
+		{ "arrival-rate", "X",
+		  "Poisson arrivals per second (default a new sequence as soon as one ends)",
+		  .real = &config->arrivals_per_second, .min = 1e-6, .max = 1e9 },
+		{ "context", "TOKENS", "mean prompt length", .count = &config->context, .min = 1,
+		  .max = MAX_LENGTH },
+		{ "context-dist", "SHAPE", "spread of prompts and follow-ups",
+		  .choice = &config->context_dist, .choices = kvp_distribution_names },
+		{ "output", "TOKENS", "mean tokens decoded per turn", .count = &config->output,
+		  .min = 1, .max = MAX_LENGTH },
+		{ "output-dist", "SHAPE", "their spread", .choice = &config->output_dist,
+		  .choices = kvp_distribution_names },
+		{ "turns", "N", "turns per sequence", .count = &config->nr_turns, .min = 1 },
+		{ "follow-up", "TOKENS", "mean prompt length of later turns",
+		  .count = &config->follow_up, .min = 1, .max = MAX_LENGTH },
+		{ "think", "SECONDS", "mean pause between turns",
+		  .seconds = &config->think_seconds },
+		{ "idle-advice", "NAME", "what the pager is told at a pause",
+		  .choice = &config->idle_advice, .choices = idle_advice_names },
+		{ "fork-rate", "P", "share of new sequences that fork a running one",
+		  .real = &config->fork_rate, .max = 1 },
+		{ "truncate-rate", "P", "share of decode steps that first take tokens back",
+		  .real = &config->truncate_rate, .max = 1 },
+		{ "skew", "X", "pull of sinks and heavy hitters; 0 for flat attention",
+		  .real = &config->skew, .max = 2 },
+
+		{ .help = "Engine" },
+		{ "threads", "N",
+		  "workers and attention threads together (default the usable CPUs)",
+		  .count = &config->nr_threads, .min = 1, .max = KVP_MAX_THREADS },
+		{ "workers", "N", "threads that run batches (default one per batch, up to 8)",
+		  .count = &config->nr_workers, .min = 1, .max = KVP_MAX_THREADS },
+		{ "batch", "N", "most sequences in a decode step", .count = &config->batch,
+		  .min = 1, .max = KVP_LOAD_MAX_BATCH },
+		{ "chunk", "TOKENS", "most tokens in a prefill step", .count = &config->chunk,
+		  .min = 1, .max = KVP_LOAD_MAX_CHUNK },
+
+		{ .help = "Verification" },
+		{ "verify-rate", "P", "share of decoded tokens whose attention is checked",
+		  .real = &config->verify_rate, .max = 1 },
+		{ "audit", "DEPTH", "how much of each layer is checked when a sequence ends",
+		  .choice = &config->audit_depth, .choices = audit_depth_names },
+		{ "wrong-token", NULL, "store one wrong value, to see verification fail",
+		  .flag = &config->wrong_token },
+
+		{ .help = "Output" },
+		{ "json", NULL, "print the report as one JSON object", .flag = &config->json },
+		{ "quiet", NULL, "show no progress", .flag = &config->quiet },
+	};
+	const struct kvp_command command = {
+		.name = "load",
+		.summary = "Run a synthetic serving load on an embedded pager, and verify it.",
+		.options = options,
+		.nr_options = ARRAY_SIZE(options),
+	};
+
+	*config = defaults;
+	return kvp_load_config_parse_mode(config, &command, argc, argv, exit_status);
+}
+
+struct kvp_config kvp_load_pager_config(const struct kvp_load_config *config)
+{
+	return (struct kvp_config){
+		.size = sizeof(struct kvp_config),
+		/* The pager counts one caller; the other workers come out of its share. */
+		.nr_threads = config->nr_threads - config->nr_workers + 1,
+		.ram_bytes = config->ram_bytes,
+		.disk_dir = config->disk_dir,
+		.disk_bytes = config->disk_bytes,
+		.io_engine = config->io_engine,
+		.kernel = config->kernel,
+		.device = config->device,
+		.device_bytes = config->device_bytes,
+	};
 }

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "cli/options.h"
 #include "tools/load/promise.h"
 
 #define KVP_LOAD_MAX_BATCH 256
@@ -65,6 +66,13 @@ struct kvp_load_config {
 
 /* Like kvp_options_parse(), and leaves no field that the load needs at "default". */
 bool kvp_load_config_parse(struct kvp_load_config *config, int argc, char **argv, int *exit_status);
+
+/* The same for a @mode that has the pager's and the model's options, and its own defaults. */
+bool kvp_load_config_parse_mode(struct kvp_load_config *config, const struct kvp_command *mode,
+				int argc, char **argv, int *exit_status);
+
+/* Without a log. */
+struct kvp_config kvp_load_pager_config(const struct kvp_load_config *config);
 
 /* Complains that there is no such preset, and returns the exit status. */
 int kvp_load_refuse_model(const char *name);

@@ -14,16 +14,18 @@ void kvp_kept_destroy(struct kvp_kept *kept)
 	*kept = (struct kvp_kept){ .geometry = kept->geometry };
 }
 
-static int grow(struct kvp_kept *kept)
+static int grow(struct kvp_kept *kept, bool with_rows)
 {
 	/* With some to spare, since a head in decode gains a token at each step. */
 	uint32_t capacity = kept->nr_tokens + kept->nr_tokens / 8 + 1;
 
 	kvp_kept_destroy(kept);
 	kept->tokens = calloc(capacity, sizeof(*kept->tokens));
-	kept->keys = calloc(capacity, kept->geometry->key_dim * sizeof(float));
-	kept->values = calloc(capacity, kept->geometry->value_dim * sizeof(float));
-	if (!kept->tokens || !kept->keys || !kept->values)
+	if (with_rows) {
+		kept->keys = calloc(capacity, kept->geometry->key_dim * sizeof(float));
+		kept->values = calloc(capacity, kept->geometry->value_dim * sizeof(float));
+	}
+	if (!kept->tokens || (with_rows && (!kept->keys || !kept->values)))
 		return kvp_fail(-ENOMEM, "no memory to read back a head of %u tokens", capacity);
 	kept->capacity = capacity;
 	return 0;
@@ -34,8 +36,8 @@ static int fetch(struct kvp_kept *kept, struct kvp_seq *seq, uint32_t layer, uin
 {
 	int err = kvp_seq_read_head(seq, layer, head, 0, NULL, NULL, NULL, &kept->nr_tokens);
 
-	if (!err && kept->nr_tokens > kept->capacity)
-		err = grow(kept);
+	if (!err && (kept->nr_tokens > kept->capacity || (with_rows && !kept->keys)))
+		err = grow(kept, with_rows);
 	if (err)
 		return err;
 	kept->layer = layer;

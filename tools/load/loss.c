@@ -14,6 +14,8 @@
 
 /* For turning a key in single precision. */
 #define SHIFT_TOLERANCE 2e-5
+/* The pages that a query sees only in part, at either end, are read beside a budget. */
+#define UNJUDGED_PAGES 2
 
 /*
  * Bounds on a row's RMS error, by its bits: about twice the worst seen over all presets
@@ -76,6 +78,18 @@ static bool is_faithful(const struct row *row, enum kvp_dtype dtype)
 	if (dtype == KVP_F32 && row->bits == 16)
 		return distance(row, as_bf16) <= slack || distance(row, as_f16) <= slack;
 	return distance(row, unchanged) <= slack;
+}
+
+bool kvp_loss_is_faithful_value(const struct kvp_kept *kept, uint32_t index, const float *written)
+{
+	const struct row row = { kept->geometry->value_dim,
+				 kept->tokens[index].value_bits,
+				 0,
+				 value_bounds,
+				 written,
+				 kvp_kept_value(kept, index) };
+
+	return is_faithful(&row, kept->geometry->dtype);
 }
 
 bool kvp_loss_is_rounding(const float *written, const float *got, uint32_t dim)
@@ -148,33 +162,38 @@ static const char *judge_holding(const struct kvp_kept_token *token,
 	return NULL;
 }
 
-bool kvp_loss_find_flaw(const struct kvp_kept *kept, const struct kvp_history *history,
-			const struct kvp_promise *promise, struct kvp_flaw *flaw)
+bool kvp_loss_find_wrong_listing(const struct kvp_kept *kept, uint32_t nr_seen,
+				 const struct kvp_promise *promise, struct kvp_flaw *flaw)
 {
-	uint32_t owed =
-		kvp_geometry_first_visible(kept->geometry, kept->layer, history->nr_tokens - 1);
+	uint32_t owed = kvp_geometry_first_visible(kept->geometry, kept->layer, nr_seen - 1);
 
 	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
 		const char *how = judge_holding(&kept->tokens[i], promise, kept->geometry->dtype);
 		uint32_t position = kept->tokens[i].position;
 
-		if (position >= history->nr_tokens)
+		if (position >= nr_seen)
 			return report(flaw, "token", position, "is past the sequence's end");
 		if (i && position <= kept->tokens[i - 1].position)
 			return report(flaw, "token", position, "is listed twice or out of order");
 		if (how)
 			return report(flaw, "token", position, how);
-		if (find_wrong_row(kept, history, i, flaw))
-			return true;
 		owed += position == owed;
 	}
-	if (!promise->evicts && owed < history->nr_tokens)
+	if (!promise->evicts && owed < nr_seen)
 		return report(flaw, "token", owed, "is missing");
-	return find_wrong_shift(kept, history->nr_tokens, flaw);
+	return false;
 }
 
-/* The pages that a query sees only in part, at either end, are read beside a budget. */
-#define UNJUDGED_PAGES 2
+bool kvp_loss_find_flaw(const struct kvp_kept *kept, const struct kvp_history *history,
+			const struct kvp_promise *promise, struct kvp_flaw *flaw)
+{
+	if (kvp_loss_find_wrong_listing(kept, history->nr_tokens, promise, flaw))
+		return true;
+	for (uint32_t i = 0; i < kept->nr_tokens; i++)
+		if (find_wrong_row(kept, history, i, flaw))
+			return true;
+	return find_wrong_shift(kept, history->nr_tokens, flaw);
+}
 
 bool kvp_loss_find_wrong_skip(const struct kvp_kept *kept, const struct kvp_promise *promise,
 			      struct kvp_flaw *flaw)

@@ -161,14 +161,19 @@ static double distance(double got, double expected)
 	return isnan(difference) ? INFINITY : difference;
 }
 
+static double tolerance_of(const struct kvp_reference *reference, uint32_t nr_tokens,
+			   bool quantized)
+{
+	return BASE_TOLERANCE + SUM_TOLERANCE * sqrt(nr_tokens) +
+	       CAP_TOLERANCE * reference->geometry->softcap + QUANTIZED_TOLERANCE * quantized +
+	       DEVICE_TOLERANCE * reference->geometry->on_device;
+}
+
 double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_head,
 			   const float *output, float log_sum_exp)
 {
 	const struct kvp_reference_head *head = &reference->heads[q_head];
-	double tolerance = BASE_TOLERANCE + SUM_TOLERANCE * sqrt(head->nr_tokens) +
-			   CAP_TOLERANCE * reference->geometry->softcap +
-			   QUANTIZED_TOLERANCE * head->quantized +
-			   DEVICE_TOLERANCE * reference->geometry->on_device;
+	double tolerance = tolerance_of(reference, head->nr_tokens, head->quantized);
 	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
 	double worst = distance(log_sum_exp, log(head->weight_sum));
 
@@ -181,4 +186,19 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 		worst = fmax(worst, distance(output[i], expected) / size);
 	}
 	return worst / tolerance;
+}
+
+double kvp_reference_excess(const struct kvp_reference *reference, uint32_t q_head,
+			    const float *output, float log_sum_exp, double value_bound)
+{
+	const struct kvp_reference_head *head = &reference->heads[q_head];
+	double per_total = exp(-(double)log_sum_exp), seen_share = head->weight_sum * per_total;
+	double allowed = value_bound * fmax(1 - seen_share, 0), worst = fmax(seen_share - 1, 0);
+
+	if (!isfinite(log_sum_exp))
+		return INFINITY;
+	for (uint32_t i = 0; i < reference->geometry->value_dim; i++)
+		worst = fmax(worst,
+			     distance(output[i], head->weighted_values[i] * per_total) - allowed);
+	return worst / tolerance_of(reference, head->nr_tokens, true);
 }

@@ -37,4 +37,11 @@ void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_ke
 double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_head,
 			   const float *output, float log_sum_exp);
 
+/*
+ * The same where the head also attended to tokens that the reference has not seen, whose values
+ * are within @value_bound. It counts only what no such tokens could explain.
+ */
+double kvp_reference_excess(const struct kvp_reference *reference, uint32_t q_head,
+			    const float *output, float log_sum_exp, double value_bound);
+
 #endif

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -11,19 +12,51 @@
 
 #define SIZE(bytes) kvp_size_format(bytes).text
 
-const char *kvp_report_failure(const struct kvp_load_run *run)
+const char *kvp_report_judge(const struct kvp_verdicts *verdicts, const char *error,
+			     const struct kvp_stats *final)
 {
-	if (kvp_verdicts_failed(&run->verdicts))
+	if (kvp_verdicts_failed(verdicts))
 		return "the pager gave wrong results";
-	if (run->failure.err)
-		return run->failure.message;
-	if (run->final.resident_peak_bytes > run->final.budget_bytes)
+	if (error)
+		return error;
+	if (final->resident_peak_bytes > final->budget_bytes)
 		return "the pager exceeded its RAM budget";
-	if (run->final.device_peak_bytes > run->final.device_budget_bytes)
+	if (final->device_peak_bytes > final->device_budget_bytes)
 		return "the pager exceeded its device budget";
-	if (!kvp_verdicts_made(&run->verdicts))
+	if (!kvp_verdicts_made(verdicts))
 		return "nothing was verified";
 	return NULL;
+}
+
+const char *kvp_report_failure(const struct kvp_load_run *run)
+{
+	return kvp_report_judge(&run->verdicts, run->failure.err ? run->failure.message : NULL,
+				&run->final);
+}
+
+void kvp_report_print_hint(const struct kvp_load_config *config, int err)
+{
+	const struct kvp_geometry *geometry = &config->geometry;
+	double prompt_bytes = (double)kvp_geometry_token_bytes(geometry) * geometry->nr_layers *
+			      config->context * config->nr_sequences;
+	const char *remedy;
+
+	if (err == -ENOSPC)
+		remedy = "raise --disk-size or --ram, free space on the disk";
+	else if (err == -ENOMEM && config->device && config->disk_dir)
+		remedy = "raise --device-mem or --ram, which also hold the tables of pages on disk";
+	else if (err == -ENOMEM && config->device)
+		remedy = "add --disk DIR, choose a --policy that keeps less, raise --device-mem or "
+			 "--ram";
+	else if (err == -ENOMEM && config->disk_dir)
+		remedy = "raise --ram, which also holds the tables of pages on disk";
+	else if (err == -ENOMEM)
+		remedy = "add --disk DIR, choose a --policy that keeps less, raise --ram";
+	else
+		return;
+	fprintf(stderr, "kvpager load: hint: the prompts alone take %s; %s, or lower %s--context\n",
+		kvp_size_format((uint64_t)fmin(prompt_bytes, 0x1p63)).text, remedy,
+		config->nr_sequences > 1 ? "--sequences or " : "");
 }
 
 bool kvp_report_is_bad_input(int err)
@@ -87,16 +120,22 @@ uint64_t kvp_report_peak_rss_bytes(void)
 	return kib * KIB;
 }
 
-static void print_setup(const struct kvp_load_run *run, FILE *out)
+void kvp_report_print_pager(const struct kvp_load_config *config, const struct kvp_stats *final,
+			    FILE *out)
 {
-	const struct kvp_load_config *config = run->config;
-
 	fprintf(out, "model        %s: %s\n", config->geometry.name,
 		kvp_geometry_describe(&config->geometry).text);
 	fputs("pager        policy ", out);
 	kvp_text_print(out, config->policy);
-	fprintf(out, ", kernel %s, I/O engine %s%s\n", run->final.kernel, run->final.io_engine,
-		run->final.direct_io ? " (direct)" : "");
+	fprintf(out, ", kernel %s, I/O engine %s%s\n", final->kernel, final->io_engine,
+		final->direct_io ? " (direct)" : "");
+}
+
+static void print_setup(const struct kvp_load_run *run, FILE *out)
+{
+	const struct kvp_load_config *config = run->config;
+
+	kvp_report_print_pager(config, &run->final, out);
 	fprintf(out, "engine       threads %u, workers %u, batch %u, seed %" PRIu64 "\n",
 		config->nr_threads, config->nr_workers, config->batch, config->seed);
 	fprintf(out,

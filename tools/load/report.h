@@ -9,6 +9,16 @@
 
 /* Why the run counts as failed, or NULL if it does not. */
 const char *kvp_report_failure(const struct kvp_load_run *run);
+/* The same from its parts. @error is the pager's, or NULL. */
+const char *kvp_report_judge(const struct kvp_verdicts *verdicts, const char *error,
+			     const struct kvp_stats *final);
+
+/* Says on stderr what to change, if the pager's @err is for want of room. */
+void kvp_report_print_hint(const struct kvp_load_config *config, int err);
+
+/* The lines about the model and the pager. */
+void kvp_report_print_pager(const struct kvp_load_config *config, const struct kvp_stats *final,
+			    FILE *out);
 
 void kvp_report_print(const struct kvp_load_run *run, FILE *out);
 

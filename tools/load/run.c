@@ -227,23 +227,11 @@ static int run_with_workers(struct kvp_load_run *run)
 
 static int open_pager(struct kvp_load_run *run)
 {
-	const struct kvp_load_config *config = run->config;
-	struct kvp_config pager_config = {
-		.size = sizeof(pager_config),
-		/* The pager counts one caller; the other workers come out of its share. */
-		.nr_threads = config->nr_threads - config->nr_workers + 1,
-		.ram_bytes = config->ram_bytes,
-		.disk_dir = config->disk_dir,
-		.disk_bytes = config->disk_bytes,
-		.io_engine = config->io_engine,
-		.kernel = config->kernel,
-		.log = log_message,
-		.log_context = run,
-		.device = config->device,
-		.device_bytes = config->device_bytes,
-	};
+	struct kvp_config config = kvp_load_pager_config(run->config);
 
-	return kvp_pager_open(&pager_config, &run->pager);
+	config.log = log_message;
+	config.log_context = run;
+	return kvp_pager_open(&config, &run->pager);
 }
 
 /* Also tries the policy, so that one which does not suit the model counts as bad input. */

@@ -44,6 +44,23 @@ uint64_t kvp_verdicts_failed(const struct kvp_verdicts *verdicts)
 	return total(verdicts->failed);
 }
 
+void kvp_verdicts_fail(struct kvp_verdicts *verdicts, enum kvp_check check, const char *message)
+{
+	verdicts->made[check]++;
+	verdicts->failed[check]++;
+	if (verdicts->complain)
+		verdicts->complain(verdicts->context, message);
+}
+
+void kvp_verdicts_note_error(struct kvp_verdicts *verdicts, double error)
+{
+	double worst = verdicts->worst_error;
+
+	while (error > worst)
+		if (atomic_compare_exchange_weak(&verdicts->worst_error, &worst, error))
+			break;
+}
+
 int kvp_verifier_init(struct kvp_verifier *verifier, const struct kvp_geometry *geometry,
 		      struct kvp_verdicts *verdicts, uint64_t seed)
 {
@@ -82,29 +99,15 @@ __attribute__((format(printf, 4, 5))) static void mismatch(struct kvp_verifier *
 							   const struct kvp_subject *subject,
 							   const char *format, ...)
 {
-	struct kvp_verdicts *verdicts = verifier->verdicts;
 	char message[256];
 	va_list args;
 	int len;
 
-	verdicts->made[check]++;
-	verdicts->failed[check]++;
-	if (!verdicts->complain)
-		return;
 	len = snprintf(message, sizeof(message), "mismatch in sequence %" PRIu64 ", ", subject->id);
 	va_start(args, format);
 	vsnprintf(message + len, sizeof(message) - len, format, args);
 	va_end(args);
-	verdicts->complain(verdicts->context, message);
-}
-
-static void note_error(struct kvp_verdicts *verdicts, double error)
-{
-	double worst = verdicts->worst_error;
-
-	while (error > worst)
-		if (atomic_compare_exchange_weak(&verdicts->worst_error, &worst, error))
-			break;
+	kvp_verdicts_fail(verifier->verdicts, check, message);
 }
 
 /* All that the last token sees in @layer. */
@@ -185,7 +188,7 @@ static void judge_answer(struct kvp_verifier *verifier, enum kvp_check check,
 				 subject->history->nr_tokens - 1, error);
 			return;
 		}
-		note_error(verifier->verdicts, error);
+		kvp_verdicts_note_error(verifier->verdicts, error);
 	}
 	verifier->verdicts->made[check]++;
 }

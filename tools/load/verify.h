@@ -34,6 +34,10 @@ struct kvp_verdicts {
 uint64_t kvp_verdicts_made(const struct kvp_verdicts *verdicts);
 uint64_t kvp_verdicts_failed(const struct kvp_verdicts *verdicts);
 
+/* Counts a comparison that failed, and complains of it. */
+void kvp_verdicts_fail(struct kvp_verdicts *verdicts, enum kvp_check check, const char *message);
+void kvp_verdicts_note_error(struct kvp_verdicts *verdicts, double error);
+
 /* What the pager answered for the last token of a sequence, in one layer. */
 struct kvp_answer {
 	uint32_t layer;
