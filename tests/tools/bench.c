@@ -45,11 +45,11 @@ START_TEST(test_recall_races_exact_streaming)
 	json_t *report, *row;
 
 	kvp_child_run(&child, 0,
-		      "bench --json --rounds 1 --working-set 8M --only recall --disk DIR");
+		      "bench --json --rounds 1 --working-set 4M --only recall --disk DIR");
 	report = kvp_child_json(&child);
 	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 2);
 	row = json_array_get(json_object_get(report, "rows"), 0);
-	ck_assert_str_eq(kvp_json_text(row, "name"), "recall attention 10x 2k");
+	ck_assert_str_eq(kvp_json_text(row, "name"), "recall attention 10x 1k");
 	ck_assert_str_eq(kvp_json_text(row, "baseline"), "exact streaming");
 	ck_assert_double_eq(kvp_json_number(row, "target"), 3);
 	ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);

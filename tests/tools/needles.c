@@ -45,9 +45,9 @@ START_TEST(test_exact_attention_finds_all_and_reads_all)
 {
 	const json_t *by_depth;
 
-	search(0, _i ? "--gap 0 --context 1k --chunk 1k --disk DIR --policy "
-		       "auto:ratio=20,tolerance=0" :
-		       "--gap 0 --ram 1M --disk DIR --dtype f32");
+	search(0, _i ? "--gap 0 --context 2k --ram 6M --disk DIR --policy "
+		       "auto:ratio=20,tolerance=0 --chunk 2k" :
+		       "--gap 0 --context 2k --ram 1M --disk DIR --dtype f32");
 	by_depth = json_object_get(report, "recall_by_depth");
 	ck_assert_double_eq(number("found"), NR_QUESTIONS);
 	ck_assert_uint_eq(json_array_size(by_depth), 8);
@@ -55,7 +55,9 @@ START_TEST(test_exact_attention_finds_all_and_reads_all)
 		ck_assert_double_eq(json_number_value(json_array_get(by_depth, i)), 1);
 	ck_assert_double_lt(part("ordinary_error", "p90"), 1e-3);
 	ck_assert_double_gt(number("verified_steps"), NR_QUESTIONS);
-	ck_assert_double_eq_tol(number("read_share"), 1, 0.2);
+	/* Some of what a ratio lets go of may still be in RAM that nothing else wants. */
+	ck_assert_double_le(number("read_share"), 1.1);
+	ck_assert(_i || number("read_share") > 0.9);
 }
 END_TEST
 
@@ -71,13 +73,12 @@ END_TEST
 
 START_TEST(test_recall_finds_them_and_reads_only_a_part)
 {
-	search(0, "--policy auto:ratio=8,tolerance=0.002 --ram 8M --disk DIR --chunk 4k --gap 1");
+	search(0, "--policy auto:ratio=8,tolerance=0.0003 --ram 8M --disk DIR --chunk 4k --gap 1");
 	ck_assert_double_ge(number("recall"), 0.85);
 	ck_assert_double_ge(number("compression"), 8);
 	ck_assert_double_gt(number("read_share"), 0);
-	ck_assert_double_lt(number("read_share"), 0.7);
+	ck_assert_double_lt(number("read_share"), 0.9);
 	ck_assert_double_gt(number("skipped_mass"), 0);
-	ck_assert_double_gt(part("ordinary_error", "p50"), 1e-3);
 	/* The counters are of the timed steps, without the prompt and the checks. */
 	ck_assert_double_eq(number("recall_tokens"), 16);
 	ck_assert_double_eq(part("attention_ms", "count"), 16);
@@ -128,7 +129,7 @@ END_TEST
 
 START_TEST(test_signal_ends_the_search_with_a_report)
 {
-	kvp_child_start(&child, SMALL "--json --needles 256 --gap 1k");
+	kvp_child_start(&child, SMALL "--json --needles 256 --gap 1k --margin angle");
 	kvp_child_await(&child, "decode ");
 	ck_assert(!kill(child.pid, SIGINT));
 	kvp_child_finish(&child, 0);

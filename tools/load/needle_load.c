@@ -65,7 +65,7 @@ static bool parse(struct kvp_needle_config *config, int argc, char **argv, int *
 		{ .help = "Engine" },
 		{ "threads", "N", "attention threads (default the usable CPUs)",
 		  .count = &load->nr_threads, .min = 1, .max = KVP_MAX_THREADS },
-		{ "chunk", "TOKENS", "most tokens in a prefill step (default 1/16 of what fits)",
+		{ "chunk", "TOKENS", "most tokens in a prefill step (default 1/8 of what fits)",
 		  .count = &load->chunk, .min = 1, .max = KVP_LOAD_MAX_CHUNK },
 		{ "wrong-token", NULL, "store one wrong value, to see verification fail",
 		  .flag = &load->wrong_token },

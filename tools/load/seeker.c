@@ -9,10 +9,15 @@
 #include "kernels/page.h"
 #include "tools/load/synth.h"
 
-/* Of a chunk's last. Enough for a policy to learn from; all would take hours. */
-#define PROMPT_QUERIES 4
+/*
+ * Of a chunk's last queries a policy gets as many as see this many tokens together, within
+ * bounds. All would take hours, and it needs most at first, when it knows nothing of them.
+ */
+#define PROMPT_SIGHT (128 * KIB)
+#define MIN_PROMPT_QUERIES 2
+#define MAX_PROMPT_QUERIES 64
 /* By default a chunk takes this share of the budget, and a prompt is at least that many. */
-#define CHUNK_SHARE 16
+#define CHUNK_SHARE 8
 
 static void log_message(void *progress, enum kvp_log_level level, const char *message)
 {
@@ -65,7 +70,7 @@ int kvp_seeker_open(struct kvp_seeker *seeker, const struct kvp_load_config *con
 	/* A decode step's tensors are made beforehand, with a layer where a batch has a sequence.
 	 */
 	sizes.batch = config->geometry.nr_layers;
-	sizes.chunk = PROMPT_QUERIES;
+	sizes.chunk = MAX_PROMPT_QUERIES;
 	err = open_sequence(seeker, progress);
 	if (!err)
 		err = choose_chunk(seeker);
@@ -201,11 +206,12 @@ int kvp_seeker_prefill(struct kvp_seeker *seeker)
 	end = seeker->nr_tokens + nr_tokens;
 	if (!err)
 		err = kvp_step_observed_queries(seeker->seq, &nr_queries);
+	nr_queries = kvp_min(nr_queries, kvp_clamp(PROMPT_SIGHT / (seeker->nr_tokens + 1),
+						   MIN_PROMPT_QUERIES, MAX_PROMPT_QUERIES));
 	for (uint32_t layer = 0; !err && layer < config->geometry.nr_layers; layer++) {
 		err = append_chunk(seeker, layer, end);
 		if (!err && nr_queries)
-			err = attend_in_chunk(seeker, layer, end,
-					      kvp_min(nr_queries, PROMPT_QUERIES));
+			err = attend_in_chunk(seeker, layer, end, nr_queries);
 	}
 	if (!err)
 		err = kvp_step_commit(seeker->seq);
