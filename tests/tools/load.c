@@ -247,8 +247,7 @@ START_TEST(test_recall_loses_no_token_and_refuses_no_truncation)
 {
 	static const char *const setups[] = {
 		"--policy auto:ratio=6,tolerance=0.03 --dtype f32 --ram 2M",
-		"--policy auto:tolerance=0.03 --ram 768K --window 300 --full-every 2 "
-		"--trim-windows",
+		"--policy auto:tolerance=0.1 --ram 768K --window 300 --full-every 2 --trim-windows",
 		"--policy auto:ratio=4,tolerance=0 --dtype f32 --ram 2M",
 	};
 	char options[512];

@@ -12,7 +12,7 @@
 #include "kernels/page.h"
 
 /* Rounding grows with the logits, which are so much larger here than in the ordinary load. */
-#define LOGIT_SCALE 8
+#define LOGIT_SCALE 4
 /* Against the oracle, which works in single precision and drops negligible tokens. */
 #define ORACLE_TOLERANCE 2e-3
 

@@ -55,7 +55,7 @@ static bool parse(struct kvp_needle_config *config, int argc, char **argv, int *
 		{ "needles", "N", "planted at even depths, in every layer, and each asked for once",
 		  .count = &config->nr_needles, .min = 1, .max = MAX_NEEDLES },
 		{ "context", "TOKENS", "prompt length", .count = &load->context,
-		  .min = KVP_HAYSTACK_MIN_CONTEXT, .max = KVP_MAX_TOKENS / 2 },
+		  .min = KVP_HAYSTACK_MIN_CONTEXT, .max = KVP_MAX_TOKENS / 2.0 },
 		{ "margin", "KIND", "what a needle keeps of a real one's, whatever the context",
 		  .choice = &config->margin, .choices = kvp_margin_names },
 		{ "gap", "N", "ordinary decode steps before each question", .count = &config->gap,

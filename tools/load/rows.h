@@ -21,15 +21,17 @@ static inline float kvp_row_dot(const struct kvp_row *a, const struct kvp_row *b
 {
 	float lanes[KVP_ROW_LANES] = { 0 };
 
-	for (size_t i = 0; i < dim; i += KVP_ROW_LANES)
+	for (size_t i = 0; i < dim; i += KVP_ROW_LANES) {
 #pragma GCC unroll 16
 		for (size_t j = 0; j < KVP_ROW_LANES; j++)
 			lanes[j] += a->at[i + j] * b->at[i + j];
+	}
 #pragma GCC unroll 4
-	for (size_t half = KVP_ROW_LANES / 2; half; half /= 2)
+	for (size_t half = KVP_ROW_LANES / 2; half; half /= 2) {
 #pragma GCC unroll 8
 		for (size_t j = 0; j < half; j++)
 			lanes[j] += lanes[j + half];
+	}
 	return lanes[0];
 }
 
