@@ -110,7 +110,7 @@ static bool quantizes_new_pages(const struct kvp_pass *pass)
 {
 	return !pass->round && pass->history->has_planned && kvp_safe_rung(pass->spec) &&
 	       pass->history->span_tokens < pass->seq->model->page_tokens && pass->target_bytes &&
-	       pass->target_bytes == kvp_ratio_bytes(pass->seq);
+	       pass->target_bytes == pass->ratio_bytes;
 }
 
 bool kvp_auto_needs_round(struct kvp_pass *pass)

@@ -233,12 +233,14 @@ static bool try_round(struct kvp_pager *pager, struct kvp_list *passes, uint32_t
 struct kvp_pass *kvp_compress_enlist(struct kvp_seq *seq, struct kvp_list *passes)
 {
 	struct kvp_policy *policy = seq->policy;
+	uint64_t ratio_bytes = kvp_ratio_bytes(seq);
 
 	policy->pass = (struct kvp_pass){
 		.seq = seq,
 		.spec = &policy->spec,
 		.history = &policy->history,
-		.target_bytes = kvp_ratio_bytes(seq),
+		.target_bytes = ratio_bytes,
+		.ratio_bytes = ratio_bytes,
 		.budget = policy->spec.budget,
 		.may_evict = true,
 		.active = true,
@@ -288,8 +290,7 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 		round++;
 	for_each_pass(pass, passes) {
 		/* Pressure has a target of its own, and leaves a ratio still to be met. */
-		if (!leave_off(pass) && !failure.err &&
-		    pass->target_bytes == kvp_ratio_bytes(pass->seq))
+		if (!leave_off(pass) && !failure.err && pass->target_bytes == pass->ratio_bytes)
 			pass->history->compressed_at = pass->seq->nr_tokens;
 		*(pass->seq->recall ? &pager->stats.tokens_archived :
 				      &pager->stats.tokens_evicted) += pass->nr_evicted;

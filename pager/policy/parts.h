@@ -128,7 +128,7 @@ uint64_t kvp_footprint_with_tails(const struct kvp_seq *seq);
 /* What ratio= allows the footprint now; 0 without one. */
 uint64_t kvp_ratio_limit(const struct kvp_seq *seq);
 
-/* The part of that which the policy aims its own tables at; 0 if it has no aim. */
+/* Needs the lock. The part of that which the policy aims its own tables at, or 0. */
 uint64_t kvp_ratio_bytes(const struct kvp_seq *seq);
 
 /*

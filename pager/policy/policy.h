@@ -37,6 +37,7 @@ struct kvp_pass {
 	struct kvp_workspace *workspace;
 	struct kvp_list link; /* among those that run together */
 	uint64_t target_bytes; /* for the footprint; 0: none */
+	uint64_t ratio_bytes; /* kvp_ratio_bytes() at the start; pressure may set another target */
 	uint32_t round;
 	uint32_t budget; /* mean tokens for each head */
 	uint64_t nr_evicted;
