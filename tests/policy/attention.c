@@ -79,11 +79,14 @@ END_TEST
 
 START_TEST(test_what_is_kept_does_not_depend_on_the_tier)
 {
+	struct policy_text policy = stage_policy(_i, BUDGET);
+	/* Under a ratio an archive is on disk from the start. */
+	const char *recall = strncmp(policy.text, "auto", strlen("auto")) ? "" : ",recall=off";
 	struct player resident, spilled;
 
 	stage_open_on(rig_open(_i % NR_RIG_KINDS, 4 * MIB, 0), stage_model(1), LENGTH);
-	resident = stage_lossy_player(_i, BUDGET);
-	spilled = stage_lossy_player(_i, BUDGET);
+	resident = stage_player("%s%s", policy.text, recall);
+	spilled = stage_player("%s%s", policy.text, recall);
 	converse(&resident, false);
 	converse(&spilled, true);
 	require_same_contents(&spilled, &resident);

@@ -122,6 +122,28 @@ START_TEST(test_tolerance_zero_is_exact_bit_for_bit)
 }
 END_TEST
 
+START_TEST(test_the_bits_do_not_depend_on_where_the_chosen_pages_are)
+{
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .scale = 0.4f);
+	struct kvp_attend_item items[2];
+	uint64_t nr_refaults[2];
+	struct shadow *shadow;
+
+	scene_open(_i, 16 * MIB);
+	shadow = scene_grown(2000, "auto:ratio=1.5,hot=128,tolerance=0.01");
+	for (int i = 0; i < 2; i++) {
+		items[i] = probe_item(shadow, 0, 1, false);
+		require_ok(probe_attend(shadow, &call, &items[i], 1));
+		nr_refaults[i] = shadow_stats(shadow).pages_refaulted;
+		scene_page_out(shadow);
+	}
+	ck_assert_uint_gt(nr_refaults[1], 2 * nr_refaults[0]);
+	ck_assert_mem_eq(items[0].output.data, items[1].output.data, sizeof(float[4][64]));
+	probe_free(&items[0]);
+	probe_free(&items[1]);
+}
+END_TEST
+
 /* The first has only quantized its hot tokens. */
 START_TEST(test_a_call_for_masses_is_exact)
 {
@@ -247,6 +269,7 @@ void add_recall_attention_tests(TCase *tcase)
 	rig_add_test(tcase, test_a_long_chunk_sees_every_token_once);
 	rig_add_test(tcase, test_hundreds_of_chosen_pages_are_all_attended_to);
 	rig_add_test(tcase, test_tolerance_zero_is_exact_bit_for_bit);
+	rig_add_test(tcase, test_the_bits_do_not_depend_on_where_the_chosen_pages_are);
 	tcase_add_loop_test(tcase, test_a_call_for_masses_is_exact, 0, NR_RIG_KINDS);
 	rig_add_test(tcase, test_outputs_may_be_narrow_and_lie_by_head);
 	tcase_add_loop_test(tcase, test_a_trimmed_window_frees_its_archive_and_summaries, 0,
