@@ -139,3 +139,13 @@ def test_bench_reports_the_median_of_its_rounds(command, folder):
         assert row["ratio"] == statistics.median(peer / ours for peer, ours in rounds)
         assert row["baseline"]
         assert row["target"] is None
+
+
+def test_bench_counts_what_recall_reads(command, folder):
+    arguments = "--quick", "--only", "recall", "--rounds", 2, "--model", folder, "--json"
+    status, out, err = command("bench", *arguments)
+    assert status == 0, err
+    streamed, resident = json.loads(out)["rows"]
+    assert ("streamed" in streamed["baseline"], "RAM" in resident["baseline"]) == (True, True)
+    assert streamed["read_bytes_per_token"] > 0
+    assert 0 < streamed["read_share"] < 1.1

@@ -118,7 +118,8 @@ def test_auto_attends_to_what_it_kept_in_three_tiers(emulated_plugin, tmp_path):
     model, ids = wide_model(8), random_ids(1, 301)
     # Little more than the buffers that a lossy policy needs.
     budgets = {"ram": "2400K", "device_mem": "1300K"}
-    with PagedCache(model, disk=tmp_path, policy="auto:ratio=1.5", reuse=False, **budgets) as cache:
+    policy = "auto:ratio=1.5,recall=off"
+    with PagedCache(model, disk=tmp_path, policy=policy, reuse=False, **budgets) as cache:
         generate(model, ids[:, :300], cache, max_new_tokens=1)
         assert cache.stats()["pages_quantized"] > 0
         assert tiers(cache) >= {"ram", "disk"}

@@ -58,11 +58,20 @@ def test_half_precision_is_as_close_as_dynamic_cache(gpu, dtype):
 
 def test_auto_meets_its_ratio_and_attends_to_what_it_kept(gpu):
     model, ids = on_gpu(attention="sdpa", num_key_value_heads=1, head_dim=64), gpu_ids(1, 301)
-    with PagedCache(model, policy="auto:ratio=3", **BUDGET) as cache:
+    with PagedCache(model, policy="auto:ratio=3,recall=off", **BUDGET) as cache:
         generate(model, ids[:, :300], cache, max_new_tokens=1)
         stats = cache.stats()
         assert 3 * stats["cache_footprint_bytes"] <= stats["cache_dense_16bit_bytes"]
         assert_attends_to_kept(model, cache, ids[:, 300:], 0.05)
+
+
+def test_auto_recalls_from_ram_what_the_device_gave_up(gpu):
+    model, ids = on_gpu(attention="sdpa", num_key_value_heads=1, head_dim=64), gpu_ids(1, 401)
+    with PagedCache(model, policy="auto:ratio=2,tolerance=0.00001,quant=none", **BUDGET) as cache:
+        generate(model, ids[:, :400], cache, max_new_tokens=1)
+        assert_close(logits(model, ids[:, 400:], cache), logits(model, ids)[:, 400:], 0.1)
+        stats = cache.stats()
+    assert stats["pages_onloaded"] >= stats["pages_refaulted"] > 0 == stats["tokens_evicted"]
 
 
 def test_generate_leaves_no_compression_unfinished(gpu):

@@ -90,6 +90,18 @@ def test_each_answer_lies_far_back_and_is_not_given_away():
             assert stream[start : start + task.answer] not in stream[:start]
 
 
+def test_a_disk_gives_rows_of_their_own(run_eval, tmp_path):
+    policies = [
+        f"--policy={name}" for name in ("auto", "auto:recall=off", "quest:budget=64,dense=0")
+    ]
+    rows = rows_of(run_eval(*policies, "--ratios", 3, "--disk", tmp_path, "--json"))
+    assert rows["auto:ratio=3,recall=off"]["read_share"] is None
+    assert rows["auto:ratio=3,recall=on"]["read_share"] > 0
+    assert 0 < rows["quest:ratio=3,budget=64,dense=0"]["read_share"] < 0.2
+    status, _, err = run_eval("--policy", "quest")
+    assert (status, "needs --disk" in err) == (2, True)
+
+
 def test_figures_equal_those_of_plain_decoding(run_eval, folder):
     rows = rows_of(run_eval("--policy", SNAPKV, "--batch", 4, "--json"))
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -56,7 +56,7 @@ def assert_within_budget(cache):
 
 def test_the_presets_here_are_all_that_there_are():
     names = {policy.partition(":")[0] for policy in PRESETS}
-    assert names == set(kvpager.policy_names()) - {"exact", "custom"}
+    assert names == set(kvpager.policy_names()) - {"exact", "custom", "quest"}  # see test_recall
 
 
 @pytest.mark.parametrize("policy", PRESETS)

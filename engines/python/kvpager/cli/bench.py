@@ -13,6 +13,7 @@ from .timing import Row
 _ATTENTION_TOKENS = (4096, 32768)
 _MODEL_TARGETS = {128: 1.0, 8192: 1.5}
 _PREFIX_TOKENS = 4096
+_RECALL_TOKENS = (4096, 8000)
 # One of its rounds computes that prompt three times.
 _BURSTS_PER_PREFIX_ROUND = 5
 # Far more than any last-level cache, so that memory is what gets measured.
@@ -25,7 +26,7 @@ _CUDA_BURST_CALLS = 96
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", choices=("prefix", "attention", "model"), help="run one of the parts")
+    add("--only", choices=("prefix", "attention", "model", "recall"), help="run one of the parts")
     add(
         "--device",
         type=device,
@@ -110,12 +111,16 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
         os.environ.setdefault("OMP_PROC_BIND", "true")
     from .bench_attention import attention_rows
     from .bench_model import model_rows
+    from .bench_recall import recall_rows
 
-    if args.only != "model":
+    if args.only in (None, "attention"):
         for nr_tokens in (256,) if args.quick else _ATTENTION_TOKENS:
             rotation_bytes = 2 << 20 if args.quick else _ROTATION_BYTES
             target = None if args.quick else 2.0
             yield from attention_rows(nr_tokens, rotation_bytes, thread_counts, args.rounds, target)
-    if args.only != "attention":
+    if args.only in (None, "model"):
         targets = {32: None} if args.quick else _MODEL_TARGETS
         yield from model_rows(args.model, targets, thread_counts[-1], args.rounds)
+    if args.only == "recall" or not (args.only or args.quick):
+        lengths = (900,) if args.quick else _RECALL_TOKENS
+        yield from recall_rows(args.model, lengths, thread_counts[-1], args.rounds)

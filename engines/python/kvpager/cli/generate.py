@@ -208,6 +208,9 @@ def _summary(result: dict[str, Any]) -> str:
             f"{result['policy']} kept {kept:.0%} of them in "
             f"{format_size(result['cache_footprint_bytes'])}; "
         )
+    if result["recall_tokens"]:
+        per_token = format_size(result["refault_bytes"] // result["recall_tokens"])
+        line += f"it read {per_token} of the rest back for each token; "
     if result["reuse"]:
         line += f"{result['tokens_reused']} of the prompt's {result['prompt_tokens']} were reused; "
     if not result["pages_spilled"]:
