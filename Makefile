@@ -79,6 +79,11 @@ $(BUILD)/obj/%.o: %.c Makefile
 $(call objects,$(wildcard kernels/*.c kernels/*/*.c pager/policy/*.c pager/recall/*.c)): FILE_FLAGS := -O3
 $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 
+# The arithmetic on pages reports to TSan once a page: see base/watch.h.
+$(call objects,$(AVX2_SOURCES) $(wildcard kernels/scalar/*.c) \
+	$(addprefix kernels/,codec.c move.c page.c scales.c side.c) tools/load/synth.c): \
+	FILE_FLAGS += $(if $(findstring thread,$(SANITIZE)),-fno-sanitize=thread -DKVP_UNWATCHED_FILE)
+
 # References compute on their own thread's data, and watching that would double a sanitizer's time.
 $(call objects,tests/support/reference.c $(addprefix tests/policy/,dense.c kept.c script.c)): \
 	FILE_FLAGS := -O3 -fno-sanitize=all

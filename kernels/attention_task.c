@@ -2,6 +2,7 @@
 #include "kernels/attention_task.h"
 
 #include "base/util.h"
+#include "base/watch.h"
 #include "kernels/floats.h"
 
 _Static_assert((int32_t)KVP_HOLE < 0, "kernels take a position's sign for the mark of a hole");
@@ -123,6 +124,7 @@ static void take_rows(const struct kvp_task *task, struct kvp_block *block, uint
 	block->queries = task->queries + row * KVP_BLOCK_PITCH;
 	block->coded_queries = task->coded_queries + row;
 	block->state = task->state + row * kvp_state_pitch(task->attn);
+	kvp_watch_write(block->state);
 }
 
 /* The kernel writes only the visible slots. */
@@ -203,6 +205,7 @@ static void open_page(struct kvp_task *task, const struct kvp_attn_piece *piece,
 	if (ref->format != task->sides.format)
 		kvp_sides_init(&task->sides, &task->attn->layout, ref->format);
 	kvp_sides_place(&task->sides, ref->data);
+	kvp_watch_read(ref->data);
 	if (!piece->extras)
 		return;
 	block->holes = piece->extras[index].nr_holes ?

@@ -1,4 +1,5 @@
 /* move.c - take tokens from one page to another, recoding only what must be. */
+#include "base/watch.h"
 #include "kernels/codec.h"
 #include "kernels/floats.h"
 #include "kernels/kernel.h"
@@ -80,6 +81,8 @@ void kvp_page_move(const struct kvp_kernel *kernel, const struct kvp_layout *lay
 	struct route values = { &value_ops, &from.sides.values, &to.sides.values,
 				.dim = layout->value_dim };
 
+	kvp_watch_read(move->from.data);
+	kvp_watch_write(move->to.data);
 	end_init(&from, kernel, layout, &move->from);
 	end_init(&to, kernel, layout, &move->to);
 	keys.copies = kvp_keys_alike(keys.from_side, keys.to_side, same_scales);

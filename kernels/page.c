@@ -5,6 +5,7 @@
 
 #include "base/half.h"
 #include "base/util.h"
+#include "base/watch.h"
 
 struct kvp_layout kvp_layout_make(uint32_t page_tokens, uint32_t key_dim, uint32_t value_dim)
 {
@@ -72,6 +73,7 @@ void kvp_page_store(const struct kvp_layout *layout, const struct kvp_page_io *i
 		io->nr_slots == layout->page_tokens && layout->value_pitch == layout->value_dim;
 	float key[KVP_LAYOUT_MAX_DIM];
 
+	kvp_watch_write(io->page);
 	if (io->first_slot == 0 && !covers_page)
 		memset(io->page, 0, kvp_page_bytes(layout, io->format));
 	for (uint32_t t = 0; t < io->nr_slots; t++) {
@@ -88,6 +90,7 @@ void kvp_page_load(const struct kvp_layout *layout, const struct kvp_page_io *io
 {
 	float key[KVP_LAYOUT_MAX_DIM];
 
+	kvp_watch_read(io->page);
 	for (uint32_t t = 0; io->keys.data && t < io->nr_slots; t++) {
 		kvp_copy_strided(key, 1, key_at(layout, io, t), KVP_TILE_TOKENS, layout->key_dim,
 				 kvp_format_bytes(io->format));
