@@ -75,8 +75,7 @@ KVP_WIDE_LOOPS void kvp_sketch_prepare(const struct kvp_coding_ops *coding,
 	for (size_t c = 0; c < dim; c++)
 		turned[c] = query[c] * channels->key_scale[c];
 	coding->rotate(turned, dim);
-	out->base = kvp_floats_dot(query, channels->key_offset, dim);
-	out->spread = (float)M_LN2 / 2 * RESIDUAL_VARIANCE * kvp_floats_dot(turned, turned, dim);
+	out->spread = (float)M_LN2 / 4 * RESIDUAL_VARIANCE * kvp_floats_dot(turned, turned, dim);
 	for (size_t nibble = 0; nibble < nr_nibbles; nibble++)
 		reaches[nibble / 2 % 2] += reach_of(turned + 4 * nibble);
 	/* Rounding adds up to half a step to each entry. */
@@ -92,6 +91,7 @@ KVP_WIDE_LOOPS void kvp_sketch_prepare(const struct kvp_coding_ops *coding,
 		uint8_t *entries = out->entries[nibble % 2][nibble / 2];
 
 		for (size_t i = 0; i < 16; i++)
+			// NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative
 			entries[i] = (int32_t)((reach + a * signs[0][i] + b * signs[1][i] +
 						c * signs[2][i] + d * signs[3][i]) *
 						       per_unit +

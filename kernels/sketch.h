@@ -8,7 +8,8 @@
  *	[16]			sizes, on a scale of 16 steps to an octave
  *
  * What the signs leave out is noise in the logit, and noise raises the mean of an exponential.
- * The estimate allows for that, or it would miss the large keys that matter most.
+ * A token's high weight allows for that in full, or the large keys that matter most would be
+ * missed. Most tokens are far below that mean, so its low weight allows for half.
  */
 #ifndef KVP_KERNELS_SKETCH_H
 #define KVP_KERNELS_SKETCH_H
@@ -22,7 +23,7 @@
 #define KVP_SIZE_SHIFT 19
 #define KVP_SIZE_BIAS ((127u - 8) << 23)
 /* A token's estimate is within 2 to the power of this, either way. Sums then stay finite. */
-#define KVP_ESTIMATE_OCTAVES 60.0f
+#define KVP_ESTIMATE_OCTAVES 50.0f
 
 /* Even, so that two fill a vector. */
 static inline uint32_t kvp_sketch_columns(const struct kvp_layout *layout)
@@ -47,7 +48,8 @@ void kvp_sketch_page(const struct kvp_coding_ops *coding, const struct kvp_layou
 
 /*
  * One row's query against one block of scales. With sum over the columns of the entries that
- * their two nibbles select, the logit is base + size * (unit * sum + bias + size * spread).
+ * their two nibbles select, the logit is base + size * (unit * sum + bias). The low weight adds
+ * size^2 * spread to that, and the high one twice as much.
  * The entries of the even columns add up to less than 256, and so do those of the odd ones.
  */
 struct kvp_sketch_query {
@@ -55,8 +57,10 @@ struct kvp_sketch_query {
 	float unit;
 	float bias;
 	float spread;
-	float base;
-	float reference; /* the caller's: the logit whose weight is 1 */
+
+	/* The caller's. */
+	float base; /* the logit of the keys' centre */
+	float reference; /* the logit whose weight is 1 */
 };
 
 /* @query is scaled, so that logits are in base 2. */
@@ -73,7 +77,8 @@ struct kvp_estimate {
 	uint32_t nr_rows;
 	const struct kvp_sketch_query *queries;
 	float softcap; /* in base 2; 0: none */
-	float *masses; /* output [nr_rows][pitch]: the sum of each page's weights */
+	float *masses; /* output [nr_rows][pitch]: the sum of each page's low weights, */
+	float *energies; /* and that of the squares of its high ones */
 	size_t pitch;
 };
 

@@ -473,7 +473,7 @@ KVP_API KVP_MUST_CHECK int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice a
 /*
  * Reads the sequence in and keeps it in RAM, or on the device, with whatever it
  * gains later. -ENOMEM if all pins together would exceed the budget; a shared page
- * counts once for each pinned sequence. Pins do not nest.
+ * counts once for each pinned sequence. Pins do not nest, and leave an archive alone.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_pin(struct kvp_seq *seq);
 KVP_API void kvp_seq_unpin(struct kvp_seq *seq);
@@ -586,9 +586,10 @@ enum kvp_tier {
 	KVP_TIER_DEVICE = 3,
 };
 
-/* The token is in the archive alone; and the head's latest query left its page unread. */
-#define KVP_KEPT_ARCHIVED (1u << 0)
-#define KVP_KEPT_SKIPPED (1u << 1)
+#define KVP_KEPT_ARCHIVED (1u << 0) /* the token is in the archive alone */
+#define KVP_KEPT_SKIPPED (1u << 1) /* the latest query to choose pages left its page unread */
+/* Its value is given as the head's mean, which stands in for skipped tokens. */
+#define KVP_KEPT_MEAN (1u << 2)
 
 /* This struct never grows. */
 struct kvp_kept_token {
@@ -662,7 +663,8 @@ struct kvp_attend_item {
 	/*
 	 * Optional outputs: attention weights summed over the queries and over
 	 * each KV head's query heads. With n tokens in the layer they are
-	 * [nr_kv_heads][ceil(n / page_tokens)] and [nr_kv_heads][n].
+	 * [nr_kv_heads][ceil(n / page_tokens)] and [nr_kv_heads][n]. To give
+	 * them, a sequence that recalls reads its whole archive.
 	 */
 	float *page_mass;
 	float *token_mass;
@@ -675,6 +677,7 @@ struct kvp_attend_item {
  * outside a step, wherever their pages are. The result's bits depend neither
  * on where pages are nor on the rest of the batch. On a GPU that holds only for
  * an item of one query: cuBLAS orders its sums by the shape of the whole product.
+ * So it does under recall, where queries that are attended together share their pages.
  *
  * Returns the first error. A damaged page fails only the items that read it:
  * each item whose status is 0 has its outputs, and no other's may be used.

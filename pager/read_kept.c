@@ -184,15 +184,23 @@ static int overlay_rows(const struct listing *listing, uint32_t first, float *ke
 	return err;
 }
 
-static void flag_archived(const struct kvp_table *hot, struct kvp_kept_token *tokens)
+/* Called without the lock. */
+static void mark_archived(const struct kvp_table *hot, struct kvp_kept_token *tokens, float *values)
 {
+	const struct kvp_table *archived = kvp_archive_table(hot);
+	const size_t dim = hot->ledger->layer->layout.value_dim;
 	const struct kvp_digest *digest = kvp_digest_of(hot);
 
-	for (uint32_t i = 0; i < kvp_table_kept_tokens(kvp_archive_table(hot)); i++) {
-		uint32_t page = tokens[i].position / kvp_page_tokens(hot);
-		bool skipped = page < digest->nr_pages && !(digest->heat[page] & KVP_HEAT_CHOSEN);
+	for (uint32_t i = 0; i < kvp_table_kept_tokens(archived); i++) {
+		uint32_t page = archived->first_page + i / kvp_page_tokens(hot);
+		uint8_t flags = KVP_KEPT_ARCHIVED;
 
-		tokens[i].flags = KVP_KEPT_ARCHIVED | (skipped ? KVP_KEPT_SKIPPED : 0);
+		if (page < digest->nr_pages && !(digest->heat[page] & KVP_HEAT_CHOSEN))
+			flags |= KVP_KEPT_SKIPPED | (digest->nr_values ? KVP_KEPT_MEAN : 0);
+		if (tokens)
+			tokens[i].flags = flags;
+		if (values && (flags & KVP_KEPT_MEAN))
+			memcpy(values + i * dim, digest->mean_value, dim * sizeof(*values));
 	}
 }
 
@@ -212,8 +220,7 @@ static int read_recalling_head(struct kvp_table *hot, const struct kvp_layer *la
 		return err;
 	for (; listing.nr_picks && kvp_pick_position(*listing.picks) < first; listing.nr_picks--)
 		listing.picks++;
-	if (tokens)
-		flag_archived(hot, tokens);
+	mark_archived(hot, tokens, values);
 	pthread_mutex_lock(&hot->seq->pager->lock);
 	for (uint32_t i = 0; tokens && i < listing.nr_picks; i++)
 		tokens[kvp_pick_position(listing.picks[i]) - first] =

@@ -5,13 +5,15 @@
 /* The hardware alone does not fetch far enough ahead of so little work. */
 #define AHEAD_BYTES 2048
 
-/* 2^x by a straight line within each octave, set so that it errs by 3% at most. */
-static inline __m256 rough_exp2(__m256 x)
+/* 2^(@x - @reference) by a straight line within each octave, set so that it errs by 3% at most. */
+static inline __m256 rough_exp2(__m256 x, float reference)
 {
-	x = _mm256_min_ps(_mm256_max_ps(x, _mm256_set1_ps(-KVP_ESTIMATE_OCTAVES)),
-			  _mm256_set1_ps(KVP_ESTIMATE_OCTAVES));
-	return _mm256_castsi256_ps(_mm256_cvttps_epi32(
-		_mm256_fmadd_ps(x, _mm256_set1_ps(0x1p23f), _mm256_set1_ps(126.956f * 0x1p23f))));
+	const float one = 126.956f, octave = 0x1p23f;
+
+	x = _mm256_fmadd_ps(x, _mm256_set1_ps(octave), _mm256_set1_ps((one - reference) * octave));
+	x = _mm256_max_ps(x, _mm256_set1_ps((one - KVP_ESTIMATE_OCTAVES) * octave));
+	x = _mm256_min_ps(x, _mm256_set1_ps((one + KVP_ESTIMATE_OCTAVES) * octave));
+	return _mm256_castsi256_ps(_mm256_cvttps_epi32(x));
 }
 
 static inline __m256 eight_sizes(const uint8_t *codes)
@@ -31,18 +33,46 @@ static inline __m256 eight_wanted(uint32_t mask)
 	return _mm256_castsi256_ps(_mm256_cmpeq_epi32(bits, _mm256_setzero_si256()));
 }
 
-KVP_TEMPLATE __m256 eight_weights(const struct kvp_sketch_query *query, __m128i sums, __m256 sizes,
-				  float softcap)
+KVP_TEMPLATE __m256 eight_weights(__m256 logits, float reference, float softcap)
 {
-	__m256 x = _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(sums)),
-				   _mm256_set1_ps(query->unit), _mm256_set1_ps(query->bias));
-
-	x = _mm256_fmadd_ps(sizes, _mm256_set1_ps(query->spread), x);
-	x = _mm256_fmadd_ps(sizes, x, _mm256_set1_ps(query->base));
 	if (softcap)
-		x = _mm256_mul_ps(_mm256_set1_ps(softcap),
-				  kvp_vec_tanh(_mm256_div_ps(x, _mm256_set1_ps(softcap))));
-	return rough_exp2(_mm256_sub_ps(x, _mm256_set1_ps(query->reference)));
+		logits =
+			_mm256_mul_ps(_mm256_set1_ps(softcap),
+				      kvp_vec_tanh(_mm256_div_ps(logits, _mm256_set1_ps(softcap))));
+	return rough_exp2(logits, reference);
+}
+
+/* One row's sums over a page, in any split over the eight. */
+struct tally {
+	__m256 mass;
+	__m256 energy;
+};
+
+KVP_TEMPLATE void add_eight(struct tally *tally, const struct kvp_sketch_query *query, __m128i sums,
+			    __m256 sizes, __m256 wanted, float softcap)
+{
+	__m256 dots = _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(sums)),
+				      _mm256_set1_ps(query->unit), _mm256_set1_ps(query->bias));
+	__m256 squares = _mm256_mul_ps(sizes, sizes), spread = _mm256_set1_ps(query->spread);
+	__m256 low = _mm256_fmadd_ps(squares, spread,
+				     _mm256_fmadd_ps(sizes, dots, _mm256_set1_ps(query->base)));
+	__m256 high = _mm256_fmadd_ps(squares, spread, low);
+
+	low = _mm256_and_ps(eight_weights(low, query->reference, softcap), wanted);
+	high = _mm256_and_ps(eight_weights(high, query->reference, softcap), wanted);
+	tally->mass = _mm256_add_ps(tally->mass, low);
+	tally->energy = _mm256_fmadd_ps(high, high, tally->energy);
+}
+
+static inline void store_tally(const struct kvp_estimate *estimate, size_t place,
+			       struct tally tally)
+{
+	__m256 pairs = _mm256_hadd_ps(tally.mass, tally.energy);
+	__m128 sums = _mm_add_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1));
+
+	sums = _mm_add_ps(sums, _mm_movehdup_ps(sums));
+	estimate->masses[place] = _mm_cvtss_f32(sums);
+	estimate->energies[place] = _mm_cvtss_f32(_mm_movehl_ps(sums, sums));
 }
 
 static inline __m256i look_up(const uint8_t *two_tables, __m256i nibbles)
@@ -51,7 +81,7 @@ static inline __m256i look_up(const uint8_t *two_tables, __m256i nibbles)
 }
 
 KVP_TEMPLATE void add_tile(const struct kvp_estimate *estimate, const uint8_t *tile, uint32_t mask,
-			   __m256 *masses, size_t nr_rows, float softcap)
+			   struct tally *tallies, size_t nr_rows, float softcap)
 {
 	const size_t nr_columns = kvp_sketch_columns(estimate->layout);
 	const struct kvp_sketch_query *queries = estimate->queries;
@@ -76,14 +106,11 @@ KVP_TEMPLATE void add_tile(const struct kvp_estimate *estimate, const uint8_t *t
 		__m256i both = _mm256_add_epi16(
 			_mm256_cvtepu8_epi16(_mm256_castsi256_si128(sums[row])),
 			_mm256_cvtepu8_epi16(_mm256_extracti128_si256(sums[row], 1)));
-		__m256 first = eight_weights(&queries[row], _mm256_castsi256_si128(both),
-					     eight_sizes(tile), softcap);
-		__m256 second = eight_weights(&queries[row], _mm256_extracti128_si256(both, 1),
-					      eight_sizes(tile + 8), softcap);
 
-		masses[row] = _mm256_add_ps(
-			masses[row], _mm256_add_ps(_mm256_and_ps(first, eight_wanted(mask)),
-						   _mm256_and_ps(second, eight_wanted(mask >> 8))));
+		add_eight(&tallies[row], &queries[row], _mm256_castsi256_si128(both),
+			  eight_sizes(tile), eight_wanted(mask), softcap);
+		add_eight(&tallies[row], &queries[row], _mm256_extracti128_si256(both, 1),
+			  eight_sizes(tile + 8), eight_wanted(mask >> 8), softcap);
 	}
 }
 
@@ -95,14 +122,13 @@ KVP_TEMPLATE void estimate_rows(const struct kvp_estimate *estimate, size_t nr_r
 	const uint16_t *mask = estimate->masks;
 
 	for (size_t page = 0; page < estimate->nr_pages; page++) {
-		__m256 masses[KVP_SKETCH_ROWS] = { 0 };
+		struct tally tallies[KVP_SKETCH_ROWS] = { 0 };
 
 		for (size_t i = 0; i < nr_tiles; i++, tile += tile_bytes)
-			add_tile(estimate, tile, *mask++, masses, nr_rows, softcap);
+			add_tile(estimate, tile, *mask++, tallies, nr_rows, softcap);
 		KVP_UNROLL
 		for (size_t row = 0; row < nr_rows; row++)
-			estimate->masses[row * estimate->pitch + page] =
-				_mm256_cvtss_f32(kvp_vec_sum(masses[row]));
+			store_tally(estimate, row * estimate->pitch + page, tallies[row]);
 	}
 }
 

@@ -19,7 +19,7 @@ static const struct kvp_preset presets[] = {
 	{
 		.name = "auto",
 		.traits = EVICTS | KVP_POLICY_TAKES_RATIO | KVP_POLICY_RECALLS,
-		.defaults = "quant=int2,recall=auto,tolerance=0.005,hot=8192",
+		.defaults = "quant=int2,recall=auto,tolerance=0.028,hot=8192",
 		.scorer = &kvp_scorer_influence,
 		.prepare = kvp_auto_prepare,
 		.wish = kvp_auto_wish,

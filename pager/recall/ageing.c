@@ -47,8 +47,7 @@ static uint64_t cached_bytes(const struct kvp_seq *seq)
 {
 	uint64_t bytes = 0;
 
-	for_each_archived(table, seq)
-	{
+	for_each_archived(table, seq) {
 		bool has_tail = full_pages(table) < kvp_table_used_pages(table) &&
 				kvp_entry_is_kept(kvp_entry_state(table, full_pages(table)));
 
@@ -72,8 +71,7 @@ static uint64_t allowed_bytes(const struct kvp_seq *seq, uint64_t held_bytes)
 static void take_census(const struct kvp_seq *seq, struct census *census)
 {
 	memset(census, 0, sizeof(*census));
-	for_each_archived(table, seq)
-	{
+	for_each_archived(table, seq) {
 		uint64_t cost = page_cost(table);
 
 		for (uint32_t i = table->first_page, end = full_pages(table); i < end; i++) {
@@ -92,8 +90,7 @@ static uint64_t release(struct kvp_seq *seq, uint32_t heat, uint64_t partial_byt
 {
 	uint64_t bytes = 0;
 
-	for_each_archived(table, seq)
-	{
+	for_each_archived(table, seq) {
 		for (uint32_t i = kvp_max(table->first_page, table->lowest_kept),
 			      end = full_pages(table);
 		     i < end; i++) {

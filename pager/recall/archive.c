@@ -9,7 +9,11 @@
 
 static uint64_t own_bytes(const struct kvp_model *model)
 {
-	return sizeof(struct kvp_recall) + model->nr_streams * sizeof(struct kvp_digest);
+	uint64_t bytes = sizeof(struct kvp_recall) + model->nr_streams * sizeof(struct kvp_digest);
+
+	for (uint32_t i = 0; i < model->nr_streams; i++)
+		bytes += model->layers[model->streams[i].layer].layout.value_dim * sizeof(float);
+	return bytes;
 }
 
 uint64_t kvp_recall_bytes(const struct kvp_model *model, const struct kvp_seq *parent)
@@ -37,6 +41,7 @@ int kvp_recall_attach(struct kvp_seq *seq)
 {
 	struct kvp_recall *recall = kvp_metadata_alloc(seq->pager, own_bytes(seq->model));
 	int err = recall ? kvp_seq_create_hidden(seq->model, &recall->archive) : -ENOMEM;
+	float *means;
 
 	if (err) {
 		if (recall)
@@ -45,9 +50,12 @@ int kvp_recall_attach(struct kvp_seq *seq)
 	}
 	recall->summary = summary_for(&seq->policy->spec);
 	recall->archive->owner = seq;
+	means = (void *)&recall->digests[seq->model->nr_streams];
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		recall->archive->tables[i].format = seq->tables[i].format;
 		recall->archive->tables[i].class = seq->tables[i].class;
+		recall->digests[i].mean_value = means;
+		means += seq->tables[i].ledger->layer->layout.value_dim;
 	}
 	seq->recall = recall;
 	return 0;
@@ -68,6 +76,8 @@ int kvp_recall_share(struct kvp_seq *child, const struct kvp_seq *parent)
 
 	recall->archive->nr_tokens = parent->nr_tokens;
 	for (uint32_t i = 0; !err && i < child->model->nr_streams; i++) {
+		memcpy(recall->digests[i].mean_value, source->digests[i].mean_value,
+		       parent->tables[i].ledger->layer->layout.value_dim * sizeof(float));
 		err = kvp_table_share(&recall->archive->tables[i], &source->archive->tables[i]);
 		if (!err)
 			err = kvp_digest_share(child->pager, &recall->digests[i],
@@ -98,7 +108,8 @@ uint64_t kvp_recall_summary_bytes(const struct kvp_seq *seq)
 	uint64_t bytes = 0;
 
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
-		bytes += seq->recall->digests[i].len_bytes;
+		bytes += seq->recall->digests[i].folio_bytes +
+			 kvp_digest_share_bytes(&seq->recall->digests[i]);
 	return bytes;
 }
 
@@ -121,15 +132,17 @@ static uint64_t unsummarized_bytes(const struct kvp_table *hot)
 {
 	const struct kvp_layout *layout = &hot->ledger->layer->layout;
 	const struct kvp_digest *digest = kvp_digest_of(hot);
-	uint64_t page_bytes = kvp_summary_bytes(hot->seq->recall->summary, layout);
+	enum kvp_summary summary = hot->seq->recall->summary;
 	uint64_t nr_pages =
 		kvp_excess(hot->nr_tokens / layout->page_tokens,
 			   kvp_max(digest->nr_pages, kvp_archive_table(hot)->first_page));
 
-	if (!page_bytes)
+	if (summary == KVP_SUMMARY_NONE)
 		return 0;
-	return nr_pages * (page_bytes + sizeof(*digest->heat)) +
-	       (digest->nr_folios ? 0 : 2 * kvp_scales_bytes(layout, KVP_SCHEME_ROTATED));
+	return nr_pages * (kvp_summary_bytes(summary, layout) + sizeof(*digest->heat)) +
+	       kvp_div_up(nr_pages, kvp_folio_pages(hot)) *
+		       (kvp_metadata_cost(kvp_folio_bytes(summary, layout, 0)) + sizeof(void *)) +
+	       (digest->nr_folios ? 0 : kvp_scales_bytes(layout, KVP_SCHEME_ROTATED));
 }
 
 uint64_t kvp_recall_fixed_bytes(const struct kvp_seq *seq)

@@ -9,6 +9,7 @@
 
 /* Once a chunk's queries have left under this share of the pages, reading is the cheaper way. */
 #define FEW_LEFT_SHARE 8
+#define NR_PEAKS 8
 #define HEAT_SHIFT 3
 #define HEAT_GAIN 30
 
@@ -23,12 +24,15 @@ static uint64_t room_pages(const struct kvp_table *hot)
 	return kvp_round_up(kvp_div_up(hot->nr_tokens, kvp_page_tokens(hot)), 16);
 }
 
-uint64_t kvp_choice_bytes(const struct kvp_attn *attn, const struct kvp_table *hot)
+uint64_t kvp_choice_bytes(const struct kvp_attn *attn, const struct kvp_table *hot,
+			  const struct kvp_attn_unit *unit)
 {
-	uint64_t page_bytes = (attn->group + 2) * sizeof(float) +
+	uint64_t page_bytes = (2 * attn->group + 2) * sizeof(float) +
 			      tiles_in(hot, 1) * sizeof(uint16_t) + sizeof(uint8_t);
 
-	return kvp_round_up(room_pages(hot) * page_bytes, 64);
+	return kvp_round_up(room_pages(hot) * page_bytes +
+				    kvp_unit_rows(attn, unit) * sizeof(struct kvp_expectation),
+			    64);
 }
 
 /* The list is made last, where the keys were. */
@@ -39,8 +43,10 @@ void kvp_choice_place(struct kvp_choice *choice, void *memory)
 	choice->keys = memory;
 	choice->pages = memory;
 	choice->masses = (void *)(choice->keys + nr_pages);
-	choice->masks = (void *)(choice->masses + choice->attn->group * nr_pages);
+	choice->energies = choice->masses + choice->attn->group * nr_pages;
+	choice->masks = (void *)(choice->energies + choice->attn->group * nr_pages);
 	choice->marks = (void *)(choice->masks + tiles_in(choice->hot, nr_pages));
+	choice->expected = (void *)(choice->marks + nr_pages);
 }
 
 static void mask(uint16_t *masks, uint32_t position)
@@ -83,16 +89,22 @@ static struct kvp_span judged_pages(const struct kvp_choice *choice)
 }
 
 /* The part of @span that folio @index covers. Returns its summaries, or NULL if it is empty. */
-static const uint8_t *overlap(const struct kvp_digest *digest, uint32_t index, struct kvp_span span,
+static const uint8_t *overlap(const struct kvp_choice *choice, uint32_t index, struct kvp_span span,
 			      struct kvp_span *out)
 {
-	const struct kvp_folio *folio = digest->folios[index];
+	const struct kvp_digest *digest = kvp_digest_of(choice->hot);
+	const struct kvp_layout *layout = &choice->attn->layout;
+	struct kvp_folio *folio = digest->folios[index];
 
+	if (index + 2 < digest->nr_folios)
+		__builtin_prefetch(digest->folios[index + 2]);
 	*out = (struct kvp_span){ kvp_max(span.first, folio->first_page),
 				  kvp_min(span.end, kvp_folio_end(digest, index)) };
 	if (out->first >= out->end)
 		return NULL;
-	return folio->summaries + (size_t)(out->first - folio->first_page) * folio->page_bytes;
+	return kvp_folio_summaries(folio, layout) +
+	       (size_t)(out->first - folio->first_page) *
+		       kvp_summary_bytes(choice->hot->seq->recall->summary, layout);
 }
 
 static const struct kvp_kernel *kernel_of(const struct kvp_choice *choice)
@@ -110,9 +122,10 @@ static void load_row(const struct kvp_choice *choice, uint32_t query, uint32_t r
 	kvp_floats_scale(out, out, choice->attn->scale * KVP_LOG2_E, dim);
 }
 
-/* Leaves the pages' masses, as multiples of the hot tokens', for a block of one query's rows. */
-static void estimate_rows(const struct kvp_choice *choice, struct kvp_span span, uint32_t query,
-			  uint32_t first_row)
+/* Leaves the pages' masses and energies, with the hot tokens' mass as 1, for a block of one query's
+ * rows. */
+KVP_WIDE_LOOPS static void estimate_rows(const struct kvp_choice *choice, struct kvp_span span,
+					 uint32_t query, uint32_t first_row)
 {
 	const struct kvp_digest *digest = kvp_digest_of(choice->hot);
 	const struct kvp_kernel *kernel = kernel_of(choice);
@@ -137,7 +150,7 @@ static void estimate_rows(const struct kvp_choice *choice, struct kvp_span span,
 		struct kvp_channels channels;
 		struct kvp_span part;
 
-		estimate.sketches = overlap(digest, i, span, &part);
+		estimate.sketches = overlap(choice, i, span, &part);
 		if (!estimate.sketches)
 			continue;
 		if (scales != digest->folios[i]->scales) {
@@ -148,47 +161,104 @@ static void estimate_rows(const struct kvp_choice *choice, struct kvp_span span,
 				kvp_sketch_prepare(kernel->coding, &attn->layout, &channels,
 						   rows[r], &queries[r]);
 		}
+		kernel->coding->convert(channels.key_offset, KVP_FORMAT_F32,
+					digest->folios[i]->centre, KVP_FORMAT_F16,
+					attn->layout.key_dim);
+		for (uint32_t r = 0; r < estimate.nr_rows; r++)
+			queries[r].base =
+				kvp_floats_dot(rows[r], channels.key_offset, attn->layout.key_dim);
 		estimate.masks = choice->masks + tiles_in(choice->hot, part.first);
 		estimate.nr_pages = part.end - part.first;
 		estimate.masses = choice->masses + first_row * estimate.pitch + part.first;
+		estimate.energies = choice->energies + first_row * estimate.pitch + part.first;
 		kernel->estimate(&estimate);
 	}
 }
 
-/* Turns one row's masses into shares of its whole softmax, and adds their squares up. */
-KVP_WIDE_LOOPS static void add_shares(float *restrict masses, float *restrict squares,
-				      size_t nr_pages)
+static void estimate_query(const struct kvp_choice *choice, struct kvp_span span, uint32_t query)
 {
-	float per_total = 1 / (1 + kvp_floats_sum(masses, nr_pages));
-
-	for (size_t i = 0; i < nr_pages; i++) {
-		/* The offset keeps squares away from the slow denormals. */
-		masses[i] = masses[i] * per_total + 1e-18f;
-		squares[i] += masses[i] * masses[i];
-	}
+	for (uint32_t row = 0; row < choice->attn->group; row += KVP_SKETCH_ROWS)
+		estimate_rows(choice, span, query, row);
 }
 
-/* Errors in different query heads add as squares, so their shares of a page do too. */
-KVP_WIDE_LOOPS static void mark_by_sketches(struct kvp_choice *choice, struct kvp_span span,
+/*
+ * A row's softmax sum. A false peak would make every other page look small, a needle's too. So
+ * no page counts for more than the hot tokens do, or than the last of the heaviest few.
+ */
+static float cautious_total(const float *masses, size_t nr_pages)
+{
+	float peaks[NR_PEAKS] = { 0 }, total = 1; /* rising */
+
+	for (size_t page = 0; page < nr_pages; page++) {
+		size_t i = 1;
+
+		total += masses[page] > peaks[0] ? peaks[0] : masses[page];
+		if (masses[page] <= peaks[0])
+			continue;
+		for (; i < NR_PEAKS && peaks[i] < masses[page]; i++)
+			peaks[i - 1] = peaks[i];
+		peaks[i - 1] = masses[page];
+	}
+	for (size_t i = 0; i < NR_PEAKS; i++)
+		total += fminf(peaks[i], fmaxf(peaks[0], 1));
+	return total;
+}
+
+/*
+ * The errors of leaving tokens out add as squares: within a page, across query heads and across
+ * pages. Each page gets an even share of the tolerance. Heads that leave theirs unused do not
+ * skip more for it, since bytes are better spent by one threshold for all.
+ */
+KVP_WIDE_LOOPS static void mark_by_sketches(const struct kvp_choice *choice, struct kvp_span span,
 					    uint32_t query)
 {
 	const size_t pitch = room_pages(choice->hot), nr_pages = span.end - span.first;
-	const float tolerance = (float)choice->hot->seq->policy->spec.tolerance;
+	const float tolerance =
+		(float)(choice->hot->seq->policy->spec.tolerance / sqrt((double)nr_pages));
 	uint8_t *restrict marks = choice->marks + span.first;
 	float *restrict squares = (float *)choice->keys;
 
-	for (uint32_t row = 0; row < choice->attn->group; row += KVP_SKETCH_ROWS)
-		estimate_rows(choice, span, query, row);
+	estimate_query(choice, span, query);
 	memset(squares, 0, nr_pages * sizeof(*squares));
-	for (uint32_t row = 0; row < choice->attn->group; row++)
-		add_shares(choice->masses + row * pitch + span.first, squares, nr_pages);
-	for (size_t i = 0; i < nr_pages; i++) {
-		marks[i] |= squares[i] > tolerance * tolerance;
-		squares[i] = marks[i] ? 0 : 1;
+	for (size_t row = 0; row < choice->attn->group; row++) {
+		const float *restrict energies = choice->energies + row * pitch + span.first;
+		float limit = tolerance *
+			      cautious_total(choice->masses + row * pitch + span.first, nr_pages);
+		/* Both bounds keep the products finite, and away from the slow denormals. */
+		float per_energy = 1 / kvp_float_clamp(limit * limit, 1e-30f, 1e30f);
+		float least = 1e-20f / fminf(per_energy, 1e10f);
+
+		for (size_t i = 0; i < nr_pages; i++)
+			squares[i] += (energies[i] > least ? energies[i] : 0) * per_energy;
 	}
-	for (uint32_t row = 0; row < choice->attn->group; row++)
-		choice->skipped_mass += kvp_floats_dot(choice->masses + row * pitch + span.first,
-						       squares, nr_pages);
+	for (size_t i = 0; i < nr_pages; i++)
+		marks[i] |= squares[i] > 1;
+}
+
+/* Once the marks are final. The masses at hand are the last query's. */
+KVP_WIDE_LOOPS static void note_expectations(const struct kvp_choice *choice, struct kvp_span span)
+{
+	const size_t pitch = room_pages(choice->hot), nr_pages = span.end - span.first;
+	const size_t group = choice->attn->group;
+	const uint8_t *restrict marks = choice->marks + span.first;
+	float *restrict is_chosen = (float *)choice->keys, *restrict is_skipped = is_chosen + pitch;
+
+	for (size_t i = 0; i < nr_pages; i++) {
+		is_chosen[i] = marks[i];
+		is_skipped[i] = 1 - is_chosen[i];
+	}
+	for (uint32_t query = choice->unit->nr_queries; query--;) {
+		if (query + 1 < choice->unit->nr_queries)
+			estimate_query(choice, span, query);
+		for (size_t row = 0; row < group; row++) {
+			const float *masses = choice->masses + row * pitch + span.first;
+
+			choice->expected[query * group + row] = (struct kvp_expectation){
+				kvp_floats_dot(masses, is_chosen, nr_pages),
+				kvp_floats_dot(masses, is_skipped, nr_pages),
+			};
+		}
+	}
 }
 
 /* Quest takes the best pages, as many as its budget allows. */
@@ -208,7 +278,7 @@ static void mark_by_bounds(struct kvp_choice *choice, struct kvp_span span, uint
 		load_row(choice, query, r, row);
 		for (uint32_t i = 0; i < digest->nr_folios; i++) {
 			struct kvp_span part;
-			const void *bounds = overlap(digest, i, span, &part);
+			const void *bounds = overlap(choice, i, span, &part);
 
 			if (bounds)
 				kvp_bounds_score(kernel_of(choice)->coding->convert, &attn->layout,
@@ -232,13 +302,25 @@ KVP_WIDE_LOOPS static bool leaves_few(const struct kvp_choice *choice, struct kv
 	return nr_left <= (span.end - span.first) / FEW_LEFT_SHARE;
 }
 
+/* Estimates are measured against the hot tokens. */
+static bool sees_hot_tokens(const struct kvp_choice *choice)
+{
+	for (size_t row = 0; row < kvp_unit_rows(choice->attn, choice->unit); row++)
+		if (choice->hot_sums[row] == -INFINITY)
+			return false;
+	return true;
+}
+
 static void mark_pages(struct kvp_choice *choice)
 {
 	const struct kvp_seq *seq = choice->hot->seq;
 	struct kvp_span span = judged_pages(choice);
 
 	memset(choice->marks, 1, room_pages(choice->hot));
-	if (span.first == span.end || choice->layer < seq->policy->spec.dense)
+	memset(choice->expected, 0,
+	       kvp_unit_rows(choice->attn, choice->unit) * sizeof(*choice->expected));
+	if (span.first == span.end || choice->layer < seq->policy->spec.dense ||
+	    (seq->recall->summary == KVP_SUMMARY_SKETCH && !sees_hot_tokens(choice)))
 		return;
 	memset(choice->marks + span.first, 0, span.end - span.first);
 	for (uint32_t query = 0; query < choice->unit->nr_queries; query++) {
@@ -251,6 +333,10 @@ static void mark_pages(struct kvp_choice *choice)
 		else
 			mark_by_bounds(choice, span, query);
 	}
+	if (seq->recall->summary == KVP_SUMMARY_SKETCH)
+		note_expectations(choice, span);
+	choice->may_stand_in = span.end == kvp_digest_of(choice->hot)->nr_pages &&
+			       !(choice->unit->first_visible && span.first);
 }
 
 KVP_WIDE_LOOPS static void warm(uint8_t *restrict heat, const uint8_t *restrict marks,

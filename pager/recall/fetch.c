@@ -1,6 +1,4 @@
 /* fetch.c - attend to the chosen pages of a round, which one scan reads from any tier. */
-#include <math.h>
-
 #include "pager/recall/pass.h"
 
 struct fetch {
@@ -83,7 +81,6 @@ static void count(const struct kvp_batch *batch, const struct kvp_recalling *own
 		nr_absent += !archived->pages[own->choice.pages[i]]->frame;
 	if (recall->summary == KVP_SUMMARY_SKETCH)
 		stats->recall_rows += kvp_unit_rows(&batch->attn, &own->unit);
-	stats->recall_skipped_ppm += llround(own->choice.skipped_mass * 1e6);
 	stats->pages_recalled += own->choice.nr_pages;
 	stats->pages_refaulted += nr_absent;
 	stats->refault_bytes += nr_absent * archived->class->frame_bytes;
@@ -137,8 +134,7 @@ int kvp_recall_fetch(struct kvp_recall_pass *pass, struct kvp_order *order)
 	struct kvp_scratch state;
 	int scan_err = 0, err;
 
-	kvp_for_each_recalling(own, pass)
-	{
+	kvp_for_each_recalling(own, pass) {
 		if (*own->err)
 			continue;
 		count(batch, own);

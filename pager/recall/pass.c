@@ -7,6 +7,9 @@
 #include "kernels/attention_state.h"
 #include "pager/courier.h"
 
+/* The mean is only near what was skipped, which does best with less than its whole weight. */
+#define STAND_IN_SHARE 0.6f
+
 static uint64_t floats_bytes(uint64_t nr_floats)
 {
 	return kvp_round_up(nr_floats * sizeof(float), 64);
@@ -38,7 +41,7 @@ uint64_t kvp_recalling_bytes(const struct kvp_attn *attn, const struct kvp_table
 			       attn->layout.page_tokens * sizeof(uint32_t);
 
 	return kvp_round_up(sizeof(struct kvp_recalling), 64) + queries_bytes(attn, unit) +
-	       2 * partial_bytes(attn, unit) + kvp_choice_bytes(attn, hot) +
+	       2 * partial_bytes(attn, unit) + kvp_choice_bytes(attn, hot, unit) +
 	       piece_pages(hot) * entry_bytes;
 }
 
@@ -83,7 +86,7 @@ static void place(const struct kvp_batch *batch, struct kvp_recalling *own, char
 		.layer = batch->layer - batch->model->layers,
 		.hot_sums = own->hot_part.log_sum_exp,
 	};
-	kvp_choice_place(&own->choice, carve(at, kvp_choice_bytes(attn, own->hot)));
+	kvp_choice_place(&own->choice, carve(at, kvp_choice_bytes(attn, own->hot, &own->unit)));
 	own->refs = carve(at, nr_entries * sizeof(*own->refs));
 	own->extras = carve(at, nr_entries * sizeof(*own->extras));
 	own->positions = carve(at, nr_entries * attn->layout.page_tokens * sizeof(uint32_t));
@@ -104,8 +107,7 @@ static int fetch_queries(struct kvp_recall_pass *pass, struct kvp_order *order, 
 	pthread_mutex_unlock(&pager->lock);
 	kvp_courier_init(&courier, pager, *order);
 	at = loan;
-	kvp_for_each_recalling(own, pass)
-	{
+	kvp_for_each_recalling(own, pass) {
 		struct kvp_rows *queries = &own->unit.queries;
 
 		if (!queries->on_device)
@@ -145,8 +147,7 @@ int kvp_recall_pass_open(struct kvp_recall_pass *pass, const struct kvp_batch *b
 				(struct kvp_recalling){ scan->ranges[i].table, &units[i],
 							&scan->errors[i], .given = units[i] };
 	at = (char *)pass->units + kvp_round_up(pass->nr_units * sizeof(*pass->units), 64);
-	kvp_for_each_recalling(own, pass)
-	{
+	kvp_for_each_recalling(own, pass) {
 		place(batch, own, &at);
 		fetched_bytes += queries_bytes(&batch->attn, &own->given);
 	}
@@ -174,33 +175,51 @@ static void choose(struct kvp_recall_pass *pass)
 	struct job job = { .pass = pass };
 	uint64_t work = 0;
 
-	kvp_for_each_recalling(own, pass) work +=
-		8 * kvp_unit_rows(&pass->batch->attn, &own->unit) * own->hot->nr_tokens;
+	kvp_for_each_recalling(own, pass)
+		work += 8 * kvp_unit_rows(&pass->batch->attn, &own->unit) * own->hot->nr_tokens;
 	kvp_execute(&pass->batch->executor, choose_for_units, &job,
 		    kvp_min(pass->nr_units, work / KVP_THREAD_WORK));
 }
 
-/* Into the hot part. */
-static void merge(const struct kvp_attn *attn, const struct kvp_recalling *own)
+/* Adds tokens whose log-sum-exp is @sum, and whose output is @other, to a row of @part. */
+static void add_part(struct kvp_partial part, size_t row, size_t dim, const float *other, float sum)
+{
+	float own_sum = part.log_sum_exp[row], top = own_sum > sum ? own_sum : sum;
+	float own_weight = expf(own_sum - top), weight = expf(sum - top);
+	float total = own_weight + weight, *output = part.output + row * dim;
+
+	if (sum == -INFINITY)
+		return;
+	own_weight /= total;
+	weight /= total;
+	for (size_t c = 0; c < dim; c++)
+		output[c] = own_weight * output[c] + weight * other[c];
+	part.log_sum_exp[row] = top + logf(total);
+}
+
+/*
+ * Into the hot part. The head's mean value stands in for what was skipped. If what was read
+ * weighs less than was expected, the rest is taken to fall as short.
+ */
+static void merge(const struct kvp_attn *attn, struct kvp_recalling *own)
 {
 	const size_t dim = attn->layout.value_dim;
+	const float *sums = own->hot_part.log_sum_exp;
 
-	for (size_t row = 0; own->choice.nr_pages && row < kvp_unit_rows(attn, &own->unit); row++) {
-		float hot_sum = own->hot_part.log_sum_exp[row];
-		float chosen_sum = own->chosen_part.log_sum_exp[row];
-		float top = hot_sum > chosen_sum ? hot_sum : chosen_sum;
-		float hot_weight = expf(hot_sum - top), chosen_weight = expf(chosen_sum - top);
-		float total = hot_weight + chosen_weight,
-		      *output = own->hot_part.output + row * dim;
+	for (size_t row = 0; row < kvp_unit_rows(attn, &own->unit); row++) {
+		struct kvp_expectation expected = own->choice.expected[row];
+		float hot_sum = sums[row], skipped;
 
-		if (chosen_sum == -INFINITY)
+		if (own->choice.nr_pages)
+			add_part(own->hot_part, row, dim, own->chosen_part.output + row * dim,
+				 own->chosen_part.log_sum_exp[row]);
+		if (!expected.skipped || !isfinite(hot_sum))
 			continue;
-		hot_weight /= total;
-		chosen_weight /= total;
-		for (size_t c = 0; c < dim; c++)
-			output[c] = hot_weight * output[c] +
-				    chosen_weight * own->chosen_part.output[row * dim + c];
-		own->hot_part.log_sum_exp[row] = top + logf(total);
+		skipped = expected.skipped / fmaxf(expf(sums[row] - hot_sum), 1 + expected.chosen);
+		own->skipped_mass += skipped / (1 + skipped);
+		if (own->choice.may_stand_in)
+			add_part(own->hot_part, row, dim, kvp_digest_of(own->hot)->mean_value,
+				 sums[row] + logf(STAND_IN_SHARE * skipped));
 	}
 }
 
@@ -245,16 +264,15 @@ static int write_outputs(struct kvp_recall_pass *pass, struct kvp_order *order)
 	char *loan = NULL, *at;
 	int err;
 
-	kvp_for_each_recalling(own, pass) len_bytes +=
-		own->given.output.on_device ? partial_bytes(attn, &own->given) : 0;
+	kvp_for_each_recalling(own, pass)
+		len_bytes += own->given.output.on_device ? partial_bytes(attn, &own->given) : 0;
 	err = len_bytes ? kvp_dma_borrow(pager, len_bytes, (void **)&loan) : 0;
 	if (err)
 		return err;
 	pthread_mutex_unlock(&pager->lock);
 	kvp_courier_init(&courier, pager, *order);
 	at = loan;
-	kvp_for_each_recalling(own, pass)
-	{
+	kvp_for_each_recalling(own, pass) {
 		if (*own->err)
 			continue;
 		merge(attn, own);
@@ -280,7 +298,10 @@ int kvp_recall_pass_run(struct kvp_recall_pass *pass, struct kvp_order *order)
 	pthread_mutex_lock(&pager->lock);
 	fetch_err = kvp_recall_fetch(pass, order);
 	err = write_outputs(pass, order);
-	kvp_for_each_recalling(own, pass) *own->err = *own->err ? *own->err : err;
+	kvp_for_each_recalling(own, pass) {
+		pager->stats.recall_skipped_ppm += llround(own->skipped_mass * 1e6);
+		*own->err = *own->err ? *own->err : err;
+	}
 	return err ? err : fetch_err;
 }
 

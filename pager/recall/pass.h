@@ -28,6 +28,7 @@ struct kvp_recalling {
 	struct kvp_partial hot_part;
 	struct kvp_partial chosen_part;
 	struct kvp_choice choice;
+	double skipped_mass; /* estimated, and summed over the rows */
 
 	/* A table of some of the chosen pages, for the kernels. */
 	struct kvp_page_ref *refs;

@@ -26,7 +26,7 @@ struct kvp_recall {
 	uint64_t room_bytes; /* for more of those */
 	uint64_t nr_refaults;
 	uint64_t refault_bytes;
-	struct kvp_digest digests[]; /* one for each stream */
+	struct kvp_digest digests[]; /* one for each stream; their mean values follow */
 };
 
 static inline struct kvp_table *kvp_archive_table(const struct kvp_table *hot)

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernels/bounds.h"
+#include "kernels/floats.h"
 #include "kernels/kernel.h"
 #include "tests/backend/tokens.h"
 
@@ -21,6 +22,7 @@ struct problem {
 	float rows[KVP_SKETCH_ROWS][KVP_LAYOUT_MAX_DIM];
 	float references[KVP_SKETCH_ROWS];
 	float masses[KVP_SKETCH_ROWS][NR_PAGES];
+	float energies[KVP_SKETCH_ROWS][NR_PAGES];
 };
 
 static void pose(struct problem *problem, const struct kvp_kernel *kernel, uint64_t *state)
@@ -58,6 +60,8 @@ static void solve(struct problem *problem, const struct kvp_kernel *estimator)
 	for (uint32_t row = 0; row < problem->nr_rows; row++) {
 		kvp_sketch_prepare(coding, layout, &problem->channels, problem->rows[row],
 				   &queries[row]);
+		queries[row].base = kvp_floats_dot(problem->rows[row], problem->channels.key_offset,
+						   layout->key_dim);
 		queries[row].reference = problem->references[row];
 	}
 	estimator->estimate(&(struct kvp_estimate){
@@ -69,6 +73,7 @@ static void solve(struct problem *problem, const struct kvp_kernel *estimator)
 		.queries = queries,
 		.softcap = problem->softcap,
 		.masses = *problem->masses,
+		.energies = *problem->energies,
 		.pitch = NR_PAGES,
 	});
 }
@@ -80,7 +85,8 @@ static void discard(struct problem *problem)
 }
 
 /* In base 2, from the key's signs and mean magnitude, with nothing rounded. */
-static double plain_logit(const struct problem *problem, uint32_t row, size_t token)
+static double plain_logit(const struct problem *problem, uint32_t row, size_t token,
+			  double allowance)
 {
 	const struct kvp_channels *channels = &problem->channels;
 	const uint32_t dim = problem->tokens.layout.key_dim;
@@ -100,18 +106,20 @@ static double plain_logit(const struct problem *problem, uint32_t row, size_t to
 		agreement += key[c] > 0 ? query[c] : -query[c];
 		power += (double)query[c] * query[c];
 	}
-	logit += size * agreement + M_LN2 / 2 * (M_PI_2 - 1) * size * size * power;
+	logit += size * agreement + allowance * M_LN2 / 2 * (M_PI_2 - 1) * size * size * power;
 	return problem->softcap ? problem->softcap * tanh(logit / problem->softcap) : logit;
 }
 
-static double plain_mass(const struct problem *problem, uint32_t row, uint32_t page)
+/* Of the low weights or, with @power 2, of the squares of the high ones. */
+static double plain_sum(const struct problem *problem, uint32_t row, uint32_t page, double power)
 {
 	const uint32_t page_tokens = problem->tokens.layout.page_tokens;
 	double mass = 0;
 
 	for (uint32_t slot = 0, at = page * page_tokens; slot < page_tokens; slot++, at++)
 		if (!(problem->masks[at / KVP_TILE_TOKENS] >> at % KVP_TILE_TOKENS & 1))
-			mass += exp2(plain_logit(problem, row, slot) - problem->references[row]);
+			mass += exp2(power * (plain_logit(problem, row, slot, power / 2) -
+					      problem->references[row]));
 	return mass;
 }
 
@@ -136,19 +144,24 @@ START_TEST(test_an_estimate_is_what_the_signs_and_sizes_say)
 	struct problem problem;
 
 	for (int round = 0; round < NR_ROUNDS; round++) {
-		float scalar[KVP_SKETCH_ROWS][NR_PAGES];
+		float scalar[KVP_SKETCH_ROWS][NR_PAGES], energies[KVP_SKETCH_ROWS][NR_PAGES];
+		double slack;
 
 		pose(&problem, kernel_for(_i), &state);
 		solve(&problem, &kvp_kernel_scalar);
 		memcpy(scalar, problem.masses, sizeof(scalar));
+		memcpy(energies, problem.energies, sizeof(energies));
+		slack = problem.tokens.layout.key_dim < 16 ? 2 : 1.35;
 		solve(&problem, problem.kernel);
 		for (uint32_t i = 0; i < problem.nr_rows * NR_PAGES; i++) {
 			uint32_t row = i / NR_PAGES, page = i % NR_PAGES;
 
 			/* Its exponential is rough; and sizes and entries have eight bits. */
 			require_near(problem.masses[row][page], scalar[row][page], 1.04);
-			require_near(scalar[row][page], plain_mass(&problem, row, page),
-				     problem.tokens.layout.key_dim < 16 ? 2 : 1.35);
+			require_near(scalar[row][page], plain_sum(&problem, row, page, 1), slack);
+			require_near(problem.energies[row][page], energies[row][page], 1.08);
+			require_near(energies[row][page], plain_sum(&problem, row, page, 2),
+				     slack * slack);
 		}
 		discard(&problem);
 	}
@@ -175,7 +188,8 @@ START_TEST(test_estimates_are_finite_whatever_keys_and_queries_hold)
 			problem.references[0] = extreme;
 		solve(&problem, problem.kernel);
 		for (uint32_t i = 0; i < problem.nr_rows * NR_PAGES; i++) {
-			float mass = problem.masses[i / NR_PAGES][i % NR_PAGES];
+			float mass = problem.masses[i / NR_PAGES][i % NR_PAGES] +
+				     problem.energies[i / NR_PAGES][i % NR_PAGES];
 
 			require_msg(isfinite(mass) && mass >= 0, "%g in place %zu gives %g",
 				    extreme, place, mass);

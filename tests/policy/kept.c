@@ -107,7 +107,9 @@ void require_token_faithful(const struct player *player, uint32_t layer, uint32_
 	uint32_t source = layer - player->model->layers[layer].shares_back;
 	const struct script_token *written = &player->script->layers[source][token->position];
 	double key_off = row_distance(head->keys[index], written->keys[kv_head]);
-	double value_off = row_distance(head->values[index], written->values[kv_head]);
+	double value_off = token->flags & KVP_KEPT_MEAN ?
+				   0 :
+				   row_distance(head->values[index], written->values[kv_head]);
 
 	require_msg(key_off <= allowed_distance(token->key_bits, KEY_STEPS) &&
 			    value_off <= allowed_distance(token->value_bits, VALUE_STEPS),

@@ -148,6 +148,7 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 	uint32_t window = player->model->layers[layer].window;
 	struct head head = player_read(player, layer, kv_head);
 	double *mass = test_alloc(head.nr_tokens, sizeof(*mass));
+	float mean[DIM];
 	struct reference_row row = { .keys = *head.keys,
 				     .values = *head.values,
 				     .key_dim = DIM,
@@ -156,6 +157,9 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 
 	if (item->token_mass && player_stats(player).archived_tokens)
 		restore(player, layer, kv_head, &head);
+	for (uint32_t i = 0; !row.stand_in && i < head.nr_tokens; i++)
+		if (head.tokens[i].flags & KVP_KEPT_MEAN)
+			row.stand_in = memcpy(mean, head.values[i], sizeof(mean));
 	row.slack = slack_for(player, &head, item->nr_queries);
 	for (uint32_t query = drop_skipped(&head) ? item->nr_queries - 1 : 0;
 	     query < item->nr_queries; query++) {

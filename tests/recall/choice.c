@@ -30,7 +30,7 @@ START_TEST(test_a_needle_that_eviction_loses_is_found_at_any_depth)
 	scene_open_on(_i == RIG_DEFERRED ? rig_open_tiers(_i, 16 * MIB, 16 * MIB, RIG_NO_DISK) :
 					   rig_open(_i, 16 * MIB, 0),
 		      scene_model(1));
-	recalling = scene_grown(LENGTH, "auto:ratio=6,tolerance=0.01");
+	recalling = scene_grown(LENGTH, "auto:ratio=6,tolerance=0.3");
 	forgetting = scene_grown(LENGTH, "auto:ratio=16,recall=off");
 	for (uint32_t at = 5; at < LENGTH; at += 181, nr_needles++) {
 		require_msg(finds_needle(recalling, at), "the needle at %u is lost", at);
@@ -83,7 +83,7 @@ END_TEST
 
 START_TEST(test_a_lower_tolerance_reads_a_superset)
 {
-	static const double tolerances[] = { 0.2, 0.03, 0.005, 1e-9 };
+	static const double tolerances[] = { 1, 0.2, 0.07, 1e-9 };
 	uint64_t skipped[ARRAY_SIZE(tolerances)], ppm[ARRAY_SIZE(tolerances)];
 	const int32_t *ids = NULL;
 	uint32_t nr_changes = 0;
@@ -106,6 +106,55 @@ START_TEST(test_a_lower_tolerance_reads_a_superset)
 	ck_assert_uint_eq(skipped[ARRAY_SIZE(tolerances) - 1] + ppm[ARRAY_SIZE(tolerances) - 1], 0);
 	ck_assert_uint_ge(nr_changes, 2);
 	ck_assert_uint_eq(rig_stats(scene.rig).recall_rows, 4 * ARRAY_SIZE(tolerances));
+}
+END_TEST
+
+static double distance(const float *a, const float *b)
+{
+	double sum = 0;
+
+	for (uint32_t c = 0; c < DIM; c++)
+		sum += (a[c] - b[c]) * (a[c] - b[c]);
+	return sqrt(sum);
+}
+
+/* A query of zeros weighs all tokens alike, so its exact output is the mean value. */
+START_TEST(test_the_mean_value_stands_in_for_what_is_skipped)
+{
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call);
+	float mean[DIM] = { 0 }, read_mean[DIM] = { 0 }, *values;
+	uint32_t nr_read = 0, nr_skipped, skipped = 0;
+	struct kvp_attend_item item;
+	struct listing listing;
+	struct shadow *shadow;
+
+	scene_open(_i, 16 * MIB);
+	shadow = scene_grown(NR_PAGES * PAGE_TOKENS, COLD_AUTO ",tolerance=0.5");
+	item = probe_item(shadow, 0, 1, false);
+	memset(item.queries.data, 0, sizeof(float[2][DIM]));
+	require_ok(probe_attend(shadow, &call, &item, 1));
+	listing = listing_read(shadow, 0, 0);
+	values = shadow_rows(shadow, 0, 0, true, 0, listing.nr_tokens);
+	for (uint32_t i = 0; i < listing.nr_tokens; i++) {
+		bool is_read = !(listing.tokens[i].flags & KVP_KEPT_MEAN);
+
+		nr_read += is_read;
+		skipped = is_read ? skipped : i;
+		for (uint32_t c = 0; c < DIM; c++) {
+			mean[c] += values[i * DIM + c] / (float)listing.nr_tokens;
+			read_mean[c] +=
+				is_read ? (values[i * DIM + c] - read_mean[c]) / (float)nr_read : 0;
+		}
+	}
+	nr_skipped = listing.nr_tokens - nr_read;
+	ck_assert_uint_gt(nr_skipped, 4 * nr_read);
+	ck_assert_double_lt(distance(listing.values + skipped * DIM, mean), 1e-4);
+	ck_assert_double_lt(distance(item.output.data, mean), distance(read_mean, mean) / 3);
+	ck_assert_double_gt(expf(*item.log_sum_exp), nr_read + 0.5 * nr_skipped);
+	ck_assert_double_lt(expf(*item.log_sum_exp), listing.nr_tokens);
+	free(values);
+	listing_free(&listing);
+	probe_free(&item);
 }
 END_TEST
 
@@ -223,6 +272,8 @@ void add_recall_choice_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_tokens_that_replace_summarized_ones_are_found,
 			    RIG_CPU_THREAD_IO, NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_a_needle_is_found_where_no_hot_token_is_in_view,
+			    RIG_CPU_THREAD_IO, NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_the_mean_value_stands_in_for_what_is_skipped,
 			    RIG_CPU_THREAD_IO, NR_RIG_KINDS);
 	tcase_add_test(tcase, test_a_lower_tolerance_reads_a_superset);
 	tcase_add_loop_test(tcase, test_quest_reads_the_pages_with_the_highest_bounds, 0,

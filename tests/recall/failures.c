@@ -58,7 +58,7 @@ START_TEST(test_a_damaged_page_fails_only_the_item_that_chooses_it)
 
 	scene_open(_i, 16 * MIB);
 	for (int i = 0; i < 3; i++)
-		scene_page_out(scene_grown(600, "auto:ratio=100,tolerance=0.1"));
+		scene_page_out(scene_grown(600, "auto:ratio=100,tolerance=1"));
 	damaged = scene.shadows[1];
 	flip_byte_at(damaged, 330);
 	require_only_second_to_fail(330, -EIO);

@@ -27,6 +27,8 @@ static void require_as_appended(const struct shadow *shadow, uint32_t layer, uin
 		require(!i || token->position > token[-1].position);
 		if ((of_values ? token->value_bits : token->key_bits) < 16 && !token->flags)
 			continue;
+		if (of_values && (token->flags & KVP_KEPT_MEAN))
+			continue;
 		require_msg(!memcmp(rows + i * dim, appended + token->position * dim,
 				    dim * sizeof(*rows)),
 			    "layer %u, head %u: position %u reads back wrong", layer, head,
@@ -55,6 +57,14 @@ void listing_free(struct listing *listing)
 	free(listing->tokens);
 	free(listing->keys);
 	free(listing->values);
+}
+
+static const float *find_stand_in(const struct listing *listing, size_t dim, float *room)
+{
+	for (uint32_t i = 0; i < listing->nr_tokens; i++)
+		if (listing->tokens[i].flags & KVP_KEPT_MEAN)
+			return memcpy(room, listing->values + i * dim, dim * sizeof(*room));
+	return NULL;
 }
 
 /* Returns whether one of those that stay is quantized. */
@@ -111,6 +121,8 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 	const uint32_t group = desc->nr_q_heads / desc->nr_kv_heads;
 	struct listing listing = listing_read(shadow, call->layer, kv_head);
 	double *mass = test_alloc(listing.nr_tokens, sizeof(*mass));
+	float mean[KVP_MAX_HEAD_DIM];
+	const float *stand_in = find_stand_in(&listing, desc->value_dim, mean);
 	double slack = (drop_skipped(&listing, desc, tally) ? QUANTIZED_SLACK : FLOAT_SLACK) +
 		       ROUNDINGS * rig_rounding(shadow->model, item->nr_queries * group);
 	struct reference_row row = {
@@ -120,6 +132,7 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 		.value_dim = desc->value_dim,
 		.scale = call->scale ? call->scale : 1 / sqrt(desc->key_dim),
 		.softcap = call->softcap,
+		.stand_in = stand_in,
 	};
 
 	for (uint32_t i = first_query * group; i < item->nr_queries * group; i++) {

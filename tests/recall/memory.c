@@ -68,7 +68,7 @@ START_TEST(test_pages_stay_while_they_are_wanted_and_then_age_out)
 	struct shadow *shadow;
 
 	scene_open(_i, 16 * MIB);
-	shadow = scene_grown(4097, "auto:ratio=7,hot=0,tolerance=0.1");
+	shadow = scene_grown(4097, "auto:ratio=7,hot=0,tolerance=1");
 	scene_page_out(shadow);
 	for (uint32_t turn = 0; turn <= 16; turn++) {
 		uint32_t position = 100 + turn % 16 * 200, nr_steps = 1;

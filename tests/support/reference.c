@@ -58,6 +58,13 @@ void reference_check_row(const struct reference_row *row, const void *output,
 	double log_sum = reference_solve(row, expected, mass);
 	float got[KVP_LAYOUT_MAX_DIM];
 
+	if (row->stand_in && log_sum_exp > log_sum) {
+		double share = -expm1(log_sum - log_sum_exp);
+
+		for (uint32_t d = 0; d < row->value_dim; d++)
+			expected[d] += share * (row->stand_in[d] - expected[d]);
+		log_sum = log_sum_exp;
+	}
 	kvp_convert(got, KVP_FORMAT_F32, output, format, row->value_dim);
 	for (uint32_t d = 0; d < row->value_dim; d++)
 		require_msg(fabs(got[d] - expected[d]) <=

@@ -18,6 +18,7 @@ struct reference_row {
 	double scale;
 	double softcap; /* 0: none */
 	const float *sink_logit; /* optional */
+	const float *stand_in; /* optional: a value that may add any weight to the softmax */
 	double slack; /* further error to allow, for kernels that round queries to integers */
 };
 

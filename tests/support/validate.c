@@ -97,24 +97,26 @@ static void validate_ledger(const struct kvp_table *table)
 static void validate_digest(const struct kvp_table *hot)
 {
 	const struct kvp_digest *digest = kvp_digest_of(hot);
-	uint32_t page_bytes =
-		kvp_summary_bytes(hot->seq->recall->summary, &hot->ledger->layer->layout);
 	uint32_t covered = kvp_archive_table(hot)->first_page;
 	uint64_t bytes = 0;
 
 	require_msg(digest->nr_pages <= hot->seq->nr_tokens / kvp_page_tokens(hot), "R2");
-	require(digest->nr_pages <= digest->capacity);
 	for (uint32_t i = 0; i < digest->nr_folios; i++) {
 		const struct kvp_folio *folio = digest->folios[i];
 
-		require(folio->refs && folio->page_bytes == page_bytes);
+		require(folio->refs &&
+			folio->len_bytes == kvp_folio_bytes(hot->seq->recall->summary,
+							    &hot->ledger->layer->layout,
+							    folio->nr_pages));
 		require(!folio->scales == (hot->seq->recall->summary != KVP_SUMMARY_SKETCH));
 		require(folio->first_page <= covered &&
 			folio->first_page < kvp_folio_end(digest, i));
 		covered = kvp_max(covered, kvp_folio_end(digest, i));
-		bytes += (uint64_t)folio->nr_pages * page_bytes;
+		bytes += kvp_metadata_cost(folio->len_bytes);
+		if (folio->scales && (!i || folio->scales != digest->folios[i - 1]->scales))
+			bytes += kvp_metadata_cost(folio->scales->len_bytes);
 	}
-	require(covered >= digest->nr_pages && digest->len_bytes >= bytes);
+	require(covered >= digest->nr_pages && digest->folio_bytes == bytes);
 }
 
 static void validate_recall(const struct kvp_seq *seq)

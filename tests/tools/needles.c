@@ -73,7 +73,7 @@ END_TEST
 
 START_TEST(test_recall_finds_them_and_reads_only_a_part)
 {
-	search(0, "--policy auto:ratio=8,tolerance=0.0003 --ram 8M --disk DIR --chunk 4k --gap 1");
+	search(0, "--policy auto:ratio=8 --ram 8M --disk DIR --chunk 4k --gap 1");
 	ck_assert_double_ge(number("recall"), 0.85);
 	ck_assert_double_ge(number("compression"), 8);
 	ck_assert_double_gt(number("read_share"), 0);

@@ -121,7 +121,7 @@ static bool find_wrong_row(const struct kvp_kept *kept, const struct kvp_history
 	};
 
 	kvp_synth_token(geometry, &span, key, value);
-	for (int i = 0; i < 2; i++)
+	for (int i = 0; i < (token->flags & KVP_KEPT_MEAN ? 1 : 2); i++)
 		if (!is_faithful(&rows[i], geometry->dtype))
 			return report(flaw, i ? "value" : "key", token->position,
 				      kvp_bits_are_quantized(rows[i].bits) ?
@@ -154,6 +154,8 @@ static const char *judge_holding(const struct kvp_kept_token *token,
 
 	if (token->flags && !promise->recalls)
 		return "is archived by a policy that has no archive";
+	if ((token->flags & KVP_KEPT_MEAN) && !(token->flags & KVP_KEPT_SKIPPED))
+		return "was read, yet has a stand-in";
 	if ((token->flags & KVP_KEPT_SKIPPED) && !is_archived)
 		return "is hot, yet skipped";
 	if ((is_archived || promise->is_exact) &&

@@ -73,7 +73,7 @@ static bool find_wrong_row(const struct kvp_haystack *haystack, const struct kvp
 
 		*flaw = (struct kvp_flaw){ "value", token->position, "reads back changed" };
 		kvp_haystack_value(haystack, place, &row);
-		if (!kvp_loss_is_faithful_value(kept, i, row.at))
+		if (!(token->flags & KVP_KEPT_MEAN) && !kvp_loss_is_faithful_value(kept, i, row.at))
 			return true;
 		if (kvp_bits_are_quantized(token->key_bits) || token->shift)
 			continue;
@@ -115,6 +115,7 @@ static bool refer_to_seed(struct kvp_needle_checker *checker)
 	for (uint32_t i = 0; i < checker->kept.nr_tokens; i++, one.tokens++) {
 		struct kvp_place place = { one.layer, one.head, one.tokens->position };
 
+		is_whole &= !(one.tokens->flags & KVP_KEPT_MEAN);
 		if (one.tokens->flags & KVP_KEPT_SKIPPED)
 			continue;
 		if (!is_known_from_seed(one.tokens)) {

@@ -13,6 +13,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/half.h"
 
@@ -22,6 +23,9 @@
 #define SUM_TOLERANCE (4 * FLT_EPSILON)
 /* For tanh(), whose error the cap multiplies. */
 #define CAP_TOLERANCE (2 * FLT_EPSILON)
+
+/* Beyond this, the tokens that were read would no longer show in the output. */
+#define MAX_STAND_IN_NATS 8
 
 /* On quantized pages the kernels work in integers, and so round queries and weights. */
 #define QUANTIZED_TOLERANCE 2e-3
@@ -38,6 +42,8 @@ struct kvp_reference_head {
 	double weight_sum;
 	double squared_weight_sum;
 	uint32_t nr_tokens;
+	float stand_in[KVP_MAX_HEAD_DIM]; /* for the tokens that were skipped */
+	bool has_stand_in;
 	bool quantized;
 };
 
@@ -142,6 +148,13 @@ void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_ke
 	for (uint32_t i = 0; i < kept->nr_tokens; i++) {
 		const struct kvp_kept_token *token = &kept->tokens[i];
 
+		for (uint32_t row = 0;
+		     row < group && (token->flags & KVP_KEPT_MEAN) && !heads[row].has_stand_in;
+		     row++) {
+			heads[row].has_stand_in = true;
+			memcpy(heads[row].stand_in, kvp_kept_value(kept, i),
+			       geometry->value_dim * sizeof(float));
+		}
 		if (token->position < first || (token->flags & KVP_KEPT_SKIPPED))
 			continue;
 		widen(KVP_F32, kept->keys, i, geometry->key_dim, key);
@@ -175,7 +188,13 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 	const struct kvp_reference_head *head = &reference->heads[q_head];
 	double tolerance = tolerance_of(reference, head->nr_tokens, head->quantized);
 	double size = sqrt(head->squared_weight_sum) / head->weight_sum;
-	double worst = distance(log_sum_exp, log(head->weight_sum));
+	double surplus = log_sum_exp - log(head->weight_sum);
+	/* A stand-in's weight is the pager's estimate, so the output is held to the one reported.
+	 */
+	double share = head->has_stand_in && surplus > 0 && surplus < MAX_STAND_IN_NATS ?
+			       -expm1(-surplus) :
+			       0;
+	double worst = share ? 0 : distance(surplus, 0);
 
 	/* A policy may have evicted all that a window shows. */
 	if (!head->nr_tokens)
@@ -183,6 +202,7 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 	for (uint32_t i = 0; i < reference->geometry->value_dim; i++) {
 		double expected = head->weighted_values[i] / head->weight_sum;
 
+		expected += share * (head->stand_in[i] - expected);
 		worst = fmax(worst, distance(output[i], expected) / size);
 	}
 	return worst / tolerance;
