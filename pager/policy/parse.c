@@ -138,7 +138,7 @@ static void list_word(struct word_list *list, const char *word, size_t len)
 }
 
 /* Plain decimals, whatever the locale. NaN if it is anything else. */
-static double read_number(struct text text)
+static double read_decimal(struct text text)
 {
 	double digits = 0, scale = 0;
 	bool any = false;
@@ -155,6 +155,24 @@ static double read_number(struct text text)
 		any = true;
 	}
 	return any ? digits / (scale ? scale : 1) : NAN;
+}
+
+/* Also with an exponent, as languages print small numbers. */
+static double read_number(struct text text)
+{
+	for (size_t i = 0; i + 1 < text.len; i++) {
+		size_t start = i + 1 + (text.at[i + 1] == '-' || text.at[i + 1] == '+');
+		double exponent = read_decimal((struct text){ text.at + start, text.len - start });
+		double digits = read_decimal((struct text){ text.at, i });
+
+		if (fold(text.at[i]) != 'e')
+			continue;
+		if (exponent != floor(exponent))
+			return NAN;
+		return text.at[i + 1] == '-' ? digits / pow(10, exponent) :
+					       digits * pow(10, exponent);
+	}
+	return read_decimal(text);
 }
 
 static int set_number(void *field, const struct param *param, struct text value)

@@ -33,7 +33,7 @@ class KeptTokens:
     archived: torch.Tensor
     """Under recall: whether the token is in the archive alone,"""
     skipped: torch.Tensor
-    """and whether the latest query left its page unread. Under `auto` its value is then the mean."""
+    """and whether the latest query left its page unread. Its value may then be the mean."""
     scores: torch.Tensor
     """The policy's, before any pooling; 0 if it has none."""
     keys: torch.Tensor | None
