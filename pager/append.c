@@ -6,7 +6,7 @@
 #include "pager/fault.h"
 #include "pager/ledger.h"
 #include "pager/policy/arrivals.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 #include "pager/room.h"
 
 #define BATCH_PAGES 64
@@ -40,8 +40,14 @@ static int flush(struct batch *batch)
 					 batch->nr_ios);
 	pthread_mutex_lock(&pager->lock);
 	pager->nr_holders--;
-	for (uint32_t i = 0; i < batch->nr_ios; i++)
-		kvp_table_unclaim(batch->tables[i], order.fence);
+	for (uint32_t i = 0; i < batch->nr_ios; i++) {
+		struct kvp_table *table = batch->tables[i];
+
+		kvp_table_unclaim(table, order.fence);
+		if (table->twins)
+			kvp_archive_table(table)->fence =
+				kvp_max(kvp_archive_table(table)->fence, table->fence);
+	}
 	batch->nr_ios = 0;
 	pthread_cond_broadcast(&pager->progress);
 	return err;
@@ -52,14 +58,19 @@ static bool is_blank(const struct kvp_page *page)
 	return !page->frame && !page->has_slot;
 }
 
+static bool is_shared(const struct kvp_table *table, const struct kvp_page *page)
+{
+	return page->refs > 1u + table->twins;
+}
+
 /* All frames at once: holding one while waiting for another could deadlock. */
 static struct kvp_need need_to_write(const struct kvp_table *table, const struct kvp_page *page)
 {
-	bool stays_dirty = page->refs == 1 && page->frame && !page->has_slot;
+	bool stays_dirty = !is_shared(table, page) && page->frame && !page->has_slot;
 
 	return (struct kvp_need){
 		.class = table->class,
-		.nr_frames = !page->frame + (page->refs > 1),
+		.nr_frames = !page->frame + is_shared(table, page),
 		.dirty_bytes = stays_dirty ? 0 : table->class->frame_bytes,
 	};
 }
@@ -112,7 +123,7 @@ static int make_writable(struct kvp_table *table, uint32_t index)
 				KVP_FRAME_DIRTY);
 		return 0;
 	}
-	if (page->refs > 1)
+	if (is_shared(table, page))
 		copy = kvp_frame_take(&pager->pool, table->class, NULL);
 	err = kvp_fault_start(table, index);
 	if (!err)
@@ -167,6 +178,8 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 			kvp_ledger_append(table, nr_slots);
 		table->nr_tokens += nr_slots;
 		table->nr_slots += nr_slots;
+		if (table->twins)
+			kvp_twin_follow(table, index);
 		table->seq->may_have_bulk |= slot + nr_slots == page_tokens;
 		batch->tables[batch->nr_ios] = table;
 		batch->ios[batch->nr_ios++] = (struct kvp_page_io){
@@ -286,7 +299,7 @@ static int write_items(const struct appending *call)
 			struct kvp_rows own_values = kvp_rows_at(values, 0, head);
 
 			err = append_head(&batch, table, item->nr_tokens, own_keys, own_values);
-			if (!err && item->seq->recall)
+			if (!err && item->seq->recall && !table->twins)
 				err = append_head(&batch, kvp_archive_table(table), item->nr_tokens,
 						  own_keys, own_values);
 		}

@@ -34,9 +34,8 @@ static inline struct kvp_seq *kvp_item_source(const struct kvp_attend_item *item
 {
 	const struct kvp_recall *recall = item->seq->recall;
 
-	if (recall &&
-	    (recall->summary == KVP_SUMMARY_NONE ||
-	     (item->seq->policy->history.has_lost && (item->page_mass || item->token_mass))))
+	if (recall && item->seq->policy->history.has_lost &&
+	    (recall->summary == KVP_SUMMARY_NONE || item->page_mass || item->token_mass))
 		return recall->archive;
 	return item->seq;
 }

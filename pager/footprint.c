@@ -3,7 +3,7 @@
 #include "pager/budget.h"
 #include "pager/cache/lineage.h"
 #include "pager/policy/parts.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 
 uint64_t kvp_seq_page_bytes(const struct kvp_seq *seq)
 {
@@ -61,6 +61,20 @@ static void add_tables(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
 	}
 }
 
+static void discount_twins(const struct kvp_table *hot, struct kvp_seq_stats *stats)
+{
+	for (uint32_t i = 0; i < hot->nr_pages; i++) {
+		uint32_t twin = kvp_twin_of(hot, i);
+
+		if (twin == KVP_NO_PAGE)
+			continue;
+		stats->page_bytes -= hot->class->frame_bytes;
+		if (kvp_entry_is_kept(kvp_entry_state(hot, i)) &&
+		    !kvp_entry_is_kept(kvp_entry_state(kvp_archive_table(hot), twin)))
+			stats->spilled_bytes -= hot->class->frame_bytes;
+	}
+}
+
 static void add_archive(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
 {
 	const struct kvp_recall *recall = seq->recall;
@@ -77,6 +91,7 @@ static void add_archive(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
 
 		stats->archived_tokens += kvp_table_kept_tokens(table);
 		stats->spilled_bytes += table->page_bytes - table->kept_bytes;
+		discount_twins(&seq->tables[i], stats);
 	}
 }
 

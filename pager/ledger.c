@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "pager/budget.h"
+#include "pager/recall/twin.h"
 
 /* Pages that share scales lie close together. */
 #define RECENT_SCALES 8
@@ -148,17 +149,21 @@ void kvp_ledger_count_scales(struct kvp_table *table)
 	}
 }
 
-/* The fresh page with the most room at its end goes last. */
+/* The fresh page with the most room at its end goes last, unless the archive shares one. */
 static void choose_tail(struct kvp_table *table)
 {
 	uint32_t page_tokens = kvp_page_tokens(table), last = table->nr_pages - 1;
 	uint32_t tail = last, fill = page_tokens;
 
 	for (uint32_t i = table->nr_pages; i--;) {
-		if (kvp_ledger_is_fresh(table, i) && table->refs[i].nr_tokens < fill) {
+		bool is_twin = kvp_is_twin_tail(table, i);
+
+		if (is_twin || (kvp_ledger_is_fresh(table, i) && table->refs[i].nr_tokens < fill)) {
 			tail = i;
 			fill = table->refs[i].nr_tokens;
 		}
+		if (is_twin)
+			break;
 	}
 	kvp_table_swap(table, tail, last);
 	table->nr_slots = last * page_tokens + fill;

@@ -6,7 +6,7 @@
 #include "pager/budget.h"
 #include "pager/host_tier.h"
 
-static_assert(KVP_MAX_SEQUENCES < 1 << 23, "every sequence can refer to one page");
+static_assert(2 * KVP_MAX_SEQUENCES < 1 << 24, "every sequence and archive can refer to one page");
 
 struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class,
 				 bool is_archived)

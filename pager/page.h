@@ -4,7 +4,7 @@
  * Invariants:
  *  P1. A page has a frame only while a table or an idle block maps it, or swap is dealing with it.
  *  P2. A page that holds tokens has a frame, a slot or both.
- *  P3. Only a page with one reference is written to, and never during its I/O.
+ *  P3. Only a page that one sequence has to itself is written to, and never during its I/O.
  *      So no completion can be late: it finds the frame as it left it.
  */
 #ifndef KVP_PAGER_PAGE_H
@@ -19,14 +19,14 @@ struct kvp_page {
 		uint64_t checksum; /* of the slot's bytes */
 		struct kvp_frame *host_frame;
 	};
-	uint64_t slot : 38; /* its first unit in the swap file */
-	uint64_t is_archived : 1; /* see recall/recall.h */
+	uint64_t slot : 37; /* its first unit in the swap file */
+	uint64_t is_archived : 1; /* an archive has it, and the hot table has let go */
 	uint64_t has_slot : 1;
 	uint64_t in_host : 1; /* its slot is a frame of the host tier instead */
-	uint64_t refs : 23; /* table entries and blocks; 0 while its last I/O ends */
+	uint64_t refs : 24; /* table entries and blocks; 0 while its last I/O ends */
 };
 
-#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 38)
+#define KVP_MAX_SWAP_UNITS (UINT64_C(1) << 37)
 
 /* A page with one reference and no bytes yet. Its frame size and descriptor are admitted. */
 struct kvp_page *kvp_page_create(struct kvp_pager *pager, const struct kvp_class *class,

@@ -11,7 +11,7 @@
 #include "pager/pin.h"
 #include "pager/policy/compress.h"
 #include "pager/policy/pressure.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 #include "pager/reclaim.h"
 
 #define MAX_RELIEFS 3
@@ -22,13 +22,24 @@
 /* Only this sequence's own fork could share an unshared page, and none comes during a step. */
 static bool needs_spare(const struct kvp_table *table)
 {
-	return table->nr_slots % table->seq->model->page_tokens &&
+	if (kvp_next_step_twins(table))
+		return table->nr_tokens % kvp_page_tokens(table) &&
+		       table->pages[table->nr_pages - 1]->refs > 2;
+	return table->nr_slots % kvp_page_tokens(table) &&
 	       table->pages[table->nr_pages - 1]->refs > 1;
+}
+
+/* A twin starts with its archived page. */
+static uint32_t first_slot(const struct kvp_table *table)
+{
+	bool starts_twin = table->seq->recall && table->nr_tokens % kvp_page_tokens(table) == 0;
+
+	return starts_twin ? kvp_ledger_slots(table) : table->nr_slots;
 }
 
 static uint32_t pages_for(const struct kvp_table *table, uint32_t length)
 {
-	return kvp_div_up((uint64_t)table->nr_slots + length - table->nr_tokens,
+	return kvp_div_up((uint64_t)first_slot(table) + length - table->nr_tokens,
 			  kvp_page_tokens(table));
 }
 
@@ -43,20 +54,28 @@ uint64_t kvp_seq_token_growth(const struct kvp_seq *seq, uint32_t length, bool h
 			  kvp_metadata_cost(seq->token_capacity * sizeof(int32_t)));
 }
 
-static void add_tables_demand(const struct kvp_seq *seq, uint32_t length, struct kvp_demand *demand)
+static void add_table_demand(const struct kvp_table *table, uint32_t length,
+			     struct kvp_demand *demand)
 {
-	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
-		const struct kvp_table *table = &seq->tables[i];
-		uint32_t nr_pages = pages_for(table, length);
-		uint64_t nr_added = nr_pages - table->nr_pages;
-		uint64_t nr_created = nr_added + needs_spare(table);
+	uint32_t nr_pages = pages_for(table, length);
+	uint64_t nr_added = nr_pages - table->nr_pages, nr_created = nr_added + needs_spare(table);
 
-		demand->page_bytes += nr_created * table->class->frame_bytes;
-		demand->archived_bytes += seq->owner ? nr_created * table->class->frame_bytes : 0;
-		demand->pinned_bytes += seq->pinned ? nr_added * table->class->frame_bytes : 0;
-		demand->metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
-					  kvp_table_growth(table, nr_pages);
-	}
+	demand->page_bytes += nr_created * table->class->frame_bytes;
+	demand->archived_bytes += table->seq->owner ? nr_created * table->class->frame_bytes : 0;
+	demand->pinned_bytes += table->seq->pinned ? nr_added * table->class->frame_bytes : 0;
+	demand->metadata_bytes += nr_created * kvp_metadata_cost(sizeof(struct kvp_page)) +
+				  kvp_table_growth(table, nr_pages);
+}
+
+static void add_archive_demand(const struct kvp_table *hot, uint32_t length,
+			       struct kvp_demand *demand)
+{
+	const struct kvp_table *archived = kvp_archive_table(hot);
+
+	if (kvp_next_step_twins(hot))
+		demand->metadata_bytes += kvp_table_growth(archived, pages_for(archived, length));
+	else
+		add_table_demand(archived, length, demand);
 }
 
 static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
@@ -64,9 +83,11 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 	struct kvp_demand demand = { .metadata_bytes = kvp_seq_token_growth(seq, length, has_ids),
 				     .for_cache = seq->hidden };
 
-	add_tables_demand(seq, length, &demand);
-	if (seq->recall)
-		add_tables_demand(seq->recall->archive, length, &demand);
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
+		add_table_demand(&seq->tables[i], length, &demand);
+		if (seq->recall)
+			add_archive_demand(&seq->tables[i], length, &demand);
+	}
 	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
 	 */
 	if (seq->policy && !seq->pager->spills)
@@ -81,7 +102,19 @@ static int reserve_pages(struct kvp_table *table, uint32_t length)
 		if (!table->spare)
 			return -ENOMEM;
 	}
+	table->nr_slots = first_slot(table);
 	return kvp_table_extend(table, pages_for(table, length));
+}
+
+static int reserve_archived(struct kvp_table *hot, uint32_t length)
+{
+	struct kvp_table *archived = kvp_archive_table(hot);
+
+	hot->twins = kvp_next_step_twins(hot);
+	if (!hot->twins)
+		return reserve_pages(archived, length);
+	return kvp_table_resize(archived,
+				kvp_table_capacity(archived, pages_for(archived, length)));
 }
 
 int kvp_seq_record_tokens(struct kvp_seq *seq, uint32_t length, const int32_t *token_ids)
@@ -130,10 +163,10 @@ static int reserve(struct kvp_seq *seq, uint32_t nr_tokens, const int32_t *token
 	uint32_t length = seq->nr_tokens + nr_tokens;
 	int err = kvp_budget_admit(seq->pager, demand);
 
+	for (uint32_t i = 0; !err && seq->recall && i < seq->model->nr_streams; i++)
+		err = reserve_archived(&seq->tables[i], length);
 	for (uint32_t i = 0; !err && i < seq->model->nr_streams; i++)
 		err = reserve_pages(&seq->tables[i], length);
-	for (uint32_t i = 0; !err && seq->recall && i < seq->model->nr_streams; i++)
-		err = reserve_pages(&seq->recall->archive->tables[i], length);
 	if (!err)
 		err = kvp_seq_record_tokens(seq, length, token_ids);
 	if (err) {

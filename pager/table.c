@@ -3,6 +3,7 @@
 
 #include "pager/budget.h"
 #include "pager/ledger.h"
+#include "pager/recall/twin.h"
 
 void kvp_table_init(struct kvp_table *table, struct kvp_seq *seq, struct kvp_class *class)
 {
@@ -172,6 +173,8 @@ void kvp_table_vacate(struct kvp_table *table, uint32_t index)
 {
 	struct kvp_class *class = kvp_entry_class(table, index);
 
+	if (table->seq->recall)
+		kvp_twin_hand_over(table, index);
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
 	kvp_page_put(table->seq->pager, class, table->pages[index]);
 	table->pages[index] = NULL;

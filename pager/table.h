@@ -45,6 +45,7 @@ struct kvp_table {
 	uint32_t nr_tokens; /* appended, whether or not they are kept */
 	uint32_t nr_slots; /* the next token's slot */
 	uint8_t format; /* of the pages that it appends */
+	bool twins; /* the open step shares them with the archive: see recall/twin.h */
 	uint64_t page_bytes; /* the frames that its pages would take */
 	uint64_t kept_bytes;
 	uint64_t window_bytes;

@@ -9,8 +9,6 @@
 #define SLACK_SHARE 32
 /* Without need, holes are closed once they would fill this share of the pages. */
 #define LAZY_SHARE 8
-/* For the free frames of arenas, so that the pager as a whole shows the ratio too. */
-#define POOL_MARGIN 1.03
 
 /* From 0 at the first layer that has streams of its own to 1 at the last. */
 static double depth_of(const struct kvp_model *model, const struct kvp_layer *layer)
@@ -97,7 +95,7 @@ uint64_t kvp_footprint_with_tails(const struct kvp_seq *seq)
 
 uint64_t kvp_ratio_limit(const struct kvp_seq *seq)
 {
-	double ratio = seq->policy->spec.ratio * POOL_MARGIN;
+	double ratio = seq->policy->spec.ratio * KVP_POOL_MARGIN;
 
 	return ratio ? kvp_max((uint64_t)((double)kvp_seq_dense_16bit_bytes(seq) / ratio), 1) : 0;
 }

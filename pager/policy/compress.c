@@ -7,7 +7,7 @@
 #include "pager/pin.h"
 #include "pager/policy/parts.h"
 #include "pager/policy/pressure.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 #include "pager/repack.h"
 #include "pager/scratch.h"
 
@@ -278,6 +278,13 @@ static bool leave_off(const struct kvp_pass *pass)
 	return unfinished;
 }
 
+static void freeze_twin_tails(struct kvp_list *passes, bool frozen)
+{
+	for_each_pass(pass, passes)
+		if (pass->seq->recall)
+			kvp_twin_freeze_tails(pass->seq, frozen);
+}
+
 int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 {
 	struct kvp_first_error failure = { 0 };
@@ -286,8 +293,10 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 
 	for_each_pass(pass, passes)
 		note_error(pass, &failure, catch_up(pass));
+	freeze_twin_tails(passes, true);
 	for (uint32_t round = 0; try_round(pager, passes, round, &failure);)
 		round++;
+	freeze_twin_tails(passes, false);
 	for_each_pass(pass, passes) {
 		/* Pressure has a target of its own, and leaves a ratio still to be met. */
 		if (!leave_off(pass) && !failure.err && pass->target_bytes == pass->ratio_bytes)

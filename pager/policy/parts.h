@@ -125,6 +125,9 @@ uint64_t kvp_fixed_bytes(const struct kvp_seq *seq);
 /* kvp_seq_full_footprint() with a page in every table for the tokens to come. */
 uint64_t kvp_footprint_with_tails(const struct kvp_seq *seq);
 
+/* For the free frames of arenas, so that the pager as a whole shows the ratio too. */
+#define KVP_POOL_MARGIN 1.03
+
 /* What ratio= allows the footprint now; 0 without one. */
 uint64_t kvp_ratio_limit(const struct kvp_seq *seq);
 

@@ -5,6 +5,7 @@
 
 #include "pager/build.h"
 #include "pager/policy/relief.h"
+#include "pager/recall/twin.h"
 #include "pager/swap_space.h"
 
 /* Each refusal in a row may ask others for this share of the budget. */
@@ -27,7 +28,7 @@ static uint64_t imminent_bytes(const struct kvp_seq *seq)
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++)
 		if (table->nr_slots % kvp_page_tokens(table) == 0 ||
-		    table->pages[table->nr_pages - 1]->refs > 1)
+		    kvp_entry_sharers(table, table->nr_pages - 1) > 1)
 			bytes += table->class->frame_bytes;
 	return bytes;
 }

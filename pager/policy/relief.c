@@ -14,6 +14,7 @@
 #include "pager/cache/share.h"
 #include "pager/policy/compress.h"
 #include "pager/policy/parts.h"
+#include "pager/recall/twin.h"
 
 /* An f32 sequence with its metadata takes a little over twice its dense 16-bit size. */
 #define HIGHEST_LEVEL 4
@@ -60,7 +61,7 @@ static void set_frozen(struct kvp_seq *seq, bool frozen)
 	     table++) {
 		for (uint32_t i = 0; i < table->nr_pages; i++) {
 			table->ledger->extras[i].owner_bits &= ~KVP_PAGE_FROZEN;
-			if (frozen && table->pages[i]->refs > 1)
+			if (frozen && kvp_entry_sharers(table, i) > 1)
 				table->ledger->extras[i].owner_bits |= KVP_PAGE_FROZEN;
 		}
 	}
@@ -117,7 +118,7 @@ static uint64_t take_standing(const struct kvp_relief *relief, struct kvp_seq *s
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++) {
 		for (uint32_t i = 0; i < table->nr_pages; i++) {
-			uint32_t nr_sharers = table->pages[i] ? table->pages[i]->refs : 0;
+			uint32_t nr_sharers = table->pages[i] ? kvp_entry_sharers(table, i) : 0;
 			uint32_t frame_bytes =
 				nr_sharers > 1 ? kvp_entry_class(table, i)->frame_bytes : 0;
 

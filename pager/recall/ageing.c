@@ -174,6 +174,9 @@ bool kvp_recall_admits(const struct kvp_table *archived, uint32_t index)
 	struct kvp_recall *recall = archived->seq->owner->recall;
 	const struct kvp_pager *pager = archived->seq->pager;
 
+	/* Whoever keeps it already, as a twin or a fork, pays for it. */
+	if (archived->pages[index]->frame->keeps)
+		return false;
 	/* The next step appends to the last page. */
 	if (index < full_pages(archived) && (heat_of(archived, index) < recall->least_heat ||
 					     recall->room_bytes < page_cost(archived)))

@@ -1,10 +1,10 @@
 /* archive.c - the life of a sequence's archive, and what it costs. */
 #include "pager/budget.h"
 #include "pager/policy/parts.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 
 /* Of a ratio's bytes. A disk needs some tens of reads in flight. */
-#define STAGING_SHARE 32
+#define STAGING_SHARE 48
 #define MIN_STAGING_FRAMES 4
 
 static uint64_t own_bytes(const struct kvp_model *model)
@@ -147,11 +147,15 @@ static uint64_t unsummarized_bytes(const struct kvp_table *hot)
 
 uint64_t kvp_recall_fixed_bytes(const struct kvp_seq *seq)
 {
-	uint64_t bytes = kvp_recall_metadata_bytes(seq) + kvp_recall_staging_bytes(seq);
+	uint64_t metadata_bytes = kvp_recall_metadata_bytes(seq);
+	uint64_t frame_bytes = kvp_recall_staging_bytes(seq);
 
 	for (const struct kvp_table *hot = seq->tables; hot < seq->tables + seq->model->nr_streams;
-	     hot++)
-		bytes += unsummarized_bytes(hot) + hot->class->frame_bytes +
-			 sizeof(struct kvp_frame);
-	return bytes;
+	     hot++) {
+		metadata_bytes += unsummarized_bytes(hot);
+		if (!kvp_next_step_twins(hot))
+			frame_bytes += hot->class->frame_bytes + sizeof(struct kvp_frame);
+	}
+	/* The limit leaves a margin for arenas, which metadata has no need of. */
+	return frame_bytes + (uint64_t)((double)metadata_bytes / KVP_POOL_MARGIN);
 }

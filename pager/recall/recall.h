@@ -1,7 +1,7 @@
 /*
  * recall.h - eviction that can be undone.
  *
- * A sequence that recalls appends every token twice: to its own tables, where its policy
+ * A sequence that recalls appends every token to its own tables, where its policy
  * keeps the hot ones, and to an archive. That is a hidden, exact sequence whose pages are the
  * first to leave RAM. A summary of each stays, from which attention chooses pages to read.
  *

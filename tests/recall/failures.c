@@ -71,26 +71,36 @@ START_TEST(test_a_damaged_page_fails_only_the_item_that_chooses_it)
 }
 END_TEST
 
-/* R2. */
-START_TEST(test_a_page_that_could_not_be_summarized_is_still_read)
+/* The folio that it is in is short, and so would be made again with the next page. */
+START_TEST(test_a_damaged_page_keeps_no_other_from_its_summary)
 {
 	struct shadow *shadow;
 
 	scene_open(_i, 16 * MIB);
-	shadow = scene_grown(0, POLICY);
-	require_ok(kvp_seq_expect_prompt(shadow->seq, 601));
-	scene_grow(shadow, 600);
+	shadow = scene_grown(600, POLICY);
 	scene_page_out(shadow);
-	flip_byte_at(shadow, 330);
-	require_ok(shadow_grow(shadow, 1));
+	flip_byte_at(shadow, 520);
+	require_ok(shadow_grow(shadow, 140));
 	ck_assert_uint_eq(rig_stats(scene.rig).compressions_failed, 1);
-	ck_assert_uint_lt(kvp_digest_of(&shadow->seq->tables[1])->nr_pages, 11);
+	ck_assert_uint_eq(kvp_digest_of(&shadow->seq->tables[1])->nr_pages, 740 / 32);
 	validate_pager(scene.rig->pager);
-	flip_byte_at(shadow, 330);
-	require(finds_needle(shadow, 330) && finds_needle(shadow, 500));
-	require_ok(shadow_grow(shadow, 1));
-	ck_assert_uint_eq(kvp_digest_of(&shadow->seq->tables[1])->nr_pages, 602 / 32);
-	require(finds_needle(shadow, 330));
+	flip_byte_at(shadow, 520);
+	require(finds_needle(shadow, 520) && finds_needle(shadow, 620));
+}
+END_TEST
+
+/* R2. */
+START_TEST(test_a_page_without_a_summary_is_read)
+{
+	struct shadow *shadow;
+
+	scene_open(_i, 16 * MIB);
+	shadow = scene_grown(600, POLICY);
+	require_ok(shadow_truncate(shadow, 340));
+	ck_assert_uint_eq(kvp_digest_of(&shadow->seq->tables[1])->nr_pages, 340 / 32);
+	scene_page_out(shadow);
+	for (uint32_t at = 320; at < 340; at += 3)
+		require(finds_needle(shadow, at));
 }
 END_TEST
 
@@ -185,8 +195,9 @@ void add_recall_failure_tests(TCase *tcase)
 			    RIG_CPU_THREAD_IO, NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_a_damaged_page_fails_only_the_item_that_chooses_it, 0,
 			    NR_RIG_KINDS);
-	tcase_add_loop_test(tcase, test_a_page_that_could_not_be_summarized_is_still_read, 0,
+	tcase_add_loop_test(tcase, test_a_damaged_page_keeps_no_other_from_its_summary, 0,
 			    NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_a_page_without_a_summary_is_read, 0, NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_a_full_lower_tier_refuses_a_step_and_forgets_nothing, 0,
 			    NR_RIG_KINDS + 1);
 	tcase_add_loop_test(tcase, test_quest_attends_in_a_ram_that_it_has_filled,

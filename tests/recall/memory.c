@@ -140,17 +140,18 @@ START_TEST(test_pressure_takes_hot_tokens_but_forgets_none)
 }
 END_TEST
 
-START_TEST(test_an_archive_that_outgrows_ram_costs_no_hot_token_anything)
+START_TEST(test_an_archive_takes_no_room_until_something_is_lost)
 {
 	struct shadow *shadow;
 
 	scene_open(_i, 4 * MIB);
 	shadow = scene_grown(1024, "auto");
-	/* Nor do the pages that a long step is about to add to it. */
 	require_ok(shadow_grow(shadow, 2976));
 	require_ok(probe_step(&shadow, 1, 1));
 	settle_pager(scene.rig->pager);
-	ck_assert_uint_gt(shadow_stats(shadow).spilled_bytes, 0);
+	ck_assert_uint_eq(shadow_stats(shadow).spilled_bytes, 0);
+	ck_assert_uint_lt(shadow_stats(shadow).page_bytes,
+			  shadow_stats(shadow).logical_bytes / 100 * 101);
 	ck_assert_uint_eq(rig_stats(scene.rig).pages_faulted, 0);
 	ck_assert_uint_eq(rig_stats(scene.rig).pages_quantized, 0);
 	ck_assert_uint_eq(shadow_stats(shadow).kept_tokens, 2 * 4001);
@@ -177,7 +178,7 @@ void add_recall_memory_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_counters_agree_with_the_disk, 0, NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_pressure_takes_hot_tokens_but_forgets_none, RIG_DEFERRED,
 			    2 * NR_RIG_KINDS);
-	tcase_add_test(tcase, test_an_archive_that_outgrows_ram_costs_no_hot_token_anything);
+	tcase_add_test(tcase, test_an_archive_takes_no_room_until_something_is_lost);
 	tcase_add_loop_test(tcase, test_a_lower_budget_forgets_nothing, RIG_CPU_THREAD_IO,
 			    NR_RIG_KINDS);
 }

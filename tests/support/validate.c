@@ -10,7 +10,7 @@
 #include "pager/ledger.h"
 #include "pager/policy/policy.h"
 #include "pager/ram.h"
-#include "pager/recall/recall.h"
+#include "pager/recall/twin.h"
 #include "pager/transfer.h"
 #include "tests/support/test.h"
 
@@ -44,7 +44,7 @@ static void validate_entry(const struct kvp_table *table, uint32_t i, struct tot
 	bool used = i < kvp_table_used_pages(table);
 
 	count_reference(page, kvp_entry_class(table, i)->frame_bytes, totals);
-	require(page->is_archived == !!table->seq->owner);
+	require(!page->is_archived || table->seq->owner || table->seq->recall);
 	require(!page->in_host || (page->has_slot && page->host_frame->page == page));
 	require_msg(used == (page->frame || page->has_slot), "P2");
 	require_msg(!used || i < table->mapped_from || state == KVP_ENTRY_MAPPED, "T2");
@@ -135,6 +135,13 @@ static void validate_recall(const struct kvp_seq *seq)
 		/* Only what a window has left behind may be missing without a second pass. */
 		require(seq->recall->is_active || seq->model->streams[i].window ||
 			hot->ledger->nr_tokens == hot->nr_tokens);
+		for (uint32_t index = 0; index < kvp_table_used_pages(hot); index++) {
+			uint32_t twin = kvp_twin_of(hot, index);
+
+			require(twin == KVP_NO_PAGE ||
+				hot->refs[index].nr_tokens ==
+					archive->tables[i].refs[twin].nr_tokens);
+		}
 		validate_digest(hot);
 	}
 }

@@ -27,7 +27,7 @@
  * grow in leaps. Each head has that archive's last page, and reads go through staging.
  */
 #define ARCHIVED_PAGE_BYTES 96
-#define STAGING_SHARE 32
+#define STAGING_SHARE 48
 #define MIN_STAGING_PAGES 4
 
 /* The number after @key in a valid @policy, or else @fallback. */
