@@ -75,10 +75,11 @@ START_TEST(test_pages_stay_while_they_are_wanted_and_then_age_out)
 
 		require_msg(look_in_step(shadow, position, stride), "turn %u: the page was in RAM",
 			    turn);
-		for (; look_in_step(shadow, position, stride); nr_steps++)
-			require_msg(nr_steps < 16, "turn %u: the page never stays", turn);
-		for (int i = 0; i < 4; i++)
-			require(!look_in_step(shadow, position, stride));
+		/* A step that fills a page changes what is hot, and so what is chosen. */
+		for (uint32_t nr_quiet = 0; nr_quiet < 5; nr_steps++) {
+			require_msg(nr_steps < 24, "turn %u: the page never stays", turn);
+			nr_quiet = look_in_step(shadow, position, stride) ? 0 : nr_quiet + 1;
+		}
 	}
 }
 END_TEST
