@@ -175,7 +175,7 @@ METHODS = {
 
 
 def _by_page(tokens: Tensor) -> Tensor:
-    return tokens.unflatten(-1, (-1, PAGE)).sum(-1)
+    return tokens.reshape(*tokens.shape[:-1], -1, PAGE).sum(-1)
 
 
 def judge(layer: Layer, method: Method) -> tuple[Tensor, Tensor]:

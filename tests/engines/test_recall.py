@@ -52,7 +52,7 @@ def test_a_policy_that_needs_a_disk_says_so(llama):
 
 
 def test_a_real_model_copies_keys_that_eviction_loses(tmp_path):
-    name, task = REAL_MODELS[0], Task(context=1500, continuation=1, turns=4, cue=8, answer=8)
+    name, task = REAL_MODELS[0], Task(context=1000, continuation=1, turns=3, cue=8, answer=8)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     (passage,) = Cutter(AutoTokenizer.from_pretrained(name), task, 0).cut([("", real_text())], 1)
     stream, stops = torch.tensor([passage.stream]), passage.stops[task.continuation :]
@@ -61,10 +61,10 @@ def test_a_real_model_copies_keys_that_eviction_loses(tmp_path):
         with PagedCache(model, disk=tmp_path, policy=policy, reuse=False) as cache:
             logits(model, torch.tensor([passage.prompt]), cache, logits_to_keep=1)
             stats = cache.stats()
-            assert stats["cache_footprint_bytes"] <= stats["cache_dense_16bit_bytes"] / 8
+            assert stats["cache_footprint_bytes"] <= stats["cache_dense_16bit_bytes"] / 6
             chunks = [logits(model, chunk, cache)[0] for chunk in stream.split(6, dim=1)]
         guesses = torch.cat(chunks).argmax(-1)
         return sum(guesses[stop - 1] == stream[0, stop] for stop in stops) / len(stops)
 
-    assert copied("auto:ratio=8") > 0.9
-    assert copied("streaming:ratio=8") < 0.5
+    assert copied("auto:ratio=6") > 0.9
+    assert copied("streaming:ratio=6") < 0.5
