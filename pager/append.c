@@ -170,8 +170,6 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 			return err;
 		frame = table->pages[index]->frame;
 		kvp_entry_set(table, index, KVP_ENTRY_MAPPED);
-		/* A former sharer may still have reads of these slots queued. */
-		table->fence = kvp_max(table->fence, frame->arena->fence);
 		table->refs[index].nr_tokens = slot + nr_slots;
 		kvp_entry_touch(table, index);
 		if (table->ledger)
@@ -180,6 +178,8 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 		table->nr_slots += nr_slots;
 		if (table->twins)
 			kvp_twin_follow(table, index);
+		/* A former sharer, or the archive, may still have reads of these slots queued. */
+		table->fence = kvp_max(table->fence, frame->arena->fence);
 		table->seq->may_have_bulk |= slot + nr_slots == page_tokens;
 		batch->tables[batch->nr_ios] = table;
 		batch->ios[batch->nr_ios++] = (struct kvp_page_io){

@@ -69,9 +69,15 @@ static void discount_twins(const struct kvp_table *hot, struct kvp_seq_stats *st
 		if (twin == KVP_NO_PAGE)
 			continue;
 		stats->page_bytes -= hot->class->frame_bytes;
-		if (kvp_entry_is_kept(kvp_entry_state(hot, i)) &&
-		    !kvp_entry_is_kept(kvp_entry_state(kvp_archive_table(hot), twin)))
+		if (!kvp_entry_is_kept(kvp_entry_state(hot, i)))
+			continue;
+		if (kvp_entry_is_kept(kvp_entry_state(kvp_archive_table(hot), twin))) {
+			stats->resident_bytes -= hot->class->frame_bytes;
+			stats->footprint_bytes -=
+				hot->class->frame_bytes + sizeof(struct kvp_frame);
+		} else {
 			stats->spilled_bytes -= hot->class->frame_bytes;
+		}
 	}
 }
 

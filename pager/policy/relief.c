@@ -107,6 +107,21 @@ static bool family_is_at_hand(const struct kvp_relief *relief, const struct kvp_
 	return true;
 }
 
+/* Another thread's ledger cannot be read, so there each page that could be a twin counts as one. */
+static uint32_t sharers_of(const struct kvp_relief *relief, const struct kvp_table *table,
+			   uint32_t index)
+{
+	const struct kvp_seq *seq = table->seq;
+	const struct kvp_page *page = table->pages[index];
+
+	if (!page)
+		return 0;
+	if (seq == relief->own || !seq->busy)
+		return kvp_entry_sharers(table, index);
+	return kvp_div_up(page->refs,
+			  seq->recall && table->refs[index].format == table->format ? 2 : 1);
+}
+
 /* Returns the RAM that stands behind the standing's footprint, with shared pages split evenly. */
 static uint64_t take_standing(const struct kvp_relief *relief, struct kvp_seq *seq,
 			      bool may_unshare)
@@ -118,7 +133,7 @@ static uint64_t take_standing(const struct kvp_relief *relief, struct kvp_seq *s
 	for (const struct kvp_table *table = seq->tables;
 	     table < seq->tables + seq->model->nr_streams; table++) {
 		for (uint32_t i = 0; i < table->nr_pages; i++) {
-			uint32_t nr_sharers = table->pages[i] ? kvp_entry_sharers(table, i) : 0;
+			uint32_t nr_sharers = sharers_of(relief, table, i);
 			uint32_t frame_bytes =
 				nr_sharers > 1 ? kvp_entry_class(table, i)->frame_bytes : 0;
 

@@ -5,7 +5,8 @@
  * The archive names the hot table's pages without mapping them, and takes each over when the
  * policy lets go of it. Any other step, as after a truncation, writes to both tables.
  *
- * These need the lock, unless they only look.
+ * These need the lock, unless they only look. All read the ledger, so no other thread may have
+ * the turn.
  */
 #ifndef KVP_PAGER_RECALL_TWIN_H
 #define KVP_PAGER_RECALL_TWIN_H
@@ -28,7 +29,10 @@ static inline uint32_t kvp_entry_sharers(const struct kvp_table *table, uint32_t
 	return kvp_twin_of(table, index) == KVP_NO_PAGE ? refs : kvp_div_up(refs, 2);
 }
 
-/* Tokens have been appended to the hot entry @index, whose page may be new, or a copy. */
+/*
+ * Tokens are being appended to the hot entry @index, whose page may be new, or a copy.
+ * Unmaps the archive's entry, which leaves its queued reads in the arena's fence.
+ */
 void kvp_twin_follow(struct kvp_table *hot, uint32_t index);
 
 /* The hot entry @index is about to be vacated. */

@@ -171,6 +171,68 @@ START_TEST(test_a_lower_budget_forgets_nothing)
 }
 END_TEST
 
+/* Reading has the archive keep its last page, and then attention has the hot table do so. */
+START_TEST(test_a_twin_that_both_tables_keep_counts_once)
+{
+	struct kvp_seq_stats before, after;
+	struct shadow *shadow;
+
+	scene_open(_i, 16 * MIB);
+	shadow = scene_grown(20, "auto");
+	before = shadow_stats(shadow);
+	scene_page_out(shadow);
+	require_ok(shadow_check_read(shadow, 0, 0, 20));
+	require(finds_needle(shadow, 10));
+	after = shadow_stats(shadow);
+	ck_assert_uint_eq(after.resident_bytes, before.resident_bytes);
+	ck_assert_uint_eq(after.footprint_bytes, before.footprint_bytes);
+	ck_assert_uint_eq(after.spilled_bytes, 0);
+}
+END_TEST
+
+/* The read is on the caller's stream, by way of the archive, and the append on the pager's. */
+START_TEST(test_an_append_to_a_twin_waits_for_reads_of_the_tokens_that_it_replaces)
+{
+	enum {
+		NR_TOKENS = 20,
+		DIM = 64,
+		LEN_BYTES = NR_TOKENS * DIM * sizeof(float)
+	};
+	struct kvp_tensor keys = { .token_stride = DIM,
+				   .head_stride = NR_TOKENS * DIM,
+				   .dtype = KVP_F32,
+				   .memory = KVP_MEMORY_DEVICE };
+	float got[LEN_BYTES / sizeof(float)], *expected;
+	const struct kvp_guest_ops *ops;
+	struct rig_model model = scene_model(1);
+	struct kvp_guest *guest;
+	struct shadow *shadow;
+
+	/* A second head in the same arena would wait on behalf of the first. */
+	model.layers[0].nr_kv_heads = 1;
+	scene_open_on(rig_open(RIG_DEFERRED, 16 * MIB, 0), model);
+	ops = scene.model.guest_ops;
+	shadow = scene_grown(NR_TOKENS, "auto");
+	shadow->uses_host_tensors = true;
+	expected = shadow_rows(shadow, 0, 0, false, 0, NR_TOKENS);
+	scene_page_out(shadow);
+	require_ok(shadow_check_read(shadow, 0, 0, NR_TOKENS));
+	require_ok(ops->open(0, kvp_error_set, &guest));
+	require_ok(ops->alloc(guest, LEN_BYTES, false, &keys.data));
+	require_ok(kvp_seq_set_stream(shadow->seq, ops->stream(guest)));
+	require_ok(kvp_seq_read(shadow->seq, 0, 0, NR_TOKENS, &keys, NULL));
+	require_ok(shadow_truncate(shadow, 10));
+	require_ok(shadow_grow(shadow, 10));
+	require_ok(shadow_check_read(shadow, 0, 0, NR_TOKENS));
+	require_ok(ops->download(guest, got, keys.data, LEN_BYTES));
+	ck_assert_mem_eq(got, expected, LEN_BYTES);
+	require_ok(kvp_seq_set_stream(shadow->seq, NULL));
+	ops->free(guest, keys.data, false);
+	ops->close(guest);
+	free(expected);
+}
+END_TEST
+
 void add_recall_memory_tests(TCase *tcase)
 {
 	tcase_add_loop_test(tcase, test_the_ratio_holds_at_every_step, 0, 3);
@@ -179,6 +241,9 @@ void add_recall_memory_tests(TCase *tcase)
 	tcase_add_loop_test(tcase, test_counters_agree_with_the_disk, 0, NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_pressure_takes_hot_tokens_but_forgets_none, RIG_DEFERRED,
 			    2 * NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_a_twin_that_both_tables_keep_counts_once, 0, NR_RIG_KINDS);
+	tcase_add_test(tcase,
+		       test_an_append_to_a_twin_waits_for_reads_of_the_tokens_that_it_replaces);
 	tcase_add_test(tcase, test_an_archive_takes_no_room_until_something_is_lost);
 	tcase_add_loop_test(tcase, test_a_lower_budget_forgets_nothing, RIG_CPU_THREAD_IO,
 			    NR_RIG_KINDS);
