@@ -10,6 +10,9 @@
 /* Once a chunk's queries have left under this share of the pages, reading is the cheaper way. */
 #define FEW_LEFT_SHARE 8
 #define NR_PEAKS 8
+/* Of the tolerance. With more, reads would grow nearly as fast as the context, for no more needles.
+ */
+#define MAX_SHARES 8192
 #define HEAT_SHIFT 3
 #define HEAT_GAIN 30
 
@@ -122,8 +125,7 @@ static void load_row(const struct kvp_choice *choice, uint32_t query, uint32_t r
 	kvp_floats_scale(out, out, choice->attn->scale * KVP_LOG2_E, dim);
 }
 
-/* Leaves the pages' masses and energies, with the hot tokens' mass as 1, for a block of one query's
- * rows. */
+/* Leaves the pages' masses and energies for a block of one query's rows. The hot tokens weigh 1. */
 KVP_WIDE_LOOPS static void estimate_rows(const struct kvp_choice *choice, struct kvp_span span,
 					 uint32_t query, uint32_t first_row)
 {
@@ -213,8 +215,8 @@ KVP_WIDE_LOOPS static void mark_by_sketches(const struct kvp_choice *choice, str
 					    uint32_t query)
 {
 	const size_t pitch = room_pages(choice->hot), nr_pages = span.end - span.first;
-	const float tolerance =
-		(float)(choice->hot->seq->policy->spec.tolerance / sqrt((double)nr_pages));
+	const float tolerance = (float)(choice->hot->seq->policy->spec.tolerance /
+					sqrt((double)kvp_min(nr_pages, MAX_SHARES)));
 	uint8_t *restrict marks = choice->marks + span.first;
 	float *restrict squares = (float *)choice->keys;
 
