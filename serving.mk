@@ -50,10 +50,14 @@ test-llama: serving-base
 	@$(SUBMAKE) $(BUILD)/bin/llama-generate $(BUILD)/lib/libkvpager-llama.so
 	$(call engine_test,llama,KVP_TEST_BUILD=$(abspath $(BUILD)))
 
-lint-llama: llama-env
+# The headers are enough, and need no build.
+LLAMA_TREE = $(ENGINE_VENVS)llama-source/source/vendor/llama.cpp
+lint-llama:
+	@MAKEFLAGS= scripts/llama-source $(ENGINE_VENVS)llama-source $(VENV)
 	@scripts/need-packages $(LINT_PACKAGES)
 	@clang-format --dry-run --Werror $(LLAMA_SOURCES) $(LLAMA_HEADERS) $(LLAMA_EXAMPLE)
-	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),$(LLAMA_FLAGS))
+	@$(call tidy,$(LLAMA_SOURCES) $(LLAMA_EXAMPLE),-std=c11 -Ipager $(WARNINGS) \
+		-isystem $(LLAMA_TREE)/include -isystem $(LLAMA_TREE)/ggml/include)
 
 # SGLang compiles its hash with ninja, which must not inherit the settings of this make.
 test-sglang: serving-base

@@ -165,7 +165,7 @@ def test_settings_chosen_in_one_run_are_reported_in_another(run_eval, command, t
 def test_every_preset_is_in_the_default_table(run_eval):
     status, out, err = run_eval("--ratios", "3", "--passages", 1)
     assert status == 0, err
-    for preset in specs.presets():
+    for preset in specs.presets(has_disk=False):
         assert f"| {preset}" in out
     assert "Retrieval DOES NOT COUNT: it has fewer than 50 cases" in out
 
