@@ -18,6 +18,7 @@
 /*
  * Also builds a plain loop for AVX2, chosen when the library is loaded. Without FMA the results
  * are the same. The choice would run before a sanitizer's runtime is ready.
+ * Only for static functions: GCC exports any other, whatever its visibility.
  */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
 	!defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)

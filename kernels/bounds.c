@@ -25,9 +25,9 @@ void kvp_bounds_page(const struct kvp_layout *layout, const float *keys, uint16_
 }
 
 /* A channel's larger product is with its least value if the query is negative there. */
-KVP_WIDE_LOOPS void kvp_bounds_score(kvp_convert_fn *convert, const struct kvp_layout *layout,
-				     const uint16_t *bounds, uint32_t nr_pages, const float *query,
-				     float *scores)
+KVP_WIDE_LOOPS static void score_pages(kvp_convert_fn *convert, const struct kvp_layout *layout,
+				       const uint16_t *bounds, uint32_t nr_pages,
+				       const float *query, float *scores)
 {
 	const size_t dim = layout->key_dim;
 	float split[2 * KVP_LAYOUT_MAX_DIM], corners[2 * KVP_LAYOUT_MAX_DIM];
@@ -43,4 +43,10 @@ KVP_WIDE_LOOPS void kvp_bounds_score(kvp_convert_fn *convert, const struct kvp_l
 		score = kvp_floats_dot(split, corners, 2 * dim);
 		scores[page] = score > scores[page] ? score : scores[page];
 	}
+}
+
+void kvp_bounds_score(kvp_convert_fn *convert, const struct kvp_layout *layout,
+		      const uint16_t *bounds, uint32_t nr_pages, const float *query, float *scores)
+{
+	score_pages(convert, layout, bounds, nr_pages, query, scores);
 }

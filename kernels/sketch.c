@@ -27,10 +27,10 @@ static uint8_t pack_bits(const uint8_t *bits)
 	return word * UINT64_C(0x0102040810204080) >> 56;
 }
 
-KVP_WIDE_LOOPS void kvp_sketch_page(const struct kvp_coding_ops *coding,
-				    const struct kvp_layout *layout,
-				    const struct kvp_channels *channels, const float *keys,
-				    uint8_t *out)
+KVP_WIDE_LOOPS static void sketch_tokens(const struct kvp_coding_ops *coding,
+					 const struct kvp_layout *layout,
+					 const struct kvp_channels *channels, const float *keys,
+					 uint8_t *out)
 {
 	const size_t dim = layout->key_dim, nr_columns = kvp_sketch_columns(layout);
 	float key[KVP_LAYOUT_MAX_DIM];
@@ -53,12 +53,18 @@ KVP_WIDE_LOOPS void kvp_sketch_page(const struct kvp_coding_ops *coding,
 	}
 }
 
+void kvp_sketch_page(const struct kvp_coding_ops *coding, const struct kvp_layout *layout,
+		     const struct kvp_channels *channels, const float *keys, uint8_t *out)
+{
+	sketch_tokens(coding, layout, channels, keys, out);
+}
+
 static float reach_of(const float *four)
 {
 	return fabsf(four[0]) + fabsf(four[1]) + fabsf(four[2]) + fabsf(four[3]);
 }
 
-KVP_WIDE_LOOPS void kvp_sketch_prepare(const struct kvp_coding_ops *coding,
+KVP_WIDE_LOOPS static void fill_tables(const struct kvp_coding_ops *coding,
 				       const struct kvp_layout *layout,
 				       const struct kvp_channels *channels, const float *query,
 				       struct kvp_sketch_query *out)
@@ -97,4 +103,11 @@ KVP_WIDE_LOOPS void kvp_sketch_prepare(const struct kvp_coding_ops *coding,
 						       per_unit +
 					       0.5f);
 	}
+}
+
+void kvp_sketch_prepare(const struct kvp_coding_ops *coding, const struct kvp_layout *layout,
+			const struct kvp_channels *channels, const float *query,
+			struct kvp_sketch_query *out)
+{
+	fill_tables(coding, layout, channels, query, out);
 }

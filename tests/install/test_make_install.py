@@ -119,6 +119,7 @@ def test_the_man_pages_are_sound_and_complete(prefix):
     commands = re.findall(r"^  (\w+)  ", run(program, "--help"), re.MULTILINE)
     assert re.findall(r"^\.It Cm (\w+)", page, re.MULTILINE) == commands
     helps = "".join(run(program, command, "--help") for command in commands)
+    helps += run(program, "load", "--needles", "--help")
     flags = set(re.findall(r"Fl -([\w-]+)", page)) - {"help", "version"}
     assert len(flags) > 10
     assert [flag for flag in flags if f"  --{flag} " not in helps] == []
