@@ -162,11 +162,12 @@ static double read_number(struct text text)
 {
 	for (size_t i = 0; i + 1 < text.len; i++) {
 		size_t start = i + 1 + (text.at[i + 1] == '-' || text.at[i + 1] == '+');
-		double exponent = read_decimal((struct text){ text.at + start, text.len - start });
-		double digits = read_decimal((struct text){ text.at, i });
+		double exponent, digits;
 
 		if (fold(text.at[i]) != 'e')
 			continue;
+		exponent = read_decimal((struct text){ text.at + start, text.len - start });
+		digits = read_decimal((struct text){ text.at, i });
 		if (exponent != floor(exponent))
 			return NAN;
 		return text.at[i + 1] == '-' ? digits / pow(10, exponent) :

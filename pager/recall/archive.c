@@ -133,9 +133,7 @@ static uint64_t unsummarized_bytes(const struct kvp_table *hot)
 	const struct kvp_layout *layout = &hot->ledger->layer->layout;
 	const struct kvp_digest *digest = kvp_digest_of(hot);
 	enum kvp_summary summary = hot->seq->recall->summary;
-	uint64_t nr_pages =
-		kvp_excess(hot->nr_tokens / layout->page_tokens,
-			   kvp_max(digest->nr_pages, kvp_archive_table(hot)->first_page));
+	uint64_t nr_pages = kvp_unsummarized_pages(hot);
 
 	if (summary == KVP_SUMMARY_NONE)
 		return 0;

@@ -39,6 +39,22 @@ static inline struct kvp_digest *kvp_digest_of(const struct kvp_table *hot)
 	return &hot->seq->recall->digests[hot - hot->seq->tables];
 }
 
+/* By tokens, so a hot table gives its archive's count. */
+static inline uint32_t kvp_full_pages(const struct kvp_table *table)
+{
+	return table->nr_tokens / kvp_page_tokens(table);
+}
+
+static inline uint32_t kvp_first_unsummarized(const struct kvp_table *hot)
+{
+	return kvp_max(kvp_digest_of(hot)->nr_pages, kvp_archive_table(hot)->first_page);
+}
+
+static inline uint64_t kvp_unsummarized_pages(const struct kvp_table *hot)
+{
+	return kvp_excess(kvp_full_pages(hot), kvp_first_unsummarized(hot));
+}
+
 /* The one whose tables hold every token in order, if there is one. */
 static inline struct kvp_seq *kvp_seq_in_order(struct kvp_seq *seq)
 {

@@ -11,16 +11,6 @@
 /* RoPE turns the mean key, so sketches are centred on that of a few hundred tokens. */
 #define FOLIO_TOKENS 512
 
-static uint32_t full_pages(const struct kvp_table *table)
-{
-	return table->nr_tokens / kvp_page_tokens(table);
-}
-
-static uint32_t next_page(const struct kvp_table *hot)
-{
-	return kvp_max(kvp_digest_of(hot)->nr_pages, kvp_archive_table(hot)->first_page);
-}
-
 static uint64_t page_rows_bytes(const struct kvp_layout *layout)
 {
 	return (uint64_t)layout->page_tokens * (layout->key_dim + layout->value_dim) *
@@ -86,7 +76,8 @@ static int add_folio(struct kvp_table *hot, const struct kvp_folio *wanted, floa
 {
 	const struct kvp_layout *layout = &hot->ledger->layer->layout;
 	const size_t nr_tokens = (size_t)wanted->nr_pages * layout->page_tokens;
-	const size_t nr_known = (size_t)(next_page(hot) - wanted->first_page) * layout->page_tokens;
+	const size_t nr_known =
+		(size_t)(kvp_first_unsummarized(hot) - wanted->first_page) * layout->page_tokens;
 	float *values = wanted->scales ? keys + nr_tokens * layout->key_dim : NULL;
 	const struct kvp_reading reading = {
 		.first = wanted->first_page * layout->page_tokens,
@@ -138,9 +129,10 @@ static uint32_t first_to_read(const struct kvp_table *hot, uint32_t most_pages)
 	const struct kvp_digest *digest = kvp_digest_of(hot);
 	uint32_t first = digest->nr_folios ? digest->folios[digest->nr_folios - 1]->first_page : 0;
 
-	return first >= kvp_archive_table(hot)->first_page && next_page(hot) - first < most_pages ?
+	return first >= kvp_archive_table(hot)->first_page &&
+			       kvp_first_unsummarized(hot) - first < most_pages ?
 		       first :
-		       next_page(hot);
+		       kvp_first_unsummarized(hot);
 }
 
 static int summarize_stream(struct kvp_table *hot, struct kvp_first_error *failure)
@@ -161,17 +153,17 @@ static int summarize_stream(struct kvp_table *hot, struct kvp_first_error *failu
 	if (summary == KVP_SUMMARY_SKETCH)
 		err = find_scales(hot, &scratch, &wanted.scales);
 	first = first_to_read(hot, most_pages);
-	while (!err && first < full_pages(hot)) {
+	while (!err && first < kvp_full_pages(hot)) {
 		wanted.first_page = first;
-		wanted.nr_pages = kvp_min(full_pages(hot) - first, most_pages);
+		wanted.nr_pages = kvp_min(kvp_full_pages(hot) - first, most_pages);
 		wanted.len_bytes = kvp_folio_bytes(summary, layout, wanted.nr_pages);
 		err = add_folio(hot, &wanted, scratch.data);
 		/* A damaged page among those that it had must not keep new ones from summaries. */
-		if (err && first < next_page(hot)) {
+		if (err && first < kvp_first_unsummarized(hot)) {
 			kvp_first_error_note(failure, err);
 			err = 0;
 		}
-		first = next_page(hot);
+		first = kvp_first_unsummarized(hot);
 	}
 	kvp_scratch_put(pager, &scratch);
 	return err;
@@ -184,7 +176,7 @@ int kvp_summarize(struct kvp_seq *seq)
 	if (!seq->recall->is_active || seq->recall->summary == KVP_SUMMARY_NONE)
 		return 0;
 	for (struct kvp_table *hot = seq->tables; hot < seq->tables + seq->model->nr_streams; hot++)
-		if (next_page(hot) < full_pages(hot))
+		if (kvp_unsummarized_pages(hot))
 			kvp_first_error_note(&failure, summarize_stream(hot, &failure));
 	return kvp_first_error_raise(&failure);
 }
