@@ -6,6 +6,7 @@
 #include "pager/fault.h"
 #include "pager/ledger.h"
 #include "pager/policy/arrivals.h"
+#include "pager/policy/pruning.h"
 #include "pager/recall/twin.h"
 #include "pager/room.h"
 
@@ -303,6 +304,7 @@ static int write_items(const struct appending *call)
 				err = append_head(&batch, kvp_archive_table(table), item->nr_tokens,
 						  own_keys, own_values);
 		}
+		kvp_pruning_renumber(item->seq, layer, false);
 	}
 	return err ? err : flush(&batch);
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "pager/abi.h"
+#include "pager/policy/pruning.h"
 #include "pager/reclaim.h"
 
 void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg, uint32_t nr_threads)
@@ -159,6 +160,8 @@ static int check_item(const struct kvp_batch *batch, uint32_t index)
 
 	if (!err)
 		err = kvp_batch_unit(batch, item, &unit);
+	if (!err)
+		err = kvp_pruning_check(item, batch->layer);
 	return err ? kvp_fail(err, "item %u: %s", index, kvp_error_message()) : 0;
 }
 
@@ -198,6 +201,12 @@ static void recall_behind_windows(const struct kvp_batch *batch)
 	}
 }
 
+static void renumber_pruned(const struct kvp_batch *batch, bool consecutive)
+{
+	for (uint32_t i = 0; i < batch->nr_items; i++)
+		kvp_pruning_renumber(kvp_batch_item(batch, i)->seq, batch->layer, consecutive);
+}
+
 static int set_statuses(const struct kvp_batch *batch, int err)
 {
 	for (uint32_t i = 0; i < batch->nr_items; i++)
@@ -228,7 +237,9 @@ int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items
 	if (!err) {
 		note_runs(&batch);
 		recall_behind_windows(&batch);
+		renumber_pruned(&batch, true);
 		err = kvp_batch_run(&batch);
+		renumber_pruned(&batch, false);
 	}
 	for (uint32_t i = 0; i < nr_items; i++)
 		kvp_batch_item(&batch, i)->seq->busy = false;

@@ -54,6 +54,7 @@ extern "C" {
 #define KVP_MAX_LAYERS 1024
 #define KVP_MAX_HEADS 1024
 #define KVP_MAX_HEAD_DIM 256
+#define KVP_MAX_LATENT_DIM 512
 #define KVP_MAX_PAGE_TOKENS 256
 #define KVP_MAX_TOKENS (1u << 30)
 #define KVP_MAX_SEQUENCES (1u << 22)
@@ -84,7 +85,7 @@ KVP_API KVP_MUST_CHECK int kvp_size_parse(const char *text, uint64_t *bytes);
 
 /*
  * A policy is a string, NAME or NAME:key=value,key=value; docs/policies.md
- * lists them. All but "exact" are lossy: they quantize or evict tokens.
+ * lists them. All but "exact" are lossy: they quantize, project or evict tokens.
  */
 
 /* Checks a policy string without using it. The error lists the valid choices. */
@@ -98,8 +99,10 @@ KVP_API const char *kvp_policy_name(uint32_t index);
 #define KVP_POLICY_TAKES_BUDGET (1u << 2) /* budget= */
 #define KVP_POLICY_TAKES_RATIO (1u << 3) /* ratio= */
 #define KVP_POLICY_NEEDS_CLASSES (1u << 4) /* kvp_model_desc.token_classes */
-#define KVP_POLICY_USES_ROPE (1u << 5) /* positions by cache rank, where layers describe RoPE */
+#define KVP_POLICY_USES_ROPE (1u << 5) /* it turns keys, where layers describe RoPE */
 #define KVP_POLICY_RECALLS (1u << 6) /* with a lower tier, it reads evicted tokens back */
+#define KVP_POLICY_PROJECTS (1u << 7) /* projections=; keys must have their positions' RoPE */
+#define KVP_POLICY_PRUNES (1u << 8) /* kvp_step_select() can spare the engine tokens */
 
 KVP_API KVP_MUST_CHECK int kvp_policy_traits(const char *policy, uint32_t *traits);
 
@@ -354,9 +357,14 @@ struct kvp_layer_desc {
 	 * before it, which must have the same KV heads and widths.
 	 */
 	uint32_t shares_back;
-	uint32_t reserved;
 	/*
-	 * Optional, for positions by cache rank: the radians per position by which
+	 * n > 0: the layer has one stream, which holds a latent of n values for each token, and
+	 * kvp_attend_call.expand makes its keys and values. Layers that share that stream
+	 * need only have the same n. Its sequences may quantize with "keep", but not evict.
+	 */
+	uint32_t latent_dim;
+	/*
+	 * Optional, for policies that turn keys: the radians per position by which
 	 * RoPE turns each of a key's first @nr_rope_pairs pairs of channels. Pair i
 	 * is channels i and i + nr_rope_pairs or, if interleaved, 2i and 2i + 1.
 	 */
@@ -383,6 +391,8 @@ struct kvp_model_desc {
 	/* Optional [nr_token_classes]: the enum kvp_token_class of each token id. */
 	const uint8_t *token_classes;
 	uint64_t nr_token_classes;
+	/* Optional, up to 127 bytes. A file of projections that names other weights is refused. */
+	const char *weights_id;
 };
 
 /* Models of any shapes may share a pager. */
@@ -407,7 +417,11 @@ struct kvp_seq_options {
 	const char *policy; /* NULL: "exact" */
 };
 
-/* @options may be NULL. */
+/*
+ * @options may be NULL. The first sequence of a model to name a file of projections reads
+ * it, and fails with the system's error if it cannot, -EBADMSG if it is damaged or no such
+ * file, -ENOTSUP if a later release wrote it, and -EINVAL if it suits another model or policy.
+ */
 KVP_API KVP_MUST_CHECK int kvp_seq_create(struct kvp_model *model,
 					  const struct kvp_seq_options *options,
 					  struct kvp_seq **out);
@@ -456,6 +470,10 @@ struct kvp_seq_stats {
 	uint64_t summary_bytes; /* a part of metadata_bytes */
 	uint64_t pages_refaulted; /* by its attention, since it was created or forked */
 	uint64_t refault_bytes;
+
+	/* Both 0 unless its policy projects. */
+	uint64_t latent_tokens; /* the part of kept_tokens that is in latent pages */
+	uint64_t projection_bytes; /* which its model's sequences share; in no other field */
 };
 
 /* Set @stats->size first. */
@@ -515,6 +533,9 @@ KVP_API KVP_MUST_CHECK int kvp_step_begin(struct kvp_seq *seq, uint32_t nr_token
  * Adds keys (after RoPE) and values, [nr_tokens][nr_kv_heads][dim], to a layer.
  * A step's tokens may come in several calls. May wait for reclaim. After any
  * error but -EINVAL and -EBUSY the step can only be aborted.
+ *
+ * A layer with a latent_dim takes [nr_tokens][1][latent_dim] as @keys, and no @values.
+ * kvp_seq_read() gives the same back.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_append(struct kvp_seq *seq, uint32_t layer, uint32_t nr_tokens,
 					  const struct kvp_tensor *keys,
@@ -568,6 +589,18 @@ KVP_API KVP_MUST_CHECK int kvp_seq_expect_prompt(struct kvp_seq *seq, uint32_t e
  */
 KVP_API KVP_MUST_CHECK int kvp_step_observed_queries(struct kvp_seq *seq, uint32_t *nr_queries);
 
+/*
+ * Says which of the open step's tokens the engine is to compute in @layer: their rising
+ * indices within the step. @indices has room for all of the step's. The layer then takes
+ * just those, each with its original position's RoPE, and its queries are those tokens.
+ *
+ * Call it for each layer from 1 on, once the layer before has attended for the last time.
+ * A policy that prunes keeps a subset of that layer's tokens, which always includes those
+ * that kvp_step_observed_queries() counts. Any other policy keeps all.
+ */
+KVP_API KVP_MUST_CHECK int kvp_step_select(struct kvp_seq *seq, uint32_t layer, uint32_t *indices,
+					   uint32_t *nr_tokens);
+
 /* Takes the open step back, if there is one. Fails only while a layer is mapped. */
 KVP_API int kvp_step_abort(struct kvp_seq *seq);
 
@@ -590,6 +623,7 @@ enum kvp_tier {
 #define KVP_KEPT_SKIPPED (1u << 1) /* the latest query to choose pages left its page unread */
 /* Its value is given as the head's mean, which stands in for skipped tokens. */
 #define KVP_KEPT_MEAN (1u << 2)
+#define KVP_KEPT_LATENT (1u << 3) /* it is expanded from a latent, whose bits are given */
 
 /* This struct never grows. */
 struct kvp_kept_token {
@@ -629,6 +663,31 @@ typedef void kvp_executor_fn(void *context, void (*work)(void *arg), void *arg,
 KVP_API void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg,
 				 uint32_t nr_threads);
 
+/* Consecutive tokens of a layer with a latent_dim, whose keys and values are wanted. */
+struct kvp_expansion {
+	uint32_t size;
+	uint32_t layer;
+	uint32_t item; /* in the batch */
+	uint32_t position; /* of the first */
+	uint32_t nr_tokens;
+	/* enum kvp_memory, of the three arrays of floats: that of the item's output. */
+	uint32_t memory;
+	/*
+	 * Both start one token early, at @position - 1. Before position 0, the latent is
+	 * zeros and the id is KVP_TOKEN_UNKNOWN.
+	 */
+	const float *latents; /* [1 + nr_tokens][latent_dim] */
+	const int32_t *token_ids; /* [1 + nr_tokens], always in the host's memory */
+	float *keys; /* output [nr_tokens][nr_kv_heads][key_dim], after any RoPE */
+	float *values; /* output [nr_tokens][nr_kv_heads][value_dim] */
+};
+
+/*
+ * Runs on the calling thread and must not call the pager. With device memory, it queues its
+ * work on the sequence's stream. Returns 0, or a negative errno, which fails the item.
+ */
+typedef int kvp_expand_fn(void *context, const struct kvp_expansion *expansion);
+
 struct kvp_attend_call {
 	uint32_t size;
 	uint32_t layer;
@@ -640,6 +699,8 @@ struct kvp_attend_call {
 	void *executor_context;
 	uint32_t nr_threads; /* 0: the pager's setting, which also bounds its own threads */
 	uint32_t reserved;
+	kvp_expand_fn *expand; /* for a layer with a latent_dim, and no other */
+	void *expand_context;
 };
 
 /*
@@ -664,7 +725,8 @@ struct kvp_attend_item {
 	 * Optional outputs: attention weights summed over the queries and over
 	 * each KV head's query heads. With n tokens in the layer they are
 	 * [nr_kv_heads][ceil(n / page_tokens)] and [nr_kv_heads][n]. To give
-	 * them, a sequence that recalls reads its whole archive.
+	 * them, a sequence that recalls reads its whole archive. -ENOTSUP under a
+	 * policy that projects, and in a layer with a latent_dim.
 	 */
 	float *page_mass;
 	float *token_mass;

@@ -97,8 +97,9 @@ static int import_layer(const struct kvp_model_desc *model, uint32_t index,
 		desc->nr_kv_heads = desc->nr_q_heads;
 	if (!desc->value_dim)
 		desc->value_dim = desc->key_dim;
-	if (desc->reserved)
-		return kvp_fail(-EINVAL, "layer %u: the reserved field is not zero", index);
+	if (desc->latent_dim == 1 || desc->latent_dim > KVP_MAX_LATENT_DIM)
+		return kvp_fail(-EINVAL, "layer %u: a latent has 2 to %d values, not %u", index,
+				KVP_MAX_LATENT_DIM, desc->latent_dim);
 	if (!desc->nr_q_heads || desc->nr_q_heads > KVP_MAX_HEADS)
 		return kvp_fail(-EINVAL, "layer %u: it can have 1 to %d query heads, not %u", index,
 				KVP_MAX_HEADS, desc->nr_q_heads);

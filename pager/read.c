@@ -111,7 +111,7 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 	if (err || !nr_tokens)
 		return err;
 	/* Until then its tokens are where they were appended, and need no listing. */
-	if (tables->ledger && seq->policy->history.has_lost)
+	if (tables->ledger && (seq->policy->history.has_lost || seq->policy->pruning))
 		return kvp_read_kept(seq, layer, &reading);
 	return kvp_read_in_order(tables, layer->nr_kv_heads, &layer->layout, &reading);
 }

@@ -9,6 +9,7 @@
 #include "pager/pin.h"
 #include "pager/policy/policy.h"
 #include "pager/policy/pressure.h"
+#include "pager/policy/pruning.h"
 #include "pager/recall/recall.h"
 
 /* Free frames worth keeping, since new memory costs page faults. */
@@ -115,6 +116,8 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 	}
 	if (nr_tokens < seq->nr_tokens + seq->step_tokens)
 		kvp_mail_truncate(seq, nr_tokens);
+	if (seq->policy)
+		kvp_pruning_end(seq);
 	if (seq->policy && nr_tokens < seq->nr_tokens)
 		kvp_policy_truncate(seq, nr_tokens);
 	if (seq->token_ids)

@@ -75,6 +75,19 @@ static int bind_recall(struct kvp_spec *spec, const struct kvp_pager *pager)
 	return 0;
 }
 
+/* A pruned layer's tokens have gaps, which neither a window nor another layer could allow for. */
+static int check_prunable(const struct kvp_spec *spec, const struct kvp_model *model)
+{
+	for (uint32_t i = 0; i < model->nr_layers; i++)
+		if (model->layers[i].window || !model->layers[i].appends)
+			return kvp_fail(-EINVAL,
+					"the policy \"%s\" cannot prune layer %u, which %s",
+					spec->preset->name, i,
+					model->layers[i].window ? "has a sliding window" :
+								  "shares another's KV");
+	return 0;
+}
+
 int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 {
 	if ((spec->preset->traits & KVP_POLICY_NEEDS_CLASSES) && !model->token_classes)
@@ -89,6 +102,8 @@ int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 				"positions=rank needs RoPE, which no layer of the model describes");
 		spec->positions = KVP_POSITIONS_ORIGINAL;
 	}
+	if ((spec->preset->traits & KVP_POLICY_PRUNES) && check_prunable(spec, model))
+		return -EINVAL;
 	if (bind_recall(spec, model->pager))
 		return -EINVAL;
 	build_ladder(spec, model);

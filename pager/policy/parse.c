@@ -34,6 +34,7 @@ static const struct param params[] = {
 	{ "scorer", offsetof(struct kvp_spec, scorer_name), NAME, 0, 0, NULL },
 	{ FIELD(sinks), COUNT, 0, KVP_MAX_TOKENS, NULL },
 	{ FIELD(recent), COUNT, 0, KVP_MAX_TOKENS, NULL },
+	{ "recent", offsetof(struct kvp_spec, recent_share), NUMBER, 0, 1, NULL },
 	{ FIELD(window), COUNT, 1, MAX_WINDOW, NULL },
 	{ FIELD(pool), CHOICE, 0, 0, "avg,max" },
 	{ FIELD(width), COUNT, 1, 255, NULL },
@@ -56,6 +57,9 @@ static const struct param params[] = {
 	{ FIELD(tolerance), NUMBER, 0, 1, NULL },
 	{ FIELD(hot), COUNT, 0, KVP_MAX_TOKENS, NULL },
 	{ FIELD(dense), COUNT, 0, KVP_MAX_LAYERS, NULL },
+	{ FIELD(keep), NUMBER, 0, 1, NULL },
+	{ FIELD(decode), NUMBER, 0, 1, NULL },
+	{ FIELD(every), COUNT, 1, KVP_MAX_LAYERS, NULL },
 	{ FIELD(quant), CHOICE, 0, 0, CODES ",f16,bf16" },
 	{ FIELD(kquant), CHOICE, 0, 0, CODES },
 	{ FIELD(vquant), CHOICE, 0, 0, CODES },
@@ -109,12 +113,13 @@ static bool is_word(struct text text, const char *word)
 	return same_word(text, (struct text){ word, strlen(word) });
 }
 
-static uint64_t bit_of(struct text name)
+static uint64_t bits_named(struct text name)
 {
+	uint64_t bits = 0;
+
 	for (size_t i = 0; i < ARRAY_SIZE(params); i++)
-		if (is_word(name, params[i].name))
-			return UINT64_C(1) << i;
-	return 0;
+		bits |= (uint64_t)is_word(name, params[i].name) << i;
+	return bits;
 }
 
 static uint64_t bits_of(const char *names)
@@ -122,7 +127,7 @@ static uint64_t bits_of(const char *names)
 	uint64_t bits = 0;
 
 	while (*names)
-		bits |= bit_of(next_field(&names, ","));
+		bits |= bits_named(next_field(&names, ","));
 	return bits;
 }
 
@@ -251,7 +256,7 @@ static int read_params(struct parser *parser, const char *rest)
 	parser->given = 0;
 	while (!err && rest[strspn(rest, BLANKS)]) {
 		struct text name = next_field(&rest, "=,");
-		uint64_t bit = bit_of(name) & parser->allowed;
+		uint64_t bit = bits_named(name) & parser->allowed;
 
 		if (!bit)
 			return unknown_param(parser, name);
@@ -289,6 +294,14 @@ static uint64_t implied_params(const struct kvp_preset *preset)
 	if (preset->traits & KVP_POLICY_TAKES_BUDGET)
 		bits |= bits_of("budget,sinks");
 	return bits | (preset->traits & KVP_POLICY_TAKES_RATIO ? bits_of("ratio") : 0);
+}
+
+/* "recent" is a count, or in PyramidInfer a share of the prompt. */
+static uint64_t possible_params(const struct kvp_preset *preset)
+{
+	uint64_t both = bits_of("recent"), count = both & -both;
+
+	return ~(preset->traits & KVP_POLICY_PRUNES ? count : both - count);
 }
 
 static bool is_given(const struct parser *parser, const char *name)
@@ -346,13 +359,14 @@ int kvp_spec_parse(const char *text, struct kvp_spec *out)
 {
 	struct parser parser = {
 		.spec = { .width = 1, .stride = 1, .alpha = 1, .beta = 1, .residual = 28 },
-		.allowed = UINT64_MAX,
 	};
 	const char *rest = text ? text : "exact";
 	int err = find_preset(next_field(&rest, ":"), &parser.spec.preset);
 
-	if (!err)
-		err = read_params(&parser, parser.spec.preset->defaults);
+	if (err)
+		return err;
+	parser.allowed = possible_params(parser.spec.preset);
+	err = read_params(&parser, parser.spec.preset->defaults);
 	if (err)
 		return err;
 	if (parser.spec.preset->traits & KVP_POLICY_TAKES_BUDGET)

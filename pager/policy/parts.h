@@ -69,6 +69,7 @@ extern const struct kvp_scorer_ops kvp_scorer_hits; /* Scissorhands */
 extern const struct kvp_scorer_ops kvp_scorer_cascade;
 extern const struct kvp_scorer_ops kvp_scorer_recovery; /* FastGen */
 extern const struct kvp_scorer_ops kvp_scorer_saliency; /* ZipCache */
+extern const struct kvp_scorer_ops kvp_scorer_pyramid; /* PyramidInfer */
 extern const struct kvp_scorer_ops kvp_scorer_influence; /* ours */
 
 /* ---- What rules work with ---- */
@@ -149,6 +150,7 @@ bool kvp_budget_needs_round(struct kvp_pass *pass);
 void kvp_evict_lowest(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 void kvp_evict_cascade(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 void kvp_evict_full_pages(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
+void kvp_evict_pyramid(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 void kvp_evict_fastgen(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables);
 
 /* Lists the tokens that are as they were appended, but for sinks and the residual window. */

@@ -3,6 +3,7 @@
 
 #include "pager/budget.h"
 #include "pager/policy/parts.h"
+#include "pager/policy/pruning.h"
 
 static struct kvp_history no_history(struct kvp_pager *pager)
 {
@@ -142,6 +143,8 @@ void kvp_policy_commit(struct kvp_seq *seq)
 	history->step_start = seq->nr_tokens;
 	history->span_tokens = kvp_step_end(seq) - history->span_start;
 	history->deferred = true;
+	if (seq->policy->spec.preset->traits & KVP_POLICY_PRUNES)
+		kvp_pruning_commit(seq);
 }
 
 int kvp_seq_expect_prompt(struct kvp_seq *seq, uint32_t end_tokens)
@@ -200,6 +203,9 @@ void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	}
 	history->expected_end = 0;
 	history->classified_at = kvp_min(history->classified_at, nr_tokens);
+	history->judged_end = kvp_min(history->judged_end, nr_tokens);
+	history->prompt_first = kvp_min(history->prompt_first, nr_tokens);
+	history->prompt_end = kvp_min(history->prompt_end, nr_tokens);
 	history->step_start = kvp_min(history->step_start, nr_tokens);
 	history->compressed_at = kvp_min(history->compressed_at, nr_tokens);
 	history->squeezed_at = kvp_min(history->squeezed_at, nr_tokens);

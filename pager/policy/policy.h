@@ -19,14 +19,21 @@ struct kvp_history {
 	uint32_t evicted_at; /* a shorter sequence would have held tokens that are gone */
 	uint32_t lowest_evicted; /* KVP_NO_TOKEN if none is */
 	uint32_t budget_cut; /* tokens by which the estimate for a ratio proved too high */
-	uint32_t local_window; /* fastgen's, from the prompt */
+	uint32_t local_window; /* fastgen's or pyramidinfer's, from the prompt */
 	uint32_t classified_at; /* by zipcache */
+	/* By pyramidinfer: the end of what it has cut, and its latest prompt's unprotected tokens.
+	 */
+	uint32_t judged_end;
+	uint32_t prompt_first;
+	uint32_t prompt_end;
+	uint32_t selected_layer; /* the layers up to it were cut while that prompt was computed */
 	bool has_lost; /* or may have: all that it computes from now on is inexact too */
 	bool has_planned; /* auto */
 	bool deferred; /* the caller may yet truncate the latest step */
 	bool on_device; /* its latest values came from there */
 };
 
+struct kvp_pruning;
 struct kvp_workspace;
 
 /* One compression of one sequence. It runs in rounds, until the target is met. */
@@ -71,6 +78,7 @@ struct kvp_policy {
 	struct kvp_history history;
 	struct kvp_pass pass;
 	struct kvp_standing standing;
+	struct kvp_pruning *pruning; /* NULL unless the open step has selected */
 	uint64_t len_bytes;
 	struct kvp_ledger ledgers[]; /* one for each stream; their heads' state follows */
 };

@@ -85,6 +85,15 @@ static const struct kvp_preset presets[] = {
 		.evict = kvp_evict_full_pages,
 		.always_recalls = true,
 	},
+	{
+		.name = "pyramidinfer",
+		.traits = EVICTS | KVP_POLICY_PRUNES,
+		.defaults = "keep=0.9,decode=0.1,recent=0.2,every=1,window=32,sinks=4",
+		.scorer = &kvp_scorer_pyramid,
+		.evict = kvp_evict_pyramid,
+		.wish = kvp_wish_uniform,
+		.scores_by_layer = true,
+	},
 	RANKED("custom", NULL,
 	       "scorer=,sinks=4,recent=32,window=32,pool=avg,width=1,stride=1,alpha=1,beta=1", ),
 };

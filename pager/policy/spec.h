@@ -67,9 +67,10 @@ enum kvp_scales_kind {
 struct kvp_spec {
 	const struct kvp_preset *preset;
 	uint32_t budget, sinks, recent, window, width, stride, rings, segment, residual;
-	uint32_t quant, kquant, vquant, scales, pool, schedule, positions, recall, hot, dense;
+	uint32_t quant, kquant, vquant, scales, pool, schedule, positions, recall, hot, dense,
+		every;
 	double ratio, alpha, beta, drop, growth, gamma, recovery, heavy, local, salient, probes;
-	double max_error, tolerance;
+	double max_error, tolerance, keep, decode, recent_share;
 	char scorer_name[KVP_SCORER_NAME_BYTES];
 	bool positions_given;
 
