@@ -23,7 +23,7 @@ BLOCK_PROBE, BLOCK_GET, BLOCK_PUT, BLOCK_DELETE = 1, 2, 3, 4
 BLOCKS_CHAIN, BLOCKS_PEEK, BLOCKS_DIRECT = 1, 2, 4
 CHAIN_KEY_BYTES = 32
 F32, F16, BF16 = 1, 2, 3
-KEPT_ARCHIVED, KEPT_SKIPPED = 1, 2
+KEPT_ARCHIVED, KEPT_SKIPPED, KEPT_LATENT = 1, 2, 8
 LOG_ERROR = 1
 MAX_HEAD_DIM = 256
 MAX_THREADS = 1024
@@ -31,6 +31,7 @@ MEMORY_HOST, MEMORY_DEVICE = 0, 1
 NO_HOST_TIER, MANUAL_STORE = 1, 2
 POLICY_LOSSY, POLICY_EVICTS, POLICY_TAKES_BUDGET, POLICY_TAKES_RATIO = 1, 2, 4, 8
 POLICY_NEEDS_CLASSES, POLICY_USES_ROPE, POLICY_RECALLS = 16, 32, 64
+POLICY_PROJECTS, POLICY_PRUNES = 128, 256
 REUSE_UNKNOWN, REUSE_LIKELY, REUSE_NEVER = 0, 1, 2
 SEQ_TRIM_WINDOWS = 1
 TIER_RAM, TIER_DISK, TIER_DEVICE = 1, 2, 3
@@ -99,7 +100,7 @@ class Stats(Sized):
 class LayerDesc(Sized):
     _fields_ = (
         *_each(
-            c_uint32, "size nr_q_heads nr_kv_heads key_dim value_dim window shares_back reserved"
+            c_uint32, "size nr_q_heads nr_kv_heads key_dim value_dim window shares_back latent_dim"
         ),
         ("rope_frequencies", POINTER(c_float)),
         *_each(c_uint32, "nr_rope_pairs rope_interleaved"),
@@ -113,6 +114,7 @@ class ModelDesc(Sized):
         *_each(c_uint32, "nr_layer_descs reserved"),
         ("token_classes", c_char_p),
         ("nr_token_classes", c_uint64),
+        ("weights_id", c_char_p),
     )
 
 
@@ -126,7 +128,7 @@ class SeqStats(Sized):
         *_each(c_uint64, "logical_bytes page_bytes resident_bytes metadata_bytes"),
         *_each(c_uint64, "footprint_bytes dense_16bit_bytes kept_tokens nr_streams"),
         *_each(c_uint64, "archived_tokens spilled_bytes summary_bytes"),
-        *_each(c_uint64, "pages_refaulted refault_bytes"),
+        *_each(c_uint64, "pages_refaulted refault_bytes latent_tokens projection_bytes"),
     )
 
 
@@ -160,6 +162,7 @@ class AttendCall(Sized):
         *_each(c_float, "scale softcap"),
         *_each(c_void_p, "sink_logits executor executor_context"),
         *_each(c_uint32, "nr_threads reserved"),
+        *_each(c_void_p, "expand expand_context"),
     )
 
 
@@ -249,6 +252,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvp_seq_compress": (c_int, c_void_p),
     "kvp_seq_expect_prompt": (c_int, c_void_p, c_uint32),
     "kvp_step_observed_queries": (c_int, c_void_p, POINTER(c_uint32)),
+    "kvp_step_select": (c_int, c_void_p, c_uint32, c_void_p, POINTER(c_uint32)),
     "kvp_step_abort": (c_int, c_void_p),
     "kvp_seq_read_head": (
         c_int,

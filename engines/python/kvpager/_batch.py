@@ -9,7 +9,7 @@ from functools import partial
 from . import _abi
 from ._abi import check, lib
 from ._lifetime import Gate
-from .errors import ClosedError
+from .errors import ClosedError, PagerError, from_projections
 from .pager import Pager
 from .policy import PolicyTraits, policy_traits
 
@@ -74,8 +74,11 @@ class Batch:
     def __init__(self, model: _Model, policy: str) -> None:
         self.seqs: list[int] = []
         self.policy = policy
-        self.is_lossy = PolicyTraits.LOSSY in policy_traits(policy)
-        self.reads_token_ids = PolicyTraits.NEEDS_CLASSES in policy_traits(policy)
+        traits = policy_traits(policy)
+        self.is_lossy = PolicyTraits.LOSSY in traits
+        self.reads_token_ids = PolicyTraits.NEEDS_CLASSES in traits
+        self.projects = PolicyTraits.PROJECTS in traits
+        self.prunes = PolicyTraits.PRUNES in traits
         self.pager = model.pager
         self._model = model
         # Every sequence that was made, listed before it exists, so that no interrupt loses one.
@@ -92,12 +95,14 @@ class Batch:
         policy: str = "exact",
         flags: int = 0,
         token_classes: bytes = b"",
+        weights_id: str | None = None,
         owns_pager: bool = False,
     ) -> "Batch":
         """An empty batch. If it `owns_pager`, the last of its forks to close closes that too."""
         descs = (_abi.LayerDesc * len(layers))(*(layer.describe() for layer in layers))
         desc = _abi.ModelDesc(dtype=dtype, nr_layers=len(layers), layers=descs)
         desc.token_classes, desc.nr_token_classes = token_classes or None, len(token_classes)
+        desc.weights_id = _abi.c_string(weights_id) if weights_id else None
         model = _Model(pager, owns_pager, flags)
         with pager._gate:
             check(lib.kvp_model_create(pager._handle, desc, model.handle))
@@ -140,7 +145,12 @@ class Batch:
         self._free_unused()
         options = _abi.SeqOptions(flags=self._model.flags, policy=_abi.c_string(self.policy))
         create = lib.kvp_seq_create, self._model.handle, options
-        self.seqs = [self._make(*create) for _ in range(nr_rows)]
+        try:
+            self.seqs = [self._make(*create) for _ in range(nr_rows)]
+        except PagerError as error:
+            if self.projects:
+                raise from_projections(error) from None
+            raise
 
     def select(self, rows: Sequence[int]) -> None:
         """Makes row i what row `rows[i]` was, forking only the repeats. All or nothing."""
@@ -197,6 +207,10 @@ class Batch:
         """Fields of `struct kvp_seq_stats`, summed over the rows."""
         stats = [seq_stats(seq) for seq in self.seqs]
         return {name: sum(getattr(row, name) for row in stats) for name in fields}
+
+    def projection_bytes(self) -> int:
+        """Of the projections that the rows share."""
+        return max((seq_stats(seq).projection_bytes for seq in self.seqs), default=0)
 
     def _make(self, function: Callable[..., int], *arguments: object) -> int:
         seq = ctypes.c_void_p()

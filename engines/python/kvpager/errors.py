@@ -14,6 +14,10 @@ class InvalidArgumentError(PagerError, ValueError):
     """A bad argument, or a call out of order."""
 
 
+class ProjectionsError(InvalidArgumentError):
+    """A policy's file of projections cannot be read, is damaged, or suits another model."""
+
+
 class UnsupportedError(PagerError, ValueError):
     """A model or an input that cannot be served correctly."""
 
@@ -86,6 +90,15 @@ _TYPES: dict[int, type[PagerError]] = {
 def first_line(error: BaseException) -> str:
     """A foreign exception's message, short enough to quote."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def from_projections(error: PagerError) -> PagerError:
+    """For an error in making a sequence that reads such a file. The swap folder is not at fault."""
+    if error.errno is None or isinstance(error, BudgetError | DeviceError | ForkedError):
+        return error
+    refusal = ProjectionsError(*error.args)
+    refusal.errno = error.errno
+    return refusal
 
 
 def from_errno(number: int, message: str) -> PagerError:

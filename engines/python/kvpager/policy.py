@@ -19,6 +19,8 @@ class PolicyTraits(enum.IntFlag):
     NEEDS_CLASSES = _abi.POLICY_NEEDS_CLASSES
     USES_ROPE = _abi.POLICY_USES_ROPE
     RECALLS = _abi.POLICY_RECALLS
+    PROJECTS = _abi.POLICY_PROJECTS
+    PRUNES = _abi.POLICY_PRUNES
 
 
 def check_policy(policy: str) -> None:

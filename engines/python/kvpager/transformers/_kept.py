@@ -34,6 +34,8 @@ class KeptTokens:
     """Under recall: whether the token is in the archive alone,"""
     skipped: torch.Tensor
     """and whether the latest query left its page unread. Its value may then be the mean."""
+    latent: torch.Tensor
+    """Whether it is expanded from a latent page. The bits are then the latent's."""
     scores: torch.Tensor
     """The policy's, before any pooling; 0 if it has none."""
     keys: torch.Tensor | None
@@ -74,6 +76,7 @@ def read_kept(store: Store, layer: int, head: int, row: int, with_states: bool) 
         tiers=tuple(_TIERS[token.tier] for token in tokens),
         archived=column("flags") & _abi.KEPT_ARCHIVED != 0,
         skipped=column("flags") & _abi.KEPT_SKIPPED != 0,
+        latent=column("flags") & _abi.KEPT_LATENT != 0,
         scores=column("score", torch.float32),
         keys=keys,
         values=values,

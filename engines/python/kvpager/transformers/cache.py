@@ -35,6 +35,7 @@ _ROW_STATS = (
     "pages_refaulted",
     "refault_bytes",
     "kept_tokens",
+    "latent_tokens",
 )
 _CROP_TRIMMED = "A cache made without trim_windows crops to any length"
 _CROP_LOSSY = (
@@ -235,7 +236,7 @@ class PagedCache(_hooks.HookedCache):
         with self._store.hold():
             own = batch.total("nr_tokens", "nr_streams", *_ROW_STATS)
             own["tokens"], own["streams"] = own.pop("nr_tokens"), own.pop("nr_streams")
-            own["rows"] = len(batch.seqs)
+            own["rows"], own["projection_bytes"] = len(batch.seqs), batch.projection_bytes()
             own["tokens_reused"] = self._store.reuse.nr_reused if self._store.reuse else 0
             return batch.pager.stats() | {f"cache_{name}": value for name, value in own.items()}
 
