@@ -33,8 +33,8 @@ LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ALL_CFLAGS = $(LANGUAGE) $(WARNINGS) -fPIC -fvisibility=hidden -pthread $(SANITIZE) $(CFLAGS)
-LIBS := -luring -lsodium -lm -ldl
-DAEMON_LIBS := -levent_extra -levent_core -levent_pthreads -lhiredis -linih -ljansson
+LIBS := -luring -lsodium -ljansson -lm -ldl
+DAEMON_LIBS := -levent_extra -levent_core -levent_pthreads -lhiredis -linih
 CHECK_LIBS ?= $$(pkg-config --libs check)
 WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
 WITH_TSAN = BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread TSAN_OPTIONS=halt_on_error=1
@@ -46,7 +46,7 @@ AVX2_SOURCES := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),$
 AVX2_FLAGS := -mavx2 -mfma -mf16c
 LIB_SOURCES := $(filter-out blockstore/avx2/%,$(wildcard base/*.c kernels/*.c kernels/scalar/*.c \
 	blockstore/*.c blockstore/*/*.c pager/*.c \
-	$(patsubst %,pager/%/*.c,cache client policy recall values))) $(AVX2_SOURCES)
+	$(patsubst %,pager/%/*.c,cache client latent policy recall values))) $(AVX2_SOURCES)
 CLI_SOURCES := $(wildcard cli/*.c)
 DAEMON_SOURCES := $(wildcard daemon/*.c daemon/*/*.c)
 TOOL_SOURCES := $(wildcard tools/*.c tools/*/*.c)
@@ -101,7 +101,7 @@ $(BUILD)/lib/libkvpager.so: $(call objects,$(LIB_SOURCES)) pager/kvpager.map
 
 $(BUILD)/bin/kvpager: $(call objects,$(TOOL_SOURCES) $(CLI_SOURCES)) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ -ljansson $(LIBS) -o $@
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
 
 $(BUILD)/bin/kvpagerd: $(call objects,$(DAEMON_SOURCES) $(CLI_SOURCES)) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
@@ -111,7 +111,7 @@ $(BUILD)/bin/kvpagerd: $(call objects,$(DAEMON_SOURCES) $(CLI_SOURCES)) $(BUILD)
 $(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) $(CLI_SOURCES) \
 		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
 	@mkdir -p $(@D)
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -lhiredis -ljansson $(LIBS) -o $@
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -lhiredis $(LIBS) -o $@
 
 run:
 	@scripts/need-packages $(BUILD_PACKAGES)

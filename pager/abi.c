@@ -100,3 +100,33 @@ int kvp_abi_rows(const struct kvp_tensor *tensor, const struct kvp_model *model,
 	*out = rows;
 	return 0;
 }
+
+int kvp_abi_layer_rows(const struct kvp_model *model, const struct kvp_layer *layer,
+		       const struct kvp_tensor *keys, const struct kvp_tensor *values,
+		       struct kvp_rows *key_rows, struct kvp_rows *value_rows)
+{
+	int err = 0;
+
+	/* The cache packs a latent's two sides apart, as it does any layer's. */
+	if (layer->latent_dim && keys && !(values && values->data)) {
+		err = kvp_abi_rows(keys, model, 1, layer->latent_dim, "latent", key_rows);
+		if (!err)
+			*value_rows = kvp_latent_rest(layer, *key_rows);
+		return err;
+	}
+	if (keys)
+		err = kvp_abi_rows(keys, model, layer->nr_kv_heads, layer->layout.key_dim, "key",
+				   key_rows);
+	if (!err && values)
+		err = kvp_abi_rows(values, model, layer->nr_kv_heads, layer->layout.value_dim,
+				   "value", value_rows);
+	return err;
+}
+
+int kvp_abi_check_latent(const struct kvp_layer *layer, const struct kvp_tensor *values)
+{
+	if (layer->latent_dim && values && values->data)
+		return kvp_fail(-EINVAL, "the layer holds latents, which go in the place of keys; "
+					 "it has no values");
+	return 0;
+}

@@ -40,4 +40,19 @@ int kvp_abi_export(void *theirs, const void *ours, size_t our_bytes, const char 
 int kvp_abi_rows(const struct kvp_tensor *tensor, const struct kvp_model *model, uint32_t nr_heads,
 		 uint32_t dim, const char *name, struct kvp_rows *out);
 
+/* Checks a layer's keys and values, either of which may be NULL, and leaves those rows alone. */
+struct kvp_layer;
+int kvp_abi_layer_rows(const struct kvp_model *model, const struct kvp_layer *layer,
+		       const struct kvp_tensor *keys, const struct kvp_tensor *values,
+		       struct kvp_rows *key_rows, struct kvp_rows *value_rows);
+
+/* Refuses a caller's @values, which may be NULL or empty, for a layer that has a latent. */
+int kvp_abi_check_latent(const struct kvp_layer *layer, const struct kvp_tensor *values);
+
+static inline struct kvp_tensor kvp_tensor_of(struct kvp_rows rows)
+{
+	return (struct kvp_tensor){ rows.data, rows.token_stride, rows.head_stride, rows.format,
+				    rows.on_device };
+}
+
 #endif

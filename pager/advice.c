@@ -68,5 +68,8 @@ int kvp_seq_advise(struct kvp_seq *seq, enum kvp_advice advice)
 {
 	int err = kvp_seq_enter(seq);
 
-	return err ? err : kvp_seq_leave(seq, advise(seq, advice));
+	if (err)
+		return err;
+	err = seq->latent ? advise(seq->latent, advice) : 0;
+	return kvp_seq_leave(seq, err ? err : advise(seq, advice));
 }

@@ -16,7 +16,8 @@
 struct batch {
 	struct kvp_pager *pager;
 	const struct kvp_layout *layout;
-	struct kvp_order order;
+	struct kvp_order order; /* that each flush starts from */
+	uint64_t fence; /* of them all */
 	uint32_t nr_ios;
 	struct kvp_table *tables[BATCH_PAGES];
 	struct kvp_page_io ios[BATCH_PAGES];
@@ -49,6 +50,7 @@ static int flush(struct batch *batch)
 			kvp_archive_table(table)->fence =
 				kvp_max(kvp_archive_table(table)->fence, table->fence);
 	}
+	batch->fence = kvp_max(batch->fence, order.fence);
 	batch->nr_ios = 0;
 	pthread_cond_broadcast(&pager->progress);
 	return err;
@@ -224,6 +226,7 @@ struct appending {
 	const char *items;
 	size_t item_bytes;
 	uint32_t nr_items;
+	struct kvp_order *order; /* optional */
 };
 
 static const struct kvp_append_item *item_at(const struct appending *call, uint32_t index)
@@ -234,13 +237,8 @@ static const struct kvp_append_item *item_at(const struct appending *call, uint3
 static int rows_of(const struct appending *call, const struct kvp_append_item *item,
 		   struct kvp_rows *keys, struct kvp_rows *values)
 {
-	const struct kvp_layer *layer = call->layer;
-	int err = kvp_abi_rows(&item->keys, call->model, layer->nr_kv_heads, layer->layout.key_dim,
-			       "key", keys);
-
-	return err ? err :
-		     kvp_abi_rows(&item->values, call->model, layer->nr_kv_heads,
-				  layer->layout.value_dim, "value", values);
+	return kvp_abi_layer_rows(call->model, call->layer, &item->keys, &item->values, keys,
+				  values);
 }
 
 static int check_item(const struct appending *call, const struct kvp_append_item *item)
@@ -250,6 +248,8 @@ static int check_item(const struct appending *call, const struct kvp_append_item
 
 	if (!err)
 		err = check_append(item->seq, call->index, item->nr_tokens);
+	if (!err)
+		err = kvp_abi_check_latent(call->layer, &item->values);
 	return err ? err : rows_of(call, item, &keys, &values);
 }
 
@@ -288,7 +288,8 @@ static int write_items(const struct appending *call)
 		on_device |= item_at(call, i)->keys.memory || item_at(call, i)->values.memory;
 	batch.pager = call->model->pager;
 	batch.layout = &layer->layout;
-	batch.order = kvp_seq_order(item_at(call, 0)->seq, on_device);
+	batch.order = call->order ? *call->order : kvp_seq_order(item_at(call, 0)->seq, on_device);
+	batch.fence = batch.order.fence;
 	batch.nr_ios = 0;
 	for (uint32_t i = 0; !err && i < call->nr_items; i++) {
 		const struct kvp_append_item *item = item_at(call, i);
@@ -306,7 +307,11 @@ static int write_items(const struct appending *call)
 		}
 		kvp_pruning_renumber(item->seq, layer, false);
 	}
-	return err ? err : flush(&batch);
+	if (!err)
+		err = flush(&batch);
+	if (call->order)
+		call->order->fence = batch.fence;
+	return err;
 }
 
 static int show_to_policies(const struct appending *call)
@@ -345,12 +350,12 @@ static int append_items(const struct appending *call)
 	return err ? err : show_to_policies(call);
 }
 
-int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item)
+int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item, struct kvp_order *order)
 {
 	const struct kvp_model *model = item->seq->model;
 
 	return append_items(&(struct appending){ model, &model->layers[layer], layer,
-						 (const char *)item, sizeof(*item), 1 });
+						 (const char *)item, sizeof(*item), 1, order });
 }
 
 static int import_items(struct appending *call)

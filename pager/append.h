@@ -4,7 +4,10 @@
 
 #include "pager/seq.h"
 
-/* kvp_append() for an item that is known to fit its step, in the sequence's turn. May sleep. */
-int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item);
+/*
+ * kvp_append() for an item that is known to fit its step, in the sequence's turn. May sleep.
+ * Its work goes by @order, unless that is NULL.
+ */
+int kvp_append_in_turn(uint32_t layer, const struct kvp_append_item *item, struct kvp_order *order);
 
 #endif

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "pager/abi.h"
+#include "pager/latent/attend.h"
 #include "pager/policy/pruning.h"
 #include "pager/reclaim.h"
 
@@ -14,11 +15,33 @@ void kvp_executor_openmp(void *context, void (*work)(void *arg), void *arg, uint
 	gomp_parallel(work, arg, nr_threads, 0);
 }
 
+void kvp_unit_skip(struct kvp_attn_unit *unit, uint32_t nr_queries, size_t nr_heads)
+{
+	unit->queries = kvp_rows_at(unit->queries, nr_queries, (int64_t)nr_heads);
+	unit->output = kvp_rows_at(unit->output, nr_queries, (int64_t)nr_heads);
+	unit->position += nr_queries;
+	unit->nr_queries -= nr_queries;
+	if (unit->first_visible)
+		unit->first_visible += nr_queries;
+	if (unit->sink_logits)
+		unit->sink_logits += nr_heads;
+	if (unit->log_sum_exp)
+		unit->log_sum_exp += (size_t)nr_queries * unit->log_sum_exp_pitch + nr_heads;
+}
+
+uint32_t kvp_unit_first_seen(const struct kvp_attn *attn, const struct kvp_attn_unit *unit)
+{
+	uint32_t first = kvp_attn_first_visible(attn, unit, 0);
+
+	for (uint32_t query = 1; unit->first_visible && query < unit->nr_queries; query++)
+		first = kvp_min(first, kvp_attn_first_visible(attn, unit, query));
+	return first;
+}
+
 void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *table,
 			struct kvp_attn_unit *unit)
 {
-	uint32_t end = unit->position + unit->nr_queries;
-	uint32_t first = kvp_attn_first_visible(attn, unit, 0);
+	uint32_t end = unit->position + unit->nr_queries, first;
 
 	if (table->ledger) {
 		/* Only the open step's tokens are known to be in order, at the end. */
@@ -30,8 +53,7 @@ void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *tab
 			unit->position >= table->seq->nr_tokens ? table->nr_slots - nr_later : 0;
 		return;
 	}
-	for (uint32_t query = 1; unit->first_visible && query < unit->nr_queries; query++)
-		first = kvp_min(first, kvp_attn_first_visible(attn, unit, query));
+	first = kvp_unit_first_seen(attn, unit);
 	unit->end_page = kvp_div_up(end, attn->layout.page_tokens);
 	unit->first_page = first < end ? first / attn->layout.page_tokens : unit->end_page;
 }
@@ -43,7 +65,7 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 	const struct kvp_table *table = &kvp_item_source(item)->tables[layer->first_stream];
 	struct kvp_attn_unit unit = {
 		.nr_queries = item->nr_queries,
-		.position = table->nr_tokens - item->nr_queries,
+		.position = table->nr_tokens - batch->nr_later - item->nr_queries,
 		.first_visible = item->first_visible,
 		.sink_logits = batch->sink_logits,
 		.log_sum_exp = item->log_sum_exp,
@@ -61,10 +83,10 @@ int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *
 			       table->nr_tokens);
 	if (!err)
 		err = kvp_abi_rows(&item->queries, batch->model, layer->nr_q_heads,
-				   layer->layout.key_dim, "query", &unit.queries);
+				   layer->made_layout.key_dim, "query", &unit.queries);
 	if (!err)
 		err = kvp_abi_rows(&item->output, batch->model, layer->nr_q_heads,
-				   layer->layout.value_dim, "output", &unit.output);
+				   layer->made_layout.value_dim, "output", &unit.output);
 	if (err)
 		return err;
 	kvp_unit_set_pages(&batch->attn, table, &unit);
@@ -125,11 +147,20 @@ static int import_call(struct kvp_batch *batch, const struct kvp_attend_call *gi
 		return -EINVAL;
 	if (call.reserved)
 		return kvp_fail(-EINVAL, "kvp_attend_call.reserved is not zero");
+	if (!call.expand != !batch->layer->latent_dim)
+		return kvp_fail(-EINVAL,
+				call.expand ?
+					"layer %u has no latent_dim, and so no use for expand()" :
+					"layer %u holds latents, and needs expand()",
+				call.layer);
+	batch->expand = call.expand;
+	batch->expand_context = call.expand_context;
 	batch->attn = (struct kvp_attn){
-		.layout = batch->layer->layout,
-		.group = batch->layer->nr_q_heads / batch->layer->nr_kv_heads,
+		.layout = batch->layer->made_layout,
+		.group = batch->layer->nr_q_heads / batch->layer->nr_made_heads,
 		.window = batch->layer->window,
-		.scale = call.scale ? call.scale : 1 / sqrtf((float)batch->layer->layout.key_dim),
+		.scale = call.scale ? call.scale :
+				      1 / sqrtf((float)batch->layer->made_layout.key_dim),
 		.softcap = call.softcap,
 		.rope = batch->layer->rope,
 	};
@@ -162,6 +193,8 @@ static int check_item(const struct kvp_batch *batch, uint32_t index)
 		err = kvp_batch_unit(batch, item, &unit);
 	if (!err)
 		err = kvp_pruning_check(item, batch->layer);
+	if (!err && (item->seq->latent || batch->expand) && (item->page_mass || item->token_mass))
+		err = kvp_fail(-ENOTSUP, "attention through latents gives no masses");
 	return err ? kvp_fail(err, "item %u: %s", index, kvp_error_message()) : 0;
 }
 
@@ -214,6 +247,37 @@ static int set_statuses(const struct kvp_batch *batch, int err)
 	return err;
 }
 
+static bool needs_expanding(const struct kvp_batch *batch, uint32_t index)
+{
+	return batch->expand || kvp_seq_has_latents(kvp_batch_item(batch, index)->seq);
+}
+
+/* Items with latents run one by one, and the others between them together. */
+static int run_items(const struct kvp_batch *batch)
+{
+	struct kvp_first_error failure = { 0 };
+	struct kvp_batch part = *batch;
+
+	for (; part.first_item < batch->nr_items; part.first_item += part.nr_items) {
+		int err;
+
+		part.items = (char *)kvp_batch_item(batch, part.first_item);
+		part.nr_items = 0;
+		while (part.first_item + part.nr_items < batch->nr_items &&
+		       !needs_expanding(batch, part.first_item + part.nr_items))
+			part.nr_items++;
+		if (part.nr_items) {
+			err = kvp_batch_run(&part);
+		} else {
+			part.nr_items = 1;
+			err = set_statuses(&part, batch->expand ? kvp_attend_by_callback(&part) :
+								  kvp_attend_projected(&part));
+		}
+		kvp_first_error_note(&failure, err);
+	}
+	return kvp_first_error_raise(&failure);
+}
+
 int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items, uint32_t nr_items)
 {
 	struct kvp_batch batch = { .items = (char *)items, .nr_items = nr_items };
@@ -238,7 +302,7 @@ int kvp_attend(const struct kvp_attend_call *call, struct kvp_attend_item *items
 		note_runs(&batch);
 		recall_behind_windows(&batch);
 		renumber_pruned(&batch, true);
-		err = kvp_batch_run(&batch);
+		err = run_items(&batch);
 		renumber_pruned(&batch, false);
 	}
 	for (uint32_t i = 0; i < nr_items; i++)

@@ -16,6 +16,13 @@ struct kvp_batch {
 	char *items;
 	size_t item_bytes;
 	uint32_t nr_items;
+	kvp_expand_fn *expand;
+	void *expand_context;
+
+	/* For a batch that is a part of another. */
+	uint32_t first_item; /* among the caller's */
+	uint32_t nr_later; /* tokens after the queries */
+	struct kvp_order *order; /* optional: the work goes by it */
 };
 
 static inline struct kvp_attend_item *kvp_batch_item(const struct kvp_batch *batch, uint32_t index)
@@ -27,6 +34,11 @@ static inline uint32_t kvp_batch_item_tokens(const struct kvp_batch *batch,
 					     const struct kvp_attend_item *item)
 {
 	return item->seq->tables[batch->layer->first_stream].nr_tokens;
+}
+
+static inline struct kvp_order kvp_item_order(const struct kvp_attend_item *item)
+{
+	return kvp_seq_order(item->seq, item->queries.memory || item->output.memory);
 }
 
 /* The sequence whose tables an item attends through. Masses need every weight, so it is exact. */
@@ -55,6 +67,12 @@ static inline size_t kvp_batch_state_bytes(const struct kvp_batch *batch,
 /* The unit for all queries of an item and its first KV head, or what is wrong with the item. */
 int kvp_batch_unit(const struct kvp_batch *batch, const struct kvp_attend_item *item,
 		   struct kvp_attn_unit *out);
+
+/* Leaves out the unit's first @nr_queries, and moves it on by @nr_heads query heads. */
+void kvp_unit_skip(struct kvp_attn_unit *unit, uint32_t nr_queries, size_t nr_heads);
+
+/* The lowest position that any of its queries sees. */
+uint32_t kvp_unit_first_seen(const struct kvp_attn *attn, const struct kvp_attn_unit *unit);
 
 /* Sets the pages of @table that the unit's queries see. */
 void kvp_unit_set_pages(const struct kvp_attn *attn, const struct kvp_table *table,

@@ -37,7 +37,6 @@ static void keep_wanted_weights(const struct kvp_round *round, struct kvp_attn_u
 static void narrow(const struct kvp_round *round, struct kvp_attn_unit *unit)
 {
 	const struct kvp_attn *attn = &round->batch->attn;
-	size_t q_head = (size_t)round->head * attn->group;
 	size_t nr_tokens = unit->position + unit->nr_queries;
 	const struct kvp_table *table = next_table(round);
 
@@ -46,16 +45,7 @@ static void narrow(const struct kvp_round *round, struct kvp_attn_unit *unit)
 		unit->nr_lanes = kvp_batch_lanes(round->batch, unit);
 	}
 
-	unit->queries = kvp_rows_at(unit->queries, round->query, (int64_t)q_head);
-	unit->output = kvp_rows_at(unit->output, round->query, (int64_t)q_head);
-	unit->position += round->query;
-	unit->nr_queries -= round->query;
-	if (unit->first_visible)
-		unit->first_visible += round->query;
-	if (unit->sink_logits)
-		unit->sink_logits += q_head;
-	if (unit->log_sum_exp)
-		unit->log_sum_exp += (size_t)round->query * unit->log_sum_exp_pitch + q_head;
+	kvp_unit_skip(unit, round->query, (size_t)round->head * attn->group);
 	if (unit->page_mass)
 		unit->page_mass += (size_t)round->head * unit->end_page;
 	if (unit->token_mass)

@@ -203,7 +203,8 @@ static void start(struct kvp_round *round, const struct kvp_batch *batch)
 	}
 	round->scan = (struct kvp_scan){
 		.pager = batch->pager,
-		.order = kvp_seq_order(kvp_batch_item(batch, 0)->seq, on_device),
+		.order = batch->order ? *batch->order :
+					kvp_seq_order(kvp_batch_item(batch, 0)->seq, on_device),
 		.prepare = batch->pager->backend->host_memory ? NULL : plan_refresh,
 		.visit = accumulate,
 		.predict = resident ? NULL : kvp_round_predict,
@@ -222,5 +223,7 @@ int kvp_batch_run(const struct kvp_batch *batch)
 	for (kvp_round_plan(&round); round.scan.nr_ranges; kvp_round_plan(&round))
 		run_round(&round, &failure);
 	close_windows(batch);
+	if (batch->order)
+		*batch->order = round.scan.order;
 	return kvp_first_error_raise(&failure);
 }

@@ -2,6 +2,7 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/cache/lineage.h"
+#include "pager/latent/latent.h"
 #include "pager/policy/parts.h"
 #include "pager/recall/twin.h"
 
@@ -101,6 +102,16 @@ static void add_archive(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
 	}
 }
 
+static void add_latents(const struct kvp_seq *seq, struct kvp_seq_stats *stats)
+{
+	add_tables(seq->latent, stats);
+	stats->metadata_bytes += kvp_seq_metadata_bytes(seq->latent);
+	stats->projection_bytes = seq->policy->spec.projections->len_bytes;
+	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
+		stats->latent_tokens += kvp_latent_count(seq, seq->model->streams[i].layer);
+	stats->kept_tokens += stats->latent_tokens;
+}
+
 int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
 {
 	struct kvp_seq_stats stats = { 0 };
@@ -116,6 +127,8 @@ int kvp_seq_stats(struct kvp_seq *seq, struct kvp_seq_stats *out)
 	add_tables(seq, &stats);
 	if (seq->recall)
 		add_archive(seq, &stats);
+	if (seq->latent)
+		add_latents(seq, &stats);
 	stats.footprint_bytes += stats.metadata_bytes;
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++)
 		stats.kept_tokens += kvp_table_kept_tokens(&seq->tables[i]);

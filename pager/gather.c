@@ -323,6 +323,21 @@ static int gather_bayful(struct kvp_table *table, const struct kvp_bay *bay, con
 	return err ? err : backend->ops->load(backend, order, layout, ios, n);
 }
 
+int kvp_gather_through(struct kvp_table *table, const struct kvp_bay *bay, const uint64_t *picks,
+		       uint32_t nr_picks, struct kvp_rows keys, struct kvp_rows values,
+		       struct kvp_order *order)
+{
+	int err = 0;
+
+	for (uint32_t done = 0; !err && done < nr_picks;
+	     done += bay->nr_pages * kvp_page_tokens(table))
+		err = gather_bayful(table, bay, picks + done, nr_picks - done,
+				    (struct kvp_rows[]){ kvp_optional_rows_at(keys, done, 0),
+							 kvp_optional_rows_at(values, done, 0) },
+				    order);
+	return err;
+}
+
 int kvp_gather_rows(struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks,
 		    const struct kvp_staging *staging, struct kvp_rows keys, struct kvp_rows values)
 {
@@ -332,11 +347,8 @@ int kvp_gather_rows(struct kvp_table *table, const uint64_t *picks, uint32_t nr_
 	struct kvp_bay bay;
 	int err = kvp_bay_open(&bay, table, staging, kvp_div_up(nr_picks, page_tokens), &order);
 
-	for (uint32_t done = 0; !err && done < nr_picks; done += bay.nr_pages * page_tokens)
-		err = gather_bayful(table, &bay, picks + done, nr_picks - done,
-				    (struct kvp_rows[]){ kvp_optional_rows_at(keys, done, 0),
-							 kvp_optional_rows_at(values, done, 0) },
-				    &order);
+	if (!err)
+		err = kvp_gather_through(table, &bay, picks, nr_picks, keys, values, &order);
 	kvp_bay_close(&bay, table->seq->pager, &order);
 	return to_host ? kvp_order_wait(table->seq->pager->backend, &order, err) : err;
 }

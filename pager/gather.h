@@ -94,7 +94,12 @@ int kvp_gather(struct kvp_table *table, const struct kvp_gathering *pages, uint3
 int kvp_gather_mapped(struct kvp_table *table, const struct kvp_gathering *pages, uint32_t nr_pages,
 		      struct kvp_order *order);
 
-/* Decodes any number of picks. Either rows may have no data. Waits if any are the host's. */
+/* Queues the decoding of any number of picks. Either rows may have no data. */
+int kvp_gather_through(struct kvp_table *table, const struct kvp_bay *bay, const uint64_t *picks,
+		       uint32_t nr_picks, struct kvp_rows keys, struct kvp_rows values,
+		       struct kvp_order *order);
+
+/* The same through a bay of its own. Waits if any rows are the host's. */
 int kvp_gather_rows(struct kvp_table *table, const uint64_t *picks, uint32_t nr_picks,
 		    const struct kvp_staging *staging, struct kvp_rows keys,
 		    struct kvp_rows values);

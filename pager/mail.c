@@ -155,7 +155,7 @@ bool kvp_mail_collect(struct kvp_pager *pager, enum kvp_collection which)
 		return false;
 	/* The turn keeps a sequence on the list while the lock is dropped. */
 	kvp_for_each_seq(seq, pager) {
-		if (seq->busy || !is_collected(seq, which))
+		if (seq->busy || seq->outer || !is_collected(seq, which))
 			continue;
 		seq->busy = any = true;
 		/* The sequence's own calls will meet the same error. */

@@ -9,6 +9,8 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/gather.h"
+#include "pager/latent/attend.h"
+#include "pager/latent/projections.h"
 
 #define DEFAULT_PAGE_TOKENS 32
 #define FRAME_ALIGN_BYTES 512
@@ -21,6 +23,14 @@ int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct 
 				model->nr_layers);
 	*out = &model->layers[index];
 	return 0;
+}
+
+bool kvp_model_has_rope(const struct kvp_model *model)
+{
+	for (uint32_t i = 0; i < model->nr_layers; i++)
+		if (model->layers[i].rope)
+			return true;
+	return false;
 }
 
 uint32_t kvp_layer_frame_bytes(const struct kvp_pager *pager, const struct kvp_layer *layer,
@@ -67,6 +77,9 @@ static int import_model(const struct kvp_model_desc *given, struct kvp_model_des
 		if (desc->token_classes[id] > KVP_TOKEN_PUNCTUATION)
 			return kvp_fail(-EINVAL, "token %u has the unknown class %u", (uint32_t)id,
 					desc->token_classes[id]);
+	if (desc->weights_id && strlen(desc->weights_id) >= KVP_WEIGHTS_ID_BYTES)
+		return kvp_fail(-EINVAL, "weights_id is longer than %d bytes",
+				KVP_WEIGHTS_ID_BYTES - 1);
 	return kvp_abi_require(desc->layers, "kvp_model_desc.layers");
 }
 
@@ -144,6 +157,15 @@ static int add_rope(struct kvp_model *model, const struct kvp_model_desc *model_
 	return 0;
 }
 
+/* Values are copied the faster, so they get all that they hold without padding. */
+static struct kvp_layout latent_layout(uint32_t page_tokens, uint32_t latent_dim)
+{
+	uint32_t value_dim = kvp_clamp((latent_dim - 1) / KVP_VALUE_ALIGN * KVP_VALUE_ALIGN, 1,
+				       KVP_LAYOUT_MAX_DIM);
+
+	return kvp_layout_make(page_tokens, latent_dim - value_dim, value_dim);
+}
+
 static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model_desc,
 		     uint32_t index)
 {
@@ -160,10 +182,19 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 		.nr_kv_heads = desc.nr_kv_heads,
 		.window = desc.window,
 		.first_stream = model->nr_streams,
+		.latent_dim = desc.latent_dim,
+		.nr_made_heads = desc.nr_kv_heads,
 		.appends = !desc.shares_back,
 	};
+	layer->made_layout = layer->layout;
+	if (layer->latent_dim) {
+		layer->layout = latent_layout(model->page_tokens, layer->latent_dim);
+		layer->nr_kv_heads = 1;
+		model->min_scratch_bytes =
+			kvp_max(model->min_scratch_bytes, kvp_callback_least_scratch(layer));
+	}
 	model->has_windows |= layer->window != 0;
-	model->max_kv_heads = kvp_max(model->max_kv_heads, desc.nr_kv_heads);
+	model->max_kv_heads = kvp_max(model->max_kv_heads, layer->nr_kv_heads);
 	model->max_group = kvp_max(model->max_group, desc.nr_q_heads / desc.nr_kv_heads);
 	model->min_scratch_bytes =
 		kvp_max(model->min_scratch_bytes,
@@ -172,15 +203,15 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 	if (layer->appends) {
 		model->nr_streams += layer->nr_kv_heads;
 		model->token_bytes += (uint64_t)layer->nr_kv_heads *
-				      (desc.key_dim + desc.value_dim) *
+				      (layer->layout.key_dim + layer->layout.value_dim) *
 				      kvp_format_bytes(model->format);
 		model->lossy_scratch_bytes =
 			kvp_max(model->lossy_scratch_bytes, 2 * kvp_staging_bytes(&layer->layout));
 		return desc.nr_rope_pairs ? add_rope(model, model_desc, index, &desc) : 0;
 	}
 	source = layer - desc.shares_back;
-	if (source->nr_kv_heads != desc.nr_kv_heads || source->layout.key_dim != desc.key_dim ||
-	    source->layout.value_dim != desc.value_dim)
+	if (source->nr_kv_heads != layer->nr_kv_heads || source->latent_dim != layer->latent_dim ||
+	    memcmp(&source->layout, &layer->layout, sizeof(layer->layout)) != 0)
 		return kvp_fail(-EINVAL,
 				"layer %u: it shares with layer %u, whose KV has another shape",
 				index, index - desc.shares_back);
@@ -194,7 +225,10 @@ static int add_streams(struct kvp_model *model, uint32_t index)
 {
 	struct kvp_pager *pager = model->pager;
 	const struct kvp_layer *layer = &model->layers[index];
-	struct kvp_class *class = kvp_layer_class(pager, layer, model->format, false);
+	/* Each rank is a page size, and large arenas for them all would take the budget. */
+	struct kvp_class *class = kvp_layer_class(pager, layer, model->format, model->is_inner);
+	/* An expansion also sees the token before. */
+	uint32_t window = layer->window + (layer->latent_dim && layer->window % UINT32_MAX);
 
 	if (!class)
 		return kvp_fail(-ENOMEM, "the system refused memory for a size class");
@@ -202,10 +236,10 @@ static int add_streams(struct kvp_model *model, uint32_t index)
 		struct kvp_stream *stream = &model->streams[layer->first_stream + head];
 
 		if (layer->appends) {
-			*stream = (struct kvp_stream){ class, index, head, layer->window };
+			*stream = (struct kvp_stream){ class, index, head, window };
 			class->nr_users++;
 		} else if (stream->window) {
-			stream->window = layer->window ? kvp_max(stream->window, layer->window) : 0;
+			stream->window = window ? kvp_max(stream->window, window) : 0;
 		}
 	}
 	return 0;
@@ -277,6 +311,8 @@ static int build_model(const struct kvp_model_desc *desc, struct kvp_model **out
 	model->format = desc->dtype;
 	model->page_tokens = desc->page_tokens;
 	model->nr_layers = desc->nr_layers;
+	if (desc->weights_id)
+		memcpy(model->weights_id, desc->weights_id, strlen(desc->weights_id));
 	for (uint32_t i = 0; !err && i < model->nr_layers; i++)
 		err = add_layer(model, desc, i);
 	if (!err && desc->token_classes)
@@ -319,10 +355,33 @@ int kvp_model_create(struct kvp_pager *pager, const struct kvp_model_desc *given
 	return err;
 }
 
+int kvp_model_create_inner(struct kvp_pager *pager, const struct kvp_model_desc *given,
+			   uint64_t scratch_bytes, struct kvp_model **out)
+{
+	struct kvp_model_desc desc;
+	struct kvp_model *model;
+	int err = import_model(given, &desc);
+
+	if (!err)
+		err = build_model(&desc, &model);
+	if (err)
+		return err;
+	model->pager = pager;
+	model->is_inner = true;
+	model->min_scratch_bytes = scratch_bytes;
+	err = register_model(model);
+	if (err)
+		model_destroy(model);
+	else
+		*out = model;
+	return err;
+}
+
 void kvp_model_put(struct kvp_model *model)
 {
 	if (--model->refs)
 		return;
+	kvp_projections_drop(model);
 	model->pager->metadata_bytes -= model_cost(model);
 	unregister_model(model);
 	model_destroy(model);

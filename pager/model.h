@@ -19,15 +19,23 @@ struct kvp_layer {
 	uint32_t window;
 	uint32_t first_stream; /* its KV heads' streams are consecutive */
 	struct kvp_rope *rope; /* NULL if it was not described; layers may share one */
+	/* With a latent, it has one stream, whose two sides are the latent's two parts. */
+	uint32_t latent_dim;
+	uint32_t nr_made_heads; /* of the keys and values that attention sees, as is the next */
+	struct kvp_layout made_layout;
 	bool owns_rope;
 	bool appends; /* false if they are another layer's */
 };
 
+#define KVP_WEIGHTS_ID_BYTES 128
+
 struct kvp_model {
 	struct kvp_pager *pager;
-	struct kvp_list link; /* under the pager's lock, as are the next two */
+	struct kvp_list link; /* under the pager's lock, as are the next four */
 	uint32_t refs; /* the caller's handle and each sequence */
 	uint32_t nr_lossy; /* of those sequences */
+	struct kvp_projections *projections; /* a list */
+	bool is_loading; /* a thread is adding to that, and may have dropped the lock */
 
 	enum kvp_format format;
 	uint32_t page_tokens;
@@ -36,6 +44,8 @@ struct kvp_model {
 	uint32_t max_kv_heads;
 	uint32_t max_group; /* query heads for one KV head */
 	bool has_windows;
+	bool is_inner; /* it holds another model's latents, and is in no statistics */
+	char weights_id[KVP_WEIGHTS_ID_BYTES];
 	uint64_t token_bytes; /* dense KV */
 	uint64_t min_scratch_bytes; /* for the largest unit of attention that cannot be split */
 	uint64_t lossy_scratch_bytes; /* the part of a compression's that does not grow with length
@@ -60,6 +70,21 @@ static inline uint32_t kvp_stream_first_page(const struct kvp_model *model, uint
 	return kvp_window_start(model->streams[stream].window, position) / model->page_tokens;
 }
 
+/* The layer that appends to the streams of layer @index. */
+static inline uint32_t kvp_layer_source(const struct kvp_model *model, uint32_t index)
+{
+	return model->streams[model->layers[index].first_stream].layer;
+}
+
+/* The part of rows of latents that goes to the side of the values. */
+static inline struct kvp_rows kvp_latent_rest(const struct kvp_layer *layer, struct kvp_rows rows)
+{
+	rows.data = (char *)rows.data + layer->layout.key_dim * kvp_format_bytes(rows.format);
+	return rows;
+}
+
+bool kvp_model_has_rope(const struct kvp_model *model);
+
 int kvp_model_layer(const struct kvp_model *model, uint32_t index, const struct kvp_layer **out);
 
 /* Needs the lock. The class for @layer's pages of @format; NULL if out of memory. */
@@ -70,7 +95,9 @@ struct kvp_class *kvp_layer_class(struct kvp_pager *pager, const struct kvp_laye
 uint32_t kvp_layer_frame_bytes(const struct kvp_pager *pager, const struct kvp_layer *layer,
 			       uint8_t format, bool fine);
 
-/* Needs the lock. */
+/* These need the lock. Creating may sleep. Work on its sequences takes at least @scratch_bytes. */
+int kvp_model_create_inner(struct kvp_pager *pager, const struct kvp_model_desc *desc,
+			   uint64_t scratch_bytes, struct kvp_model **out);
 void kvp_model_put(struct kvp_model *model);
 
 #endif

@@ -262,13 +262,14 @@ void kvp_pager_close(struct kvp_pager *pager)
 		return;
 	kvp_cache_stop(pager);
 	pager->closing = true;
-	/* An archive comes after its owner, and goes with it. */
+	/* An archive, an inner sequence or an inner model comes after its owner, and goes with it.
+	 */
 	while (!kvp_list_empty(&pager->sequences))
 		kvp_seq_destroy(kvp_list_first(&pager->sequences, struct kvp_seq, link));
 	close_client(pager);
 	kvp_cache_destroy(pager);
-	kvp_list_for_each_safe(at, &pager->models)
-		kvp_model_put(container_of(at, struct kvp_model, link));
+	while (!kvp_list_empty(&pager->models))
+		kvp_model_put(kvp_list_first(&pager->models, struct kvp_model, link));
 	while (kvp_transfers_pending(pager))
 		kvp_pager_sleep(pager);
 	pthread_cond_signal(&pager->reclaimer_wanted);

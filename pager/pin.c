@@ -69,13 +69,22 @@ int kvp_seq_pin(struct kvp_seq *seq)
 {
 	int err = kvp_seq_enter(seq);
 
-	return err ? err : kvp_seq_leave(seq, pin(seq));
+	if (err)
+		return err;
+	err = seq->latent ? pin(seq->latent) : 0;
+	if (!err)
+		err = pin(seq);
+	if (seq->latent)
+		set_pinned(seq->latent, seq->pinned);
+	return kvp_seq_leave(seq, err);
 }
 
 void kvp_seq_unpin(struct kvp_seq *seq)
 {
 	if (kvp_seq_enter(seq))
 		return;
+	if (seq->latent)
+		set_pinned(seq->latent, false);
 	set_pinned(seq, false);
 	kvp_seq_leave(seq, 0);
 }
@@ -207,6 +216,8 @@ int kvp_seq_map(struct kvp_seq *seq, uint32_t index, const struct kvp_mapping **
 	if (!err && seq->policy)
 		err = kvp_fail(-ENOTSUP, "cannot map a sequence whose policy is lossy: a page view "
 					 "has no room for positions or scales");
+	if (!err && layer->latent_dim)
+		err = kvp_fail(-ENOTSUP, "cannot map layer %u, which holds latents", index);
 	if (!err)
 		err = kvp_seq_check_intact(seq);
 	return kvp_seq_leave(seq, err ? err : map(seq, layer, out));

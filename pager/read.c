@@ -3,7 +3,7 @@
 
 #include "pager/abi.h"
 #include "pager/gather.h"
-#include "pager/policy/policy.h"
+#include "pager/latent/latent.h"
 #include "pager/recall/recall.h"
 #include "pager/scan.h"
 
@@ -84,13 +84,44 @@ int kvp_read_in_order(struct kvp_table *tables, uint32_t nr_tables, const struct
 		.keys = reading->keys,
 		.values = reading->values,
 	};
-	int err = kvp_scan_tables(&reader.scan, tables, nr_tables, reader.first_token,
-				  reader.end_token);
+	int err;
 
-	bool to_host = (reader.keys.data && !reader.keys.on_device) ||
-		       (reader.values.data && !reader.values.on_device);
+	if (reading->order)
+		reader.scan.order = *reading->order;
+	err = kvp_scan_tables(&reader.scan, tables, nr_tables, reader.first_token,
+			      reader.end_token);
+	if (reading->order)
+		*reading->order = reader.scan.order;
+	return kvp_reading_is_for_host(reading) ? kvp_scan_complete(&reader.scan, err) : err;
+}
 
-	return to_host ? kvp_scan_complete(&reader.scan, err) : err;
+/* The part of @whole that lies at the positions [@first, @end), which may be empty. */
+static struct kvp_reading part_of(const struct kvp_reading *whole, uint32_t first, uint32_t end)
+{
+	const uint32_t whole_end = whole->first + whole->nr_tokens;
+
+	first = kvp_clamp(first, whole->first, whole_end);
+	return (struct kvp_reading){
+		.first = first,
+		.nr_tokens = kvp_excess(kvp_min(end, whole_end), first),
+		.keys = kvp_optional_rows_at(whole->keys, first - whole->first, 0),
+		.values = kvp_optional_rows_at(whole->values, first - whole->first, 0),
+	};
+}
+
+static int read_around_latents(struct kvp_seq *seq, const struct kvp_layer *layer,
+			       const struct kvp_reading *reading)
+{
+	const uint32_t index = layer - seq->model->layers, end = seq->latent->nr_tokens;
+	const uint32_t first = kvp_min(seq->policy->spec.sinks, end);
+	const struct kvp_reading sinks = part_of(reading, 0, first);
+	const struct kvp_reading latents = part_of(reading, first, end);
+	const struct kvp_reading recent = part_of(reading, end, KVP_MAX_TOKENS);
+	int err = sinks.nr_tokens ? kvp_read_kept(seq, layer, &sinks) : 0;
+
+	if (!err && latents.nr_tokens)
+		err = kvp_latent_read(seq, index, 0, layer->nr_kv_heads, &latents);
+	return err || !recent.nr_tokens ? err : kvp_read_kept(seq, layer, &recent);
 }
 
 int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,
@@ -102,14 +133,13 @@ int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t 
 	int err = check_held(first, nr_tokens, tables->first_page * seq->model->page_tokens,
 			     tables->nr_tokens);
 
-	if (!err && keys)
-		err = kvp_abi_rows(keys, seq->model, layer->nr_kv_heads, layer->layout.key_dim,
-				   "key", &reading.keys);
-	if (!err && values)
-		err = kvp_abi_rows(values, seq->model, layer->nr_kv_heads, layer->layout.value_dim,
-				   "value", &reading.values);
+	if (!err)
+		err = kvp_abi_layer_rows(seq->model, layer, keys, values, &reading.keys,
+					 &reading.values);
 	if (err || !nr_tokens)
 		return err;
+	if (kvp_seq_has_latents(seq))
+		return read_around_latents(seq, layer, &reading);
 	/* Until then its tokens are where they were appended, and need no listing. */
 	if (tables->ledger && (seq->policy->history.has_lost || seq->policy->pruning))
 		return kvp_read_kept(seq, layer, &reading);
@@ -127,6 +157,8 @@ int kvp_seq_read(struct kvp_seq *seq, uint32_t index, uint32_t first, uint32_t n
 	err = kvp_model_layer(seq->model, index, &layer);
 	if (!err)
 		err = kvp_seq_check_intact(seq);
+	if (!err)
+		err = kvp_abi_check_latent(layer, values);
 	if (!err)
 		err = kvp_read_layer(seq, layer, first, nr_tokens, keys, values);
 	return kvp_seq_leave(seq, err);

@@ -9,7 +9,14 @@ struct kvp_reading {
 	uint32_t nr_tokens; /* above 0 */
 	struct kvp_rows keys; /* either may have no data */
 	struct kvp_rows values;
+	struct kvp_order *order; /* optional, for tables in order: the work goes by it */
 };
+
+static inline bool kvp_reading_is_for_host(const struct kvp_reading *reading)
+{
+	return (reading->keys.data && !reading->keys.on_device) ||
+	       (reading->values.data && !reading->values.on_device);
+}
 
 /* kvp_seq_read(), in the sequence's turn. */
 int kvp_read_layer(struct kvp_seq *seq, const struct kvp_layer *layer, uint32_t first,

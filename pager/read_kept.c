@@ -3,7 +3,7 @@
 #include "pager/abi.h"
 #include "pager/fault.h"
 #include "pager/gather.h"
-#include "pager/policy/policy.h"
+#include "pager/latent/latent.h"
 #include "pager/read.h"
 #include "pager/recall/recall.h"
 #include "pager/scratch.h"
@@ -232,6 +232,56 @@ static int read_recalling_head(struct kvp_table *hot, const struct kvp_layer *la
 	return err;
 }
 
+/* Moves the elements of @array from number @at on up by @nr_places. It may be NULL. */
+static void open_gap(void *array, size_t element_bytes, uint32_t nr_elements, uint32_t at,
+		     uint32_t nr_places)
+{
+	if (array)
+		memmove((char *)array + (at + nr_places) * element_bytes,
+			(char *)array + at * element_bytes, (nr_elements - at) * element_bytes);
+}
+
+static void describe_latents(const struct kvp_table *table, struct kvp_span span,
+			     struct kvp_kept_token *tokens)
+{
+	uint32_t slot = KVP_NO_TOKEN;
+
+	for (uint32_t position = span.first; position < span.end; position++, tokens++) {
+		slot = kvp_source_slot(table, position, slot + 1);
+		*tokens = describe(table, kvp_pick(position, slot));
+		tokens->flags = KVP_KEPT_LATENT;
+	}
+}
+
+/* The latents go between the sinks and the recent tokens. Their first slice speaks for all. */
+static int read_projected_head(struct kvp_seq *seq, uint32_t index, uint32_t head,
+			       struct kvp_kept_token *tokens, float *keys, float *values)
+{
+	const struct kvp_layer *layer = &seq->model->layers[index];
+	struct kvp_table *exact = &seq->tables[layer->first_stream + head];
+	const struct kvp_span span = kvp_latent_span(seq, index);
+	const uint32_t nr_sinks = kvp_min(seq->policy->spec.sinks, span.end);
+	const uint32_t nr_exact = exact->ledger->nr_tokens, nr_latents = span.end - span.first;
+	const uint32_t key_dim = layer->layout.key_dim, value_dim = layer->layout.value_dim;
+	const struct kvp_reading reading = {
+		.first = span.first,
+		.nr_tokens = nr_latents,
+		.keys = kvp_optional_rows_at(kvp_float_rows(keys, key_dim), nr_sinks, 0),
+		.values = kvp_optional_rows_at(kvp_float_rows(values, value_dim), nr_sinks, 0),
+	};
+	int err = read_head(exact, layer, tokens, keys, values);
+
+	if (err || !nr_latents)
+		return err;
+	open_gap(tokens, sizeof(*tokens), nr_exact, nr_sinks, nr_latents);
+	open_gap(keys, key_dim * sizeof(*keys), nr_exact, nr_sinks, nr_latents);
+	open_gap(values, value_dim * sizeof(*values), nr_exact, nr_sinks, nr_latents);
+	if (tokens)
+		describe_latents(kvp_source_of(seq->latent, index, 0).tables, span,
+				 tokens + nr_sinks);
+	return keys || values ? kvp_latent_read(seq, index, head, 1, &reading) : 0;
+}
+
 int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32_t capacity,
 		      struct kvp_kept_token *tokens, float *keys, float *values,
 		      uint32_t *nr_tokens)
@@ -248,18 +298,23 @@ int kvp_seq_read_head(struct kvp_seq *seq, uint32_t index, uint32_t head, uint32
 	if (!err && head >= layer->nr_kv_heads)
 		err = kvp_fail(-EINVAL, "there is no head %u among the %u KV heads of layer %u",
 			       head, layer->nr_kv_heads, index);
+	if (!err && layer->latent_dim && (keys || values))
+		err = kvp_fail(-ENOTSUP, "layer %u holds latents; kvp_seq_read() gives them",
+			       index);
 	if (!err)
 		err = kvp_seq_check_intact(seq);
 	if (err)
 		return kvp_seq_leave(seq, err);
 
 	table = &kvp_seq_in_order(seq)->tables[layer->first_stream + head];
-	*nr_tokens = kvp_table_kept_tokens(table);
+	*nr_tokens = kvp_table_kept_tokens(table) + kvp_latent_count(seq, index);
 	if (!tokens && !keys && !values)
 		return kvp_seq_leave(seq, 0);
 	if (*nr_tokens > capacity)
 		err = kvp_fail(-ERANGE, "the head holds %u tokens, but there is room for %u",
 			       *nr_tokens, capacity);
+	else if (seq->latent)
+		err = read_projected_head(seq, index, head, tokens, keys, values);
 	else if (seq->recall && seq->recall->summary != KVP_SUMMARY_NONE)
 		err = read_recalling_head(&seq->tables[layer->first_stream + head], layer, tokens,
 					  keys, values);

@@ -15,6 +15,8 @@ struct sweep {
 
 void kvp_reclaim_note_use(struct kvp_seq *seq)
 {
+	if (seq->latent)
+		kvp_reclaim_note_use(seq->latent);
 	seq->last_used = seq->hidden ? 0 : seq->pager->clock;
 	kvp_list_remove(&seq->lru_link);
 	kvp_seq_update_lru(seq);
@@ -131,7 +133,7 @@ static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
 		if (sweep->level == KVP_RECLAIM_IDLE) {
 			if (seq->last_used > pager->idle_horizon)
 				return;
-			eligible = is_idle(seq->owner ? seq->owner : seq);
+			eligible = is_idle(seq->owner ? seq->owner : seq->outer ? seq->outer : seq);
 		} else if (sweep->level == KVP_RECLAIM_BEHIND) {
 			eligible = seq->may_have_bulk && seq->model->has_windows;
 		} else if (sweep->level == KVP_RECLAIM_BULK) {

@@ -341,14 +341,12 @@ int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr
 	return err;
 }
 
-int kvp_scan_complete(struct kvp_scan *scan, int err)
+int kvp_order_complete(struct kvp_pager *pager, const struct kvp_order *order, int err)
 {
-	struct kvp_pager *pager = scan->pager;
-
-	if (!scan->order.fence)
+	if (!order->fence)
 		return err;
 	pthread_mutex_unlock(&pager->lock);
-	err = kvp_order_wait(pager->backend, &scan->order, err);
+	err = kvp_order_wait(pager->backend, order, err);
 	pthread_mutex_lock(&pager->lock);
 	return err;
 }

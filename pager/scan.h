@@ -55,6 +55,11 @@ int kvp_scan_tables(struct kvp_scan *scan, struct kvp_table *tables, uint32_t nr
 		    uint32_t first_token, uint32_t end_token);
 
 /* Sleeps until the queued work has run. Returns @err, or else the backend's error. */
-int kvp_scan_complete(struct kvp_scan *scan, int err);
+int kvp_order_complete(struct kvp_pager *pager, const struct kvp_order *order, int err);
+
+static inline int kvp_scan_complete(const struct kvp_scan *scan, int err)
+{
+	return kvp_order_complete(scan->pager, &scan->order, err);
+}
 
 #endif

@@ -86,6 +86,13 @@ int kvp_state_get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len
 		   (struct kvp_scratch){ .len_bytes = len_bytes }, out);
 }
 
+int kvp_state_overdraw(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
+		       struct kvp_scratch *out)
+{
+	return get(pager, pager->backend->host_memory ? NULL : order,
+		   (struct kvp_scratch){ NULL, len_bytes, len_bytes }, out);
+}
+
 void kvp_state_put(struct kvp_pager *pager, struct kvp_order *order,
 		   const struct kvp_scratch *scratch)
 {

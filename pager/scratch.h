@@ -39,6 +39,8 @@ static inline void kvp_scratch_put_unlocked(struct kvp_pager *pager,
 /* In the backend's, for the work that goes by @order between the two. */
 int kvp_state_get(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
 		  struct kvp_scratch *out);
+int kvp_state_overdraw(struct kvp_pager *pager, struct kvp_order *order, uint64_t len_bytes,
+		       struct kvp_scratch *out);
 void kvp_state_put(struct kvp_pager *pager, struct kvp_order *order,
 		   const struct kvp_scratch *scratch);
 

@@ -6,6 +6,7 @@
 #include "pager/abi.h"
 #include "pager/budget.h"
 #include "pager/cache/lineage.h"
+#include "pager/latent/projections.h"
 #include "pager/pin.h"
 #include "pager/policy/policy.h"
 #include "pager/policy/pressure.h"
@@ -92,11 +93,16 @@ int kvp_seq_resize_tokens(struct kvp_seq *seq, uint32_t capacity)
 	return err;
 }
 
+static bool is_counted(const struct kvp_seq *seq)
+{
+	return !seq->hidden && !seq->model->is_inner;
+}
+
 static void set_logical_length(struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	struct kvp_stats *stats = &seq->pager->stats;
 
-	if (!seq->hidden)
+	if (is_counted(seq))
 		stats->logical_bytes +=
 			((uint64_t)nr_tokens - seq->nr_tokens) * seq->model->token_bytes;
 	stats->logical_peak_bytes = kvp_max(stats->logical_peak_bytes, stats->logical_bytes);
@@ -110,6 +116,8 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 	kvp_lineage_truncate(seq, nr_tokens);
 	if (seq->recall)
 		kvp_recall_set_length(seq, nr_tokens);
+	if (seq->latent && nr_tokens < seq->latent->nr_tokens)
+		kvp_seq_set_length(seq->latent, nr_tokens);
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		kvp_table_close_window(&seq->tables[i]);
 		kvp_table_truncate(&seq->tables[i], nr_tokens);
@@ -159,7 +167,7 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 		return -ENOMEM;
 	}
 	kvp_list_add_tail(&pager->sequences, &seq->link);
-	pager->stats.sequences++;
+	pager->stats.sequences += is_counted(seq);
 	model->refs++;
 	*out = seq;
 	return 0;
@@ -230,14 +238,49 @@ void kvp_seq_destroy(struct kvp_seq *seq)
 	kvp_seq_set_length(seq, 0);
 	if (seq->recall)
 		kvp_recall_detach(seq);
+	if (seq->latent)
+		kvp_seq_destroy(seq->latent);
 	if (seq->policy)
 		kvp_policy_detach(seq);
 	kvp_lineage_detach(seq);
 	kvp_list_remove(&seq->prefetch_link);
 	kvp_list_remove(&seq->link);
-	pager->stats.sequences -= !seq->hidden;
+	pager->stats.sequences -= is_counted(seq);
 	kvp_metadata_free(pager, seq, kvp_seq_bytes(model));
 	kvp_model_put(model);
+}
+
+static int add_inner(struct kvp_seq *seq)
+{
+	const struct kvp_spec *outer = &seq->policy->spec;
+	const struct kvp_spec spec = kvp_spec_for_latents(outer);
+	int err = seq_alloc(outer->projections->models[spec.ladder.formats[0]],
+			    spec.ladder.nr_rungs > 1 ? &spec : NULL, NULL, &seq->latent);
+
+	if (!err)
+		seq->latent->outer = seq;
+	return err;
+}
+
+static int create_seq(struct kvp_model *model, struct kvp_spec *spec, uint32_t flags,
+		      struct kvp_seq **out)
+{
+	struct kvp_seq *seq;
+	int err = kvp_spec_bind(spec, model);
+
+	if (!err && (spec->preset->traits & KVP_POLICY_PROJECTS))
+		err = kvp_projections_get(model, spec);
+	if (!err)
+		err = seq_alloc(model, spec->preset->traits ? spec : NULL, NULL, &seq);
+	if (err)
+		return err;
+	seq->flags = flags;
+	err = spec->projections ? add_inner(seq) : 0;
+	if (err)
+		kvp_seq_destroy(seq);
+	else
+		*out = seq;
+	return err;
 }
 
 int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
@@ -260,11 +303,7 @@ int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
 		err = kvp_pager_enter(model->pager);
 	if (err)
 		return err;
-	err = kvp_spec_bind(&spec, model);
-	if (!err)
-		err = seq_alloc(model, spec.preset->traits ? &spec : NULL, NULL, out);
-	if (!err)
-		(*out)->flags = options.flags;
+	err = create_seq(model, &spec, options.flags, out);
 	kvp_pager_leave(model->pager);
 	return err;
 }
@@ -315,6 +354,27 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	return 0;
 }
 
+/* The child is whole only once it has its inner sequence, so nobody may compress it till then. */
+static int fork_with_latents(struct kvp_seq *parent, struct kvp_seq **out)
+{
+	struct kvp_seq *child;
+	int err = fork_seq(parent, &child);
+
+	if (err)
+		return err;
+	child->busy = true;
+	err = parent->latent ? fork_seq(parent->latent, &child->latent) : 0;
+	child->busy = false;
+	if (err) {
+		kvp_seq_destroy(child);
+		return err;
+	}
+	if (child->latent)
+		child->latent->outer = child;
+	*out = child;
+	return 0;
+}
+
 int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
 {
 	int err = kvp_abi_require(out, "out");
@@ -327,7 +387,7 @@ int kvp_seq_fork(struct kvp_seq *seq, struct kvp_seq **out)
 	/* The child would miss what the mail has to say. */
 	if (!err)
 		err = kvp_mail_catch_up(seq, true);
-	return kvp_seq_leave(seq, err ? err : fork_seq(seq, out));
+	return kvp_seq_leave(seq, err ? err : fork_with_latents(seq, out));
 }
 
 int kvp_seq_set_stream(struct kvp_seq *seq, void *stream)
@@ -342,7 +402,7 @@ int kvp_seq_set_stream(struct kvp_seq *seq, void *stream)
 
 static int check_truncation(struct kvp_seq *seq, uint32_t nr_tokens)
 {
-	const struct kvp_model *model = seq->model;
+	const struct kvp_model *model;
 	int err = kvp_seq_check_between_steps(seq, "truncate");
 
 	if (!err)
@@ -350,9 +410,14 @@ static int check_truncation(struct kvp_seq *seq, uint32_t nr_tokens)
 	if (!err && nr_tokens > seq->nr_tokens)
 		err = kvp_fail(-EINVAL, "cannot truncate a sequence of %u tokens to %u",
 			       seq->nr_tokens, nr_tokens);
+	if (!err && seq->latent) {
+		seq = seq->latent;
+		nr_tokens = kvp_min(nr_tokens, seq->nr_tokens);
+	}
 	if (!err && seq->policy && !seq->recall)
 		return kvp_policy_check_truncation(seq, nr_tokens);
 	seq = kvp_seq_in_order(seq);
+	model = seq->model;
 	for (uint32_t i = 0; !err && nr_tokens && i < model->nr_streams; i++)
 		if (kvp_stream_first_page(model, i, nr_tokens) < seq->tables[i].first_page)
 			err = kvp_fail(-ERANGE,

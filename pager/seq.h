@@ -15,6 +15,8 @@ struct kvp_seq {
 	struct kvp_policy *policy; /* NULL under "exact" */
 	struct kvp_recall *recall; /* NULL unless its policy recalls */
 	struct kvp_seq *owner; /* of an archive */
+	struct kvp_seq *latent; /* the inner one, if its policy projects: see latent/latent.h */
+	struct kvp_seq *outer; /* of an inner one */
 
 	/* Changed only during the sequence's turn, and under the pager's lock. */
 	uint32_t nr_tokens; /* committed */
@@ -50,6 +52,11 @@ struct kvp_seq {
 
 #define kvp_for_each_seq(seq, pager) \
 	kvp_list_for_each_item(seq, &(pager)->sequences, struct kvp_seq, link)
+
+static inline bool kvp_seq_has_latents(const struct kvp_seq *seq)
+{
+	return seq->latent && seq->latent->nr_tokens;
+}
 
 static inline uint64_t kvp_seq_bytes(const struct kvp_model *model)
 {

@@ -81,7 +81,8 @@ static void add_archive_demand(const struct kvp_table *hot, uint32_t length,
 static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length, bool has_ids)
 {
 	struct kvp_demand demand = { .metadata_bytes = kvp_seq_token_growth(seq, length, has_ids),
-				     .for_cache = seq->hidden };
+				     .for_cache = seq->hidden,
+				     .from_reserve = seq->outer };
 
 	for (uint32_t i = 0; i < seq->model->nr_streams; i++) {
 		add_table_demand(&seq->tables[i], length, &demand);
@@ -90,7 +91,7 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 	}
 	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
 	 */
-	if (seq->policy && !seq->pager->spills)
+	if (seq->policy && !seq->outer && !seq->pager->spills)
 		demand.metadata_bytes += kvp_compress_excess_scratch(seq, length - seq->nr_tokens);
 	return demand;
 }

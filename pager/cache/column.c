@@ -62,7 +62,7 @@ int kvp_column_fill(struct kvp_seq *seq, void *packed, uint32_t nr_tokens)
 			continue;
 		item = take_layer(seq, &model->layers[i], &next);
 		item.nr_tokens = nr_tokens;
-		err = kvp_append_in_turn(i, &item);
+		err = kvp_append_in_turn(i, &item, NULL);
 	}
 	return err;
 }

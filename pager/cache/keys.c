@@ -124,6 +124,8 @@ struct kvp_key kvp_key_of_root(const struct kvp_key *space, const struct kvp_mod
 		add_number(&digest, layer->layout.value_dim);
 		add_number(&digest, layer->window);
 		add_number(&digest, layer->first_stream);
+		if (layer->latent_dim)
+			add_number(&digest, layer->latent_dim);
 	}
 	return finish(&digest);
 }

@@ -52,14 +52,6 @@ static void build_ladder(struct kvp_spec *spec, const struct kvp_model *model)
 							 KVP_CODE_FLOAT, spec->preset->scheme);
 }
 
-static bool has_rope(const struct kvp_model *model)
-{
-	for (uint32_t i = 0; i < model->nr_layers; i++)
-		if (model->layers[i].rope)
-			return true;
-	return false;
-}
-
 static int bind_recall(struct kvp_spec *spec, const struct kvp_pager *pager)
 {
 	const struct kvp_preset *preset = spec->preset;
@@ -88,14 +80,31 @@ static int check_prunable(const struct kvp_spec *spec, const struct kvp_model *m
 	return 0;
 }
 
+/* An expansion needs every token and the one before it, and shows no policy its weights. */
+static int check_latent_layers(const struct kvp_preset *preset, const struct kvp_model *model)
+{
+	if (!preset->traits ||
+	    (preset->traits == KVP_POLICY_LOSSY && preset->wish == kvp_wish_uniform))
+		return 0;
+	for (uint32_t i = 0; i < model->nr_layers; i++)
+		if (model->layers[i].latent_dim)
+			return kvp_fail(-EINVAL,
+					"the policy \"%s\" does not suit layer %u, which holds "
+					"latents; \"exact\" and \"keep\" do",
+					preset->name, i);
+	return 0;
+}
+
 int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 {
+	if (check_latent_layers(spec->preset, model))
+		return -EINVAL;
 	if ((spec->preset->traits & KVP_POLICY_NEEDS_CLASSES) && !model->token_classes)
 		return kvp_fail(-EINVAL,
 				"the policy \"%s\" needs to know special tokens and punctuation, "
 				"but the model has no token classes",
 				spec->preset->name);
-	if (spec->positions == KVP_POSITIONS_RANK && !has_rope(model)) {
+	if (spec->positions == KVP_POSITIONS_RANK && !kvp_model_has_rope(model)) {
 		if (spec->positions_given)
 			return kvp_fail(
 				-EINVAL,
@@ -107,6 +116,10 @@ int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model)
 	if (bind_recall(spec, model->pager))
 		return -EINVAL;
 	build_ladder(spec, model);
+	if (spec->preset->traits & KVP_POLICY_PROJECTS) {
+		spec->nr_latent_rungs = spec->ladder.nr_rungs;
+		spec->ladder.nr_rungs = 1;
+	}
 	spec->scorer = spec->preset->scorer;
 	return spec->scorer_name[0] ? kvp_scorers_find(model->pager, spec) : 0;
 }

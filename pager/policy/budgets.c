@@ -221,7 +221,8 @@ bool kvp_budget_needs_round(struct kvp_pass *pass)
 {
 	uint64_t excess_bytes;
 
-	pass->spare_share = pass->round < KVP_TIGHT_ROUND ? LAZY_SHARE : 0;
+	/* Beside latents, one exact page more is a large part of the whole. */
+	pass->spare_share = pass->round < KVP_TIGHT_ROUND && !pass->seq->latent ? LAZY_SHARE : 0;
 	if (!pass->target_bytes)
 		return !pass->round;
 	if (!pass->round)

@@ -4,6 +4,7 @@
 #include "pager/budget.h"
 #include "pager/build.h"
 #include "pager/compact.h"
+#include "pager/latent/latent.h"
 #include "pager/pin.h"
 #include "pager/policy/parts.h"
 #include "pager/policy/pressure.h"
@@ -85,7 +86,8 @@ static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 	uint32_t length = undoable ? history->step_start : seq->nr_tokens;
 	uint32_t start = kvp_window_start(seq->model->streams[table - seq->tables].window, length);
 
-	if (!start || !(evicts || kvp_trims_windows(seq)))
+	/* Tokens leave for latent pages in order, and are trimmed there. */
+	if (!start || seq->latent || !(evicts || kvp_trims_windows(seq)))
 		return;
 	for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
 		if (table->ledger->positions[slot] >= start)
@@ -267,6 +269,17 @@ static int catch_up(struct kvp_pass *pass)
 	return err;
 }
 
+/* Also before any scratch is taken. The new latents are then quantized in a pass of their own. */
+static int fold_latents(struct kvp_seq *seq, struct kvp_list *passes)
+{
+	int err = kvp_latent_fold(seq);
+
+	if (seq->latent->policy &&
+	    seq->latent->policy->history.compressed_at != seq->latent->nr_tokens)
+		kvp_compress_enlist(seq->latent, passes);
+	return err;
+}
+
 /* Returns whether there is more to do, once mail has come. */
 static bool leave_off(const struct kvp_pass *pass)
 {
@@ -291,8 +304,11 @@ int kvp_compress(struct kvp_pager *pager, struct kvp_list *passes)
 	uint64_t start_ns = kvp_now_ns();
 	bool changed = false;
 
-	for_each_pass(pass, passes)
+	for_each_pass(pass, passes) {
 		note_error(pass, &failure, catch_up(pass));
+		if (pass->seq->latent)
+			kvp_first_error_note(&failure, fold_latents(pass->seq, passes));
+	}
 	freeze_twin_tails(passes, true);
 	for (uint32_t round = 0; try_round(pager, passes, round, &failure);)
 		round++;

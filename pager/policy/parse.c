@@ -13,7 +13,8 @@ enum kind {
 	COUNT,
 	NUMBER,
 	CHOICE,
-	NAME
+	NAME,
+	PATH
 };
 
 struct param {
@@ -32,6 +33,7 @@ static const struct param params[] = {
 	{ FIELD(budget), COUNT, 1, KVP_MAX_TOKENS, NULL },
 	{ FIELD(ratio), NUMBER, 1, 1e6, NULL },
 	{ "scorer", offsetof(struct kvp_spec, scorer_name), NAME, 0, 0, NULL },
+	{ "projections", offsetof(struct kvp_spec, path), PATH, 0, 0, NULL },
 	{ FIELD(sinks), COUNT, 0, KVP_MAX_TOKENS, NULL },
 	{ FIELD(recent), COUNT, 0, KVP_MAX_TOKENS, NULL },
 	{ "recent", offsetof(struct kvp_spec, recent_share), NUMBER, 0, 1, NULL },
@@ -68,11 +70,6 @@ static const struct param params[] = {
 	{ FIELD(max_error), NUMBER, 1e-6, 1e6, NULL },
 };
 
-struct text {
-	const char *at;
-	size_t len;
-};
-
 #define QUOTED(text) (int)kvp_min((text).len, 64), (text).at
 
 struct parser {
@@ -82,9 +79,9 @@ struct parser {
 };
 
 /* What comes before the next of @stops, without blanks around it. *@rest moves past the stop. */
-static struct text next_field(const char **rest, const char *stops)
+static struct kvp_text next_field(const char **rest, const char *stops)
 {
-	struct text field = { *rest + strspn(*rest, BLANKS), 0 };
+	struct kvp_text field = { *rest + strspn(*rest, BLANKS), 0 };
 
 	field.len = strcspn(field.at, stops);
 	*rest = field.at + field.len + (field.at[field.len] != 0);
@@ -100,7 +97,7 @@ static int fold(char c)
 	return c == '_' ? '-' : c;
 }
 
-static bool same_word(struct text a, struct text b)
+static bool same_word(struct kvp_text a, struct kvp_text b)
 {
 	for (size_t i = 0; a.len == b.len && i < a.len; i++)
 		if (fold(a.at[i]) != fold(b.at[i]))
@@ -108,12 +105,12 @@ static bool same_word(struct text a, struct text b)
 	return a.len == b.len;
 }
 
-static bool is_word(struct text text, const char *word)
+static bool is_word(struct kvp_text text, const char *word)
 {
-	return same_word(text, (struct text){ word, strlen(word) });
+	return same_word(text, (struct kvp_text){ word, strlen(word) });
 }
 
-static uint64_t bits_named(struct text name)
+static uint64_t bits_named(struct kvp_text name)
 {
 	uint64_t bits = 0;
 
@@ -143,7 +140,7 @@ static void list_word(struct word_list *list, const char *word, size_t len)
 }
 
 /* Plain decimals, whatever the locale. NaN if it is anything else. */
-static double read_decimal(struct text text)
+static double read_decimal(struct kvp_text text)
 {
 	double digits = 0, scale = 0;
 	bool any = false;
@@ -163,7 +160,7 @@ static double read_decimal(struct text text)
 }
 
 /* Also with an exponent, as languages print small numbers. */
-static double read_number(struct text text)
+static double read_number(struct kvp_text text)
 {
 	for (size_t i = 0; i + 1 < text.len; i++) {
 		size_t start = i + 1 + (text.at[i + 1] == '-' || text.at[i + 1] == '+');
@@ -171,8 +168,8 @@ static double read_number(struct text text)
 
 		if (fold(text.at[i]) != 'e')
 			continue;
-		exponent = read_decimal((struct text){ text.at + start, text.len - start });
-		digits = read_decimal((struct text){ text.at, i });
+		exponent = read_decimal((struct kvp_text){ text.at + start, text.len - start });
+		digits = read_decimal((struct kvp_text){ text.at, i });
 		if (exponent != floor(exponent))
 			return NAN;
 		return text.at[i + 1] == '-' ? digits / pow(10, exponent) :
@@ -181,7 +178,7 @@ static double read_number(struct text text)
 	return read_decimal(text);
 }
 
-static int set_number(void *field, const struct param *param, struct text value)
+static int set_number(void *field, const struct param *param, struct kvp_text value)
 {
 	double number = read_number(value);
 
@@ -202,13 +199,13 @@ static int set_number(void *field, const struct param *param, struct text value)
 	return 0;
 }
 
-static int set_choice(uint32_t *field, const struct param *param, struct text value)
+static int set_choice(uint32_t *field, const struct param *param, struct kvp_text value)
 {
 	struct word_list valid = { 0 };
 	const char *rest = param->choices;
 
 	for (*field = 0; *rest; ++*field) {
-		struct text choice = next_field(&rest, ",");
+		struct kvp_text choice = next_field(&rest, ",");
 
 		if (same_word(value, choice))
 			return 0;
@@ -218,10 +215,33 @@ static int set_choice(uint32_t *field, const struct param *param, struct text va
 			QUOTED(value), valid.text);
 }
 
-static int set_param(struct kvp_spec *spec, const struct param *param, struct text value)
+/* A path runs to the next comma, unless it is in double quotes. */
+static int set_path(struct kvp_text *field, const char **rest)
+{
+	const char *start = *rest + strspn(*rest, BLANKS), *end;
+
+	if (*start != '"') {
+		*field = next_field(rest, ",");
+		return 0;
+	}
+	end = strchr(start + 1, '"');
+	if (end)
+		*rest = end + 1;
+	if (!end || next_field(rest, ",").len)
+		return kvp_fail(-EINVAL, "a path that starts with a quote must end with one");
+	*field = (struct kvp_text){ start + 1, end - start - 1 };
+	return 0;
+}
+
+/* *@rest moves past its value. */
+static int set_param(struct kvp_spec *spec, const struct param *param, const char **rest)
 {
 	char *field = (char *)spec + param->offset;
+	struct kvp_text value;
 
+	if (param->kind == PATH)
+		return set_path((void *)field, rest);
+	value = next_field(rest, ",");
 	if (param->kind == CHOICE)
 		return set_choice((void *)field, param, value);
 	if (param->kind != NAME)
@@ -232,7 +252,7 @@ static int set_param(struct kvp_spec *spec, const struct param *param, struct te
 	return 0;
 }
 
-static int unknown_param(const struct parser *parser, struct text name)
+static int unknown_param(const struct parser *parser, struct kvp_text name)
 {
 	struct word_list valid = { 0 };
 
@@ -255,7 +275,7 @@ static int read_params(struct parser *parser, const char *rest)
 
 	parser->given = 0;
 	while (!err && rest[strspn(rest, BLANKS)]) {
-		struct text name = next_field(&rest, "=,");
+		struct kvp_text name = next_field(&rest, "=,");
 		uint64_t bit = bits_named(name) & parser->allowed;
 
 		if (!bit)
@@ -266,13 +286,12 @@ static int read_params(struct parser *parser, const char *rest)
 		if (parser->given & bit)
 			return kvp_fail(-EINVAL, "the parameter %.*s is given twice", QUOTED(name));
 		parser->given |= bit;
-		err = set_param(&parser->spec, &params[__builtin_ctzll(bit)],
-				next_field(&rest, ","));
+		err = set_param(&parser->spec, &params[__builtin_ctzll(bit)], &rest);
 	}
 	return err;
 }
 
-static int find_preset(struct text name, const struct kvp_preset **out)
+static int find_preset(struct kvp_text name, const struct kvp_preset **out)
 {
 	struct word_list valid = { 0 };
 
@@ -287,7 +306,8 @@ static int find_preset(struct text name, const struct kvp_preset **out)
 
 static uint64_t implied_params(const struct kvp_preset *preset)
 {
-	uint64_t bits = preset->wish ? bits_of("quant,kquant,vquant,max_error") : 0;
+	bool quantizes = preset->wish || (preset->traits & KVP_POLICY_PROJECTS);
+	uint64_t bits = quantizes ? bits_of("quant,kquant,vquant,max_error") : 0;
 
 	if (preset->wish == kvp_wish_uniform)
 		bits |= bits_of("residual,scales");
@@ -352,6 +372,12 @@ static int settle(struct parser *parser)
 		return kvp_fail(-EINVAL, "width must be odd, not %u", spec->width);
 	if ((parser->allowed & bits_of("scorer")) && !spec->scorer_name[0])
 		return kvp_fail(-EINVAL, "the policy \"%s\" needs scorer=NAME", spec->preset->name);
+	if ((spec->preset->traits & KVP_POLICY_PROJECTS) && !spec->path.len)
+		return kvp_fail(
+			-EINVAL,
+			"the policy \"%s\" needs projections=FILE, which `python -m kvpager "
+			"calibrate` writes",
+			spec->preset->name);
 	return spec->preset->traits & KVP_POLICY_TAKES_BUDGET ? fit_budget(parser) : 0;
 }
 
@@ -396,7 +422,9 @@ int kvp_policy_traits(const char *policy, uint32_t *traits)
 		err = kvp_spec_parse(policy, &spec);
 	if (!err)
 		*traits = spec.preset->traits &
-			  ~(spec.positions == KVP_POSITIONS_RANK ? 0 : KVP_POLICY_USES_ROPE) &
+			  ~(spec.positions == KVP_POSITIONS_RANK || spec.path.len ?
+				    0 :
+				    KVP_POLICY_USES_ROPE) &
 			  ~(spec.recall == KVP_RECALL_OFF ? KVP_POLICY_RECALLS : 0);
 	return err;
 }

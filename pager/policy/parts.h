@@ -159,6 +159,7 @@ uint32_t kvp_list_quantizable(const struct kvp_pass *pass, const struct kvp_tabl
 uint32_t kvp_count_fresh(const struct kvp_table *table);
 
 bool kvp_wish_uniform(struct kvp_pass *pass, struct kvp_table *table);
+bool kvp_wish_all(struct kvp_pass *pass, struct kvp_table *table);
 bool kvp_wish_kivi(struct kvp_pass *pass, struct kvp_table *table);
 bool kvp_wish_salient(struct kvp_pass *pass, struct kvp_table *table);
 

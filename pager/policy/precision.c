@@ -44,6 +44,22 @@ bool kvp_wish_uniform(struct kvp_pass *pass, struct kvp_table *table)
 	return true;
 }
 
+/* For latents, which arrive in whole pages and have their sinks and recent tokens elsewhere. */
+bool kvp_wish_all(struct kvp_pass *pass, struct kvp_table *table)
+{
+	uint32_t page_tokens = kvp_page_tokens(table);
+	uint8_t *wishes;
+
+	if (!kvp_count_fresh(table))
+		return false;
+	wishes = kvp_pass_wishes(pass, table);
+	for (uint32_t i = 0; i < table->nr_pages; i++)
+		if (kvp_ledger_is_fresh(table, i))
+			memset(wishes + (size_t)i * page_tokens, kvp_spec_last_format(pass->spec),
+			       page_tokens);
+	return true;
+}
+
 /* KIVI codes keys when `residual` of them have gathered, and values once they are that old. */
 static uint8_t kivi_format(const struct kvp_spec *spec, const struct kvp_table *table,
 			   uint32_t position)

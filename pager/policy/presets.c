@@ -11,6 +11,14 @@
 		__VA_ARGS__ \
 	}
 
+/* The sinks and the recent tokens just fill a page. */
+#define PROJECTED(preset_name) \
+	{ \
+		.name = (preset_name), \
+		.traits = KVP_POLICY_LOSSY | KVP_POLICY_USES_ROPE | KVP_POLICY_PROJECTS, \
+		.defaults = "projections=,recent=28,sinks=4" \
+	}
+
 #define ADAPTIVE "window=32,pool=max,width=7,stride=32,alpha=0.2"
 #define PYRAMID "beta=20,schedule=paper"
 
@@ -94,9 +102,23 @@ static const struct kvp_preset presets[] = {
 		.wish = kvp_wish_uniform,
 		.scores_by_layer = true,
 	},
+	PROJECTED("cskv"),
+	PROJECTED("lorc"),
 	RANKED("custom", NULL,
 	       "scorer=,sinks=4,recent=32,window=32,pool=avg,width=1,stride=1,alpha=1,beta=1", ),
 };
+
+static const struct kvp_preset latents = { .name = "latents",
+					   .traits = KVP_POLICY_LOSSY,
+					   .wish = kvp_wish_all };
+
+struct kvp_spec kvp_spec_for_latents(const struct kvp_spec *outer)
+{
+	struct kvp_spec spec = { .preset = &latents, .alpha = 1, .ladder = outer->ladder };
+
+	spec.ladder.nr_rungs = outer->nr_latent_rungs;
+	return spec;
+}
 
 const struct kvp_preset *kvp_preset(uint32_t index)
 {

@@ -37,7 +37,7 @@ uint64_t kvp_relief_shortfall(const struct kvp_relief *relief, int64_t share)
 
 static bool is_available(const struct kvp_relief *relief, const struct kvp_seq *seq)
 {
-	return seq->policy && !seq->step_tokens &&
+	return seq->policy && !seq->outer && !seq->step_tokens &&
 	       (seq == relief->own || (!seq->busy && !seq->policy->history.deferred));
 }
 

@@ -15,6 +15,7 @@
 #define KVP_HALF_BUDGET UINT32_MAX
 
 struct kvp_pass;
+struct kvp_projections;
 struct kvp_scorer_ops;
 
 struct kvp_preset {
@@ -63,6 +64,12 @@ enum kvp_scales_kind {
 	KVP_SCALES_CHANNEL
 };
 
+/* A stretch of a policy string. */
+struct kvp_text {
+	const char *at;
+	size_t len;
+};
+
 /* docs/policies.md describes the parameters. */
 struct kvp_spec {
 	const struct kvp_preset *preset;
@@ -72,6 +79,7 @@ struct kvp_spec {
 	double ratio, alpha, beta, drop, growth, gamma, recovery, heavy, local, salient, probes;
 	double max_error, tolerance, keep, decode, recent_share;
 	char scorer_name[KVP_SCORER_NAME_BYTES];
+	struct kvp_text path; /* of projections; valid only as long as the string is */
 	bool positions_given;
 
 	/* Set by kvp_spec_bind(). */
@@ -80,6 +88,9 @@ struct kvp_spec {
 	bool recalls;
 	struct kvp_ladder ladder;
 	uint8_t keys_only_format; /* beside the ladder, for pages whose values wait; or 0 */
+	uint8_t nr_latent_rungs; /* of the ladder, whose first is all that exact tokens have */
+
+	struct kvp_projections *projections; /* set by kvp_projections_get() */
 };
 
 /* @text may be NULL. */
@@ -87,6 +98,9 @@ int kvp_spec_parse(const char *text, struct kvp_spec *out);
 
 /* Needs the lock. Settles what depends on the model, or says why it does not suit. */
 int kvp_spec_bind(struct kvp_spec *spec, const struct kvp_model *model);
+
+/* For the inner sequence of one that has @outer. */
+struct kvp_spec kvp_spec_for_latents(const struct kvp_spec *outer);
 
 /* NULL past the last. */
 const struct kvp_preset *kvp_preset(uint32_t index);

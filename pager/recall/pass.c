@@ -52,12 +52,12 @@ static void *carve(char **at, uint64_t len_bytes)
 }
 
 /* Has @unit write to a partial result, which it returns. */
-static struct kvp_partial redirect(const struct kvp_attn *attn, struct kvp_attn_unit *unit,
-				   char **at)
+static struct kvp_recall_part redirect(const struct kvp_attn *attn, struct kvp_attn_unit *unit,
+				       char **at)
 {
 	uint32_t dim = attn->layout.value_dim;
 	size_t nr_rows = kvp_unit_rows(attn, unit);
-	struct kvp_partial part = { .output = carve(at, floats_bytes(nr_rows * dim)) };
+	struct kvp_recall_part part = { .output = carve(at, floats_bytes(nr_rows * dim)) };
 
 	part.log_sum_exp = carve(at, floats_bytes(nr_rows));
 	unit->output = (struct kvp_rows){ part.output, (int64_t)attn->group * dim, dim,
@@ -182,7 +182,8 @@ static void choose(struct kvp_recall_pass *pass)
 }
 
 /* Adds tokens whose log-sum-exp is @sum, and whose output is @other, to a row of @part. */
-static void add_part(struct kvp_partial part, size_t row, size_t dim, const float *other, float sum)
+static void add_part(struct kvp_recall_part part, size_t row, size_t dim, const float *other,
+		     float sum)
 {
 	float own_sum = part.log_sum_exp[row], top = own_sum > sum ? own_sum : sum;
 	float own_weight = expf(own_sum - top), weight = expf(sum - top);

@@ -14,7 +14,7 @@
 #include "pager/scratch.h"
 
 /* A softmax over a part of the tokens. */
-struct kvp_partial {
+struct kvp_recall_part {
 	float *output; /* [nr_queries][group][value_dim] */
 	float *log_sum_exp; /* [nr_queries][group] */
 };
@@ -25,8 +25,8 @@ struct kvp_recalling {
 	int *err; /* the round's, for this unit */
 	struct kvp_attn_unit given; /* as the caller asked for it */
 	struct kvp_attn_unit unit; /* over the chosen pages */
-	struct kvp_partial hot_part;
-	struct kvp_partial chosen_part;
+	struct kvp_recall_part hot_part;
+	struct kvp_recall_part chosen_part;
 	struct kvp_choice choice;
 	double skipped_mass; /* estimated, and summed over the rows */
 
