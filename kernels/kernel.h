@@ -15,6 +15,7 @@
 #define KVP_KERNELS_KERNEL_H
 
 #include "kernels/codec.h"
+#include "kernels/patch.h"
 #include "kernels/rope.h"
 #include "kernels/sketch.h"
 
@@ -88,6 +89,9 @@ struct kvp_kernel {
 	/* Folds the block's slots into its rows' running softmax. */
 	void (*update)(const struct kvp_block *block);
 	void (*estimate)(const struct kvp_estimate *estimate);
+	void (*multiply)(const struct kvp_patch *patch);
+	/* Every head of one of the turning's tokens. */
+	void (*turn_token)(const struct kvp_turning *turning, uint32_t token);
 };
 
 extern const struct kvp_kernel kvp_kernel_scalar;

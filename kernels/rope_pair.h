@@ -39,6 +39,14 @@ KVP_ANYWHERE float kvp_quartic(const float *c, float x)
 	return kvp_multiply_add(high, x * x, kvp_multiply_add(c[1], x, c[0]));
 }
 
+KVP_ANYWHERE void kvp_rope_rotate(float cos, float sin, float *x, float *y)
+{
+	float old_x = *x, old_y = *y;
+
+	*x = kvp_multiply_add(old_x, cos, -(old_y * sin));
+	*y = kvp_multiply_add(old_x, sin, old_y * cos);
+}
+
 /* Within 1e-6. */
 KVP_TEMPLATE void kvp_rope_turn_pair(uint32_t angle, float *x, float *y)
 {
@@ -50,11 +58,21 @@ KVP_TEMPLATE void kvp_rope_turn_pair(uint32_t angle, float *x, float *y)
 	uint32_t sign = (angle + (1u << 30)) & 1u << 31;
 	float a = (float)(int32_t)(angle ^ sign) * (6.28318530717958648f * 0x1p-32f);
 	float sin = a * kvp_quartic(sines, a * a), cos = kvp_quartic(cosines, a * a);
-	float old_x = kvp_float_from_bits(kvp_float_bits(*x) ^ sign);
-	float old_y = kvp_float_from_bits(kvp_float_bits(*y) ^ sign);
 
-	*x = kvp_multiply_add(old_x, cos, -(old_y * sin));
-	*y = kvp_multiply_add(old_x, sin, old_y * cos);
+	*x = kvp_float_from_bits(kvp_float_bits(*x) ^ sign);
+	*y = kvp_float_from_bits(kvp_float_bits(*y) ^ sign);
+	kvp_rope_rotate(cos, sin, x, y);
+}
+
+/* For kvp_rope_rotate(). Backward has the same cosine, so the angle's own error cancels. */
+KVP_TEMPLATE void kvp_rope_phase(struct kvp_rope_rate rate, uint32_t position, bool backward,
+				 float *cos, float *sin)
+{
+	float x = 1, y = 0;
+
+	kvp_rope_turn_pair(kvp_rope_angle(rate, position), &x, &y);
+	*cos = x;
+	*sin = backward ? -y : y;
 }
 
 #endif

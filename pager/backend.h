@@ -18,6 +18,7 @@
 #ifndef KVP_PAGER_BACKEND_H
 #define KVP_PAGER_BACKEND_H
 
+#include "kernels/algebra.h"
 #include "kernels/attention.h"
 #include "kernels/copy.h"
 
@@ -110,6 +111,14 @@ struct kvp_backend_ops {
 	int (*finish)(struct kvp_backend *backend, struct kvp_order *order,
 		      const struct kvp_attn *attn, const struct kvp_executor *executor,
 		      const struct kvp_attn_unit *units, uint32_t nr_units);
+
+	/* As kvp_rows_multiply() and so on. */
+	int (*multiply)(struct kvp_backend *backend, struct kvp_order *order,
+			const struct kvp_executor *executor, const struct kvp_product *product);
+	int (*turn)(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_executor *executor, const struct kvp_turning *turning);
+	int (*merge)(struct kvp_backend *backend, struct kvp_order *order,
+		     const struct kvp_merger *merger);
 
 	/*
 	 * Blocks until @fence is reached. Never called under the pager's lock. Only

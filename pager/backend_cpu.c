@@ -15,6 +15,11 @@ struct cpu_backend {
 	const struct kvp_kernel *kernel;
 };
 
+static const struct kvp_kernel *kernel_of(struct kvp_backend *backend)
+{
+	return container_of(backend, struct cpu_backend, backend)->kernel;
+}
+
 static int cpu_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
 {
 	void *base = kvp_pages_map(len_bytes);
@@ -71,8 +76,7 @@ static int cpu_move(struct kvp_backend *backend, struct kvp_order *order,
 {
 	(void)order;
 	for (uint32_t i = 0; i < nr_moves; i++)
-		kvp_page_move(container_of(backend, struct cpu_backend, backend)->kernel, layout,
-			      &moves[i]);
+		kvp_page_move(kernel_of(backend), layout, &moves[i]);
 	return 0;
 }
 
@@ -82,8 +86,7 @@ static int cpu_accumulate(struct kvp_backend *backend, struct kvp_order *order,
 			  uint32_t nr_pieces)
 {
 	(void)order, (void)refreshes;
-	kvp_attn_accumulate(attn, container_of(backend, struct cpu_backend, backend)->kernel,
-			    executor, pieces, nr_pieces);
+	kvp_attn_accumulate(attn, kernel_of(backend), executor, pieces, nr_pieces);
 	return 0;
 }
 
@@ -93,6 +96,30 @@ static int cpu_finish(struct kvp_backend *backend, struct kvp_order *order,
 {
 	(void)backend, (void)order;
 	kvp_attn_finish(attn, executor, units, nr_units);
+	return 0;
+}
+
+static int cpu_multiply(struct kvp_backend *backend, struct kvp_order *order,
+			const struct kvp_executor *executor, const struct kvp_product *product)
+{
+	(void)order;
+	kvp_rows_multiply(kernel_of(backend), executor, product);
+	return 0;
+}
+
+static int cpu_turn(struct kvp_backend *backend, struct kvp_order *order,
+		    const struct kvp_executor *executor, const struct kvp_turning *turning)
+{
+	(void)order;
+	kvp_rows_turn(kernel_of(backend), executor, turning);
+	return 0;
+}
+
+static int cpu_merge(struct kvp_backend *backend, struct kvp_order *order,
+		     const struct kvp_merger *merger)
+{
+	(void)backend, (void)order;
+	kvp_rows_merge(merger);
 	return 0;
 }
 
@@ -118,6 +145,9 @@ static const struct kvp_backend_ops cpu_ops = {
 	.state_bytes = kvp_attn_state_bytes,
 	.accumulate = cpu_accumulate,
 	.finish = cpu_finish,
+	.multiply = cpu_multiply,
+	.turn = cpu_turn,
+	.merge = cpu_merge,
 	.wait = cpu_wait,
 	.destroy = cpu_destroy,
 };

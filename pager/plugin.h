@@ -10,7 +10,7 @@
 #include "pager/backend.h"
 
 /* Goes up when this file or backend.h changes, or a struct that they pass. */
-#define KVP_PLUGIN_ABI 1
+#define KVP_PLUGIN_ABI 2
 #define KVP_PLUGIN_SYMBOL "kvp_plugin"
 
 /* A plug-in has no access to the library's error message but this. */

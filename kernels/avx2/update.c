@@ -3,6 +3,7 @@
 
 #include "kernels/avx2/product.h"
 #include "kernels/turn_tile.h"
+#include "kernels/turn_token.h"
 
 /* A maximum goes this far above the logit that raised it, so that it seldom moves again. */
 #define HEADROOM 4
@@ -173,4 +174,6 @@ const struct kvp_kernel kvp_kernel_avx2 = {
 	.score = score,
 	.update = update,
 	.estimate = kvp_avx2_estimate,
+	.multiply = kvp_multiply_avx2,
+	.turn_token = kvp_turn_token,
 };

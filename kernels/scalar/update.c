@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernels/turn_tile.h"
+#include "kernels/turn_token.h"
 
 static bool is_hole(const struct kvp_block *block, uint32_t slot)
 {
@@ -83,4 +84,6 @@ const struct kvp_kernel kvp_kernel_scalar = {
 	.score = score,
 	.update = update,
 	.estimate = kvp_scalar_estimate,
+	.multiply = kvp_multiply_scalar,
+	.turn_token = kvp_turn_token,
 };

@@ -13,6 +13,9 @@ struct kernel_work {
 	union {
 		struct kvp_page_io io;
 		struct kvp_move move;
+		struct kvp_product product;
+		struct kvp_turning turning;
+		struct kvp_merger merger;
 		struct {
 			struct kvp_attn_unit unit;
 			struct kvp_attn_piece piece;
@@ -26,7 +29,8 @@ static struct kernel_work *create(struct kvp_backend *backend, const struct kvp_
 	struct kernel_work *own = work_create(sizeof(*own), run);
 
 	own->kernel = deferred_of(backend)->kernel;
-	own->attn.layout = *layout;
+	if (layout)
+		own->attn.layout = *layout;
 	return own;
 }
 
@@ -37,8 +41,9 @@ static struct kernel_work *own_of(struct work *work)
 
 static void check_rows(const struct kvp_order *order, struct kvp_rows rows)
 {
-	require_msg(!rows.data || !rows.on_device || order->queue == KVP_QUEUE_CALLER,
-		    "rows on the device are used outside the caller's stream");
+	require_msg(!rows.data || !rows.on_device || order->queue == KVP_QUEUE_CALLER ||
+			    device_kind(rows.data, 0) != MEMORY_GUEST,
+		    "the caller's rows are used outside its stream");
 }
 
 /* Of [@nr_tokens][@nr_heads][@dim]. Those of the host stay as they are. */
@@ -324,6 +329,101 @@ static int deferred_finish(struct kvp_backend *backend, struct kvp_order *order,
 	return err;
 }
 
+/* For rows that are the backend's, whatever they say. */
+static struct kvp_rows own_rows(const struct kvp_order *order, struct kvp_rows rows)
+{
+	rows.format = KVP_FORMAT_F32;
+	rows.on_device = true;
+	check_rows(order, rows);
+	return rows;
+}
+
+static void run_multiply(struct work *work)
+{
+	struct kvp_product *product = &own_of(work)->product;
+	size_t nr_columns = (size_t)(product->nr_heads / product->group) * product->width;
+
+	resolve_rows(&product->in, product->nr_tokens, product->nr_heads, product->depth);
+	resolve_rows(&product->out, product->nr_tokens, product->nr_heads, product->width);
+	product->matrix = resolve_floats(product->matrix, product->depth * nr_columns);
+	product->bias = resolve_floats(product->bias, nr_columns);
+	kvp_rows_multiply(own_of(work)->kernel, &serial, product);
+}
+
+static int deferred_multiply(struct kvp_backend *backend, struct kvp_order *order,
+			     const struct kvp_executor *executor, const struct kvp_product *product)
+{
+	int err = deferred_admit(backend);
+	struct kernel_work *own;
+
+	(void)executor;
+	if (err || !product->nr_tokens)
+		return err;
+	own = create(backend, NULL, run_multiply);
+	own->product = *product;
+	own->product.in = own_rows(order, product->in);
+	own->product.out = own_rows(order, product->out);
+	device_submit(order, &own->work);
+	return 0;
+}
+
+static void run_turn(struct work *work)
+{
+	struct kvp_turning *turning = &own_of(work)->turning;
+
+	resolve_rows(&turning->keys, turning->nr_tokens, turning->nr_heads,
+		     2 * turning->rope->nr_pairs);
+	kvp_rows_turn(own_of(work)->kernel, &serial, turning);
+}
+
+static int deferred_turn(struct kvp_backend *backend, struct kvp_order *order,
+			 const struct kvp_executor *executor, const struct kvp_turning *turning)
+{
+	int err = deferred_admit(backend);
+	struct kernel_work *own;
+
+	(void)executor;
+	if (err || !turning->nr_tokens)
+		return err;
+	own = create(backend, NULL, run_turn);
+	own->turning = *turning;
+	own->turning.keys = own_rows(order, turning->keys);
+	own->turning.rope =
+		work_snapshot(&own->work, turning->rope, kvp_rope_bytes(turning->rope->nr_pairs));
+	device_submit(order, &own->work);
+	return 0;
+}
+
+static void run_merge(struct work *work)
+{
+	struct kvp_merger *merger = &own_of(work)->merger;
+	size_t nr_rows = (size_t)merger->nr_queries * merger->nr_heads;
+
+	for (struct kvp_partial *part = merger->parts; part < merger->parts + 2; part++) {
+		part->output = resolve_floats(part->output, nr_rows * merger->dim);
+		part->log_sum_exp = resolve_floats(part->log_sum_exp, nr_rows);
+	}
+	resolve_rows(&merger->output, merger->nr_queries, merger->nr_heads, merger->dim);
+	if (merger->output.on_device)
+		merger->log_sum_exp = resolve_floats(merger->log_sum_exp, nr_rows);
+	kvp_rows_merge(merger);
+}
+
+static int deferred_merge(struct kvp_backend *backend, struct kvp_order *order,
+			  const struct kvp_merger *merger)
+{
+	int err = deferred_admit(backend);
+	struct kernel_work *own;
+
+	if (err || !merger->nr_queries)
+		return err;
+	check_rows(order, merger->output);
+	own = create(backend, NULL, run_merge);
+	own->merger = *merger;
+	device_submit(order, &own->work);
+	return 0;
+}
+
 void deferred_add_kernels(struct kvp_backend_ops *ops)
 {
 	ops->store = deferred_store;
@@ -331,4 +431,7 @@ void deferred_add_kernels(struct kvp_backend_ops *ops)
 	ops->move = deferred_move;
 	ops->accumulate = deferred_accumulate;
 	ops->finish = deferred_finish;
+	ops->multiply = deferred_multiply;
+	ops->turn = deferred_turn;
+	ops->merge = deferred_merge;
 }
