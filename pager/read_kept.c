@@ -247,7 +247,7 @@ static void describe_latents(const struct kvp_table *table, struct kvp_span span
 	uint32_t slot = KVP_NO_TOKEN;
 
 	for (uint32_t position = span.first; position < span.end; position++, tokens++) {
-		slot = kvp_source_slot(table, position, slot + 1);
+		slot = kvp_feed_slot(table, position, slot + 1);
 		*tokens = describe(table, kvp_pick(position, slot));
 		tokens->flags = KVP_KEPT_LATENT;
 	}
@@ -277,7 +277,7 @@ static int read_projected_head(struct kvp_seq *seq, uint32_t index, uint32_t hea
 	open_gap(keys, key_dim * sizeof(*keys), nr_exact, nr_sinks, nr_latents);
 	open_gap(values, value_dim * sizeof(*values), nr_exact, nr_sinks, nr_latents);
 	if (tokens)
-		describe_latents(kvp_source_of(seq->latent, index, 0).tables, span,
+		describe_latents(kvp_feed_of(seq->latent, index, 0).tables, span,
 				 tokens + nr_sinks);
 	return keys || values ? kvp_latent_read(seq, index, head, 1, &reading) : 0;
 }

@@ -25,7 +25,7 @@ static void carve(struct kvp_tiling *tiling, struct kvp_carving *carving, uint32
 	struct expander *own = container_of(tiling, struct expander, tiling);
 	const struct kvp_layout *layout = &tiling->attn.layout;
 
-	own->latents = kvp_carve_rows(carving, nr_tokens + 1, 1, tiling->source.layer->latent_dim,
+	own->latents = kvp_carve_rows(carving, nr_tokens + 1, 1, tiling->feed.layer->latent_dim,
 				      own->on_device);
 	tiling->keys = kvp_carve_rows(carving, nr_tokens, tiling->nr_heads, layout->key_dim,
 				      own->on_device);
@@ -36,11 +36,11 @@ static void carve(struct kvp_tiling *tiling, struct kvp_carving *carving, uint32
 
 static int read_latents(struct expander *own, uint32_t row, uint32_t position, uint32_t nr_tokens)
 {
-	struct kvp_source *source = &own->tiling.source;
+	struct kvp_feed *feed = &own->tiling.feed;
 	struct kvp_rows to = kvp_rows_at(own->latents, row, 0);
 
-	return kvp_source_read(source, position, nr_tokens, to, kvp_latent_rest(source->layer, to),
-			       &own->tiling.order);
+	return kvp_feed_read(feed, position, nr_tokens, to, kvp_latent_rest(feed->layer, to),
+			     &own->tiling.order);
 }
 
 /* Carried over from the last tile, whose last page may have gone back to the disk by now. */
@@ -50,7 +50,7 @@ static int read_predecessor(struct expander *own, uint32_t position)
 	const struct kvp_copy row = {
 		own->latents.data,
 		position ? kvp_rows_at(own->latents, own->nr_made, 0).data : NULL,
-		own->tiling.source.layer->latent_dim * sizeof(float),
+		own->tiling.feed.layer->latent_dim * sizeof(float),
 	};
 
 	if (position && !own->nr_made)
@@ -109,8 +109,8 @@ int kvp_attend_by_callback(const struct kvp_batch *batch)
 			    .attn = batch->attn,
 			    .nr_heads = batch->layer->nr_made_heads,
 			    .makes_on_host = !on_device,
-			    .source = kvp_source_of(item->seq, batch->layer - batch->model->layers,
-						    kvp_batch_item_tokens(batch, item)),
+			    .feed = kvp_feed_of(item->seq, batch->layer - batch->model->layers,
+						kvp_batch_item_tokens(batch, item)),
 			    .order = kvp_item_order(item) },
 		.seq = item->seq,
 		.on_device = on_device,

@@ -14,17 +14,17 @@ struct fold {
 	struct kvp_seq *seq;
 	struct kvp_executor executor;
 	struct kvp_order order;
-	struct kvp_source source;
+	struct kvp_feed feed;
 	struct kvp_converter converter;
 };
 
 static void start_layer(struct fold *fold, uint32_t layer, uint32_t end,
 			struct kvp_carving *carving, uint32_t nr_pages)
 {
-	fold->source = kvp_source_of(fold->seq, layer, end);
+	fold->feed = kvp_feed_of(fold->seq, layer, end);
 	fold->converter =
 		(struct kvp_converter){ fold->seq, layer, &fold->executor, .order = &fold->order };
-	kvp_source_carve(&fold->source, carving, nr_pages);
+	kvp_feed_carve(&fold->feed, carving, nr_pages);
 	kvp_converter_carve(&fold->converter, carving, nr_pages * fold->seq->model->page_tokens,
 			    KVP_NR_HALVES);
 }
@@ -53,12 +53,12 @@ static int fold_layer(struct fold *fold, uint32_t position, uint32_t nr_tokens)
 	int err;
 
 	pthread_mutex_unlock(&pager->lock);
-	err = kvp_source_read(&fold->source, position, nr_tokens, converter->dense[KVP_KEYS],
-			      converter->dense[KVP_VALUES], &fold->order);
+	err = kvp_feed_read(&fold->feed, position, nr_tokens, converter->dense[KVP_KEYS],
+			    converter->dense[KVP_VALUES], &fold->order);
 	if (!err)
 		err = kvp_converter_project(converter, position, nr_tokens);
 	pthread_mutex_lock(&pager->lock);
-	kvp_source_close(&fold->source);
+	kvp_feed_close(&fold->feed);
 	return err ? err : kvp_append_in_turn(converter->layer, &item, &fold->order);
 }
 
@@ -91,7 +91,7 @@ static void drop_exact(struct kvp_seq *seq, uint32_t first, uint32_t end)
 
 		for (uint32_t position = kvp_max(first, seq->policy->spec.sinks); position < end;
 		     position++) {
-			slot = kvp_source_slot(table, position, slot + 1);
+			slot = kvp_feed_slot(table, position, slot + 1);
 			kvp_ledger_punch(table, slot);
 		}
 		kvp_ledger_tidy(table);

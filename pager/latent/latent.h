@@ -13,8 +13,8 @@
 #ifndef KVP_PAGER_LATENT_LATENT_H
 #define KVP_PAGER_LATENT_LATENT_H
 
+#include "pager/latent/feed.h"
 #include "pager/latent/projections.h"
-#include "pager/latent/source.h"
 #include "pager/policy/policy.h"
 
 /* The positions [first, end) of a layer that attention takes from latents. */

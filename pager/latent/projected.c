@@ -51,8 +51,7 @@ static int make(struct kvp_tiling *tiling, uint32_t position, uint32_t nr_tokens
 {
 	struct kvp_converter *converter =
 		&container_of(tiling, struct projected, tiling)->converter;
-	int err =
-		kvp_source_read(&tiling->source, position, nr_tokens, converter->latents[KVP_KEYS],
+	int err = kvp_feed_read(&tiling->feed, position, nr_tokens, converter->latents[KVP_KEYS],
 				converter->latents[KVP_VALUES], &tiling->order);
 
 	return err ? err : kvp_converter_expand(converter, position, nr_tokens);
@@ -63,7 +62,7 @@ static const struct kvp_maker_ops projection_ops = { carve, make };
 /* With many rows, their wider sums cost more than expanding each token's values once. */
 static void choose_layout(struct kvp_tiling *tiling, uint64_t nr_rows)
 {
-	const struct kvp_layer *inner = tiling->source.layer;
+	const struct kvp_layer *inner = tiling->feed.layer;
 	struct kvp_layout *layout = &tiling->attn.layout;
 	const uint64_t nr_slices = inner->nr_kv_heads, slice_dim = inner->layout.value_dim;
 
@@ -187,7 +186,7 @@ int kvp_attend_projected(const struct kvp_batch *batch)
 			    .ops = &projection_ops,
 			    .attn = batch->attn,
 			    .nr_heads = batch->layer->nr_kv_heads,
-			    .source = kvp_source_of(inner, layer, inner->nr_tokens),
+			    .feed = kvp_feed_of(inner, layer, inner->nr_tokens),
 			    .order = kvp_item_order(item) },
 		.converter = { item->seq, layer, &batch->executor, .order = &own.tiling.order },
 		.item = item,

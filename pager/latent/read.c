@@ -7,7 +7,7 @@
 struct reader {
 	struct kvp_executor executor;
 	struct kvp_order order;
-	struct kvp_source source;
+	struct kvp_feed feed;
 	struct kvp_converter converter;
 	void *page; /* through which rows change their type and their memory */
 };
@@ -15,7 +15,7 @@ struct reader {
 static void carve(struct reader *reader, struct kvp_carving *carving,
 		  const struct kvp_layout *layout)
 {
-	kvp_source_carve(&reader->source, carving, 1);
+	kvp_feed_carve(&reader->feed, carving, 1);
 	kvp_converter_carve(&reader->converter, carving, layout->page_tokens, KVP_NR_HALVES);
 	reader->page = kvp_carve(carving, kvp_page_bytes(layout, KVP_FORMAT_F32));
 }
@@ -42,9 +42,9 @@ static int read_pages(struct reader *reader, const struct kvp_layout *layout, ui
 	for (uint32_t done = 0; !err && done < reading->nr_tokens; done += layout->page_tokens) {
 		const uint32_t count = kvp_min(reading->nr_tokens - done, layout->page_tokens);
 
-		err = kvp_source_read(&reader->source, reading->first + done, count,
-				      converter->latents[KVP_KEYS], converter->latents[KVP_VALUES],
-				      &reader->order);
+		err = kvp_feed_read(&reader->feed, reading->first + done, count,
+				    converter->latents[KVP_KEYS], converter->latents[KVP_VALUES],
+				    &reader->order);
 		if (!err)
 			err = kvp_converter_expand(converter, reading->first + done, count);
 		for (uint32_t i = 0; !err && i < nr_heads; i++)
@@ -65,7 +65,7 @@ int kvp_latent_read(struct kvp_seq *seq, uint32_t layer, uint32_t first_head, ui
 	struct reader reader = {
 		.executor = { .nr_threads = 1 },
 		.order = kvp_seq_order(seq, reading->keys.on_device || reading->values.on_device),
-		.source = kvp_source_of(seq->latent, layer, reading->first + reading->nr_tokens),
+		.feed = kvp_feed_of(seq->latent, layer, reading->first + reading->nr_tokens),
 		.converter = { seq, layer, &reader.executor, .order = &reader.order },
 	};
 	struct kvp_carving carving = { 0 };
@@ -80,7 +80,7 @@ int kvp_latent_read(struct kvp_seq *seq, uint32_t layer, uint32_t first_head, ui
 	pthread_mutex_unlock(&pager->lock);
 	err = read_pages(&reader, layout, first_head, nr_heads, reading);
 	pthread_mutex_lock(&pager->lock);
-	kvp_source_close(&reader.source);
+	kvp_feed_close(&reader.feed);
 	kvp_state_put(pager, &reader.order, &scratch);
 	return kvp_reading_is_for_host(reading) ? kvp_order_complete(pager, &reader.order, err) :
 						  err;

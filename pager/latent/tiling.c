@@ -43,7 +43,7 @@ static uint64_t scratch_limit(const struct kvp_tiling *tiling)
 
 static uint32_t end_seen(const struct kvp_tiling *tiling, const struct kvp_attn_unit *unit)
 {
-	return kvp_min(unit->position + unit->nr_queries, tiling->source.end);
+	return kvp_min(unit->position + unit->nr_queries, tiling->feed.end);
 }
 
 static void set_pages(const struct kvp_tiling *tiling, struct kvp_attn_unit *unit)
@@ -227,7 +227,7 @@ static void carve(struct run *run, struct kvp_carving *own, struct kvp_carving *
 
 	run->unit.state = kvp_carve(own, run->nr_units * run->state_bytes);
 	run->pages = kvp_carve(own, run->page_bytes * run->group_units * run->tile_pages);
-	kvp_source_carve(&tiling->source, own, run->tile_pages);
+	kvp_feed_carve(&tiling->feed, own, run->tile_pages);
 	tiling->ops->carve(tiling,
 			   tiling->makes_on_host && !run->backend->host_memory ? hosts : own,
 			   run->tile_pages * tiling->attn.layout.page_tokens);
@@ -259,11 +259,11 @@ static int run_in_scratch(struct run *run, void *own, void *hosts)
 	int err;
 
 	carve(run, &(struct kvp_carving){ own, 0 }, &(struct kvp_carving){ hosts, 0 });
-	run->tiling->source.fetched_end = 0;
+	run->tiling->feed.fetched_end = 0;
 	pthread_mutex_unlock(&pager->lock);
 	err = attend_tiles(run);
 	pthread_mutex_lock(&pager->lock);
-	kvp_source_close(&run->tiling->source);
+	kvp_feed_close(&run->tiling->feed);
 	for (uint32_t i = 0; i < GROUP_UNITS; i++)
 		if (run->copies[i])
 			run->backend->ops->forget(run->backend, run->copies[i]);

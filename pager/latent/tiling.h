@@ -1,7 +1,7 @@
 /*
  * tiling.h - attend to keys and values that exist only a tile at a time.
  *
- * A maker computes a tile's rows from what a source holds. They are stored in pages of
+ * A maker computes a tile's rows from what a feed holds. They are stored in pages of
  * scratch, which the ordinary kernels fold into running softmaxes. As with any pieces,
  * the size of the tiles changes no bit of the result.
  */
@@ -9,7 +9,7 @@
 #define KVP_PAGER_LATENT_TILING_H
 
 #include "pager/attend.h"
-#include "pager/latent/source.h"
+#include "pager/latent/feed.h"
 #include "pager/scan.h"
 
 struct kvp_tiling;
@@ -31,7 +31,7 @@ struct kvp_tiling {
 	 */
 	uint32_t nr_slices;
 	bool makes_on_host; /* so on a device it gets a carving of the host's memory */
-	struct kvp_source source;
+	struct kvp_feed feed;
 	struct kvp_rows keys; /* [tokens][nr_heads][key_dim] */
 	struct kvp_rows values; /* [tokens][nr_slices or nr_heads][value_dim] */
 	struct kvp_order order;

@@ -1,5 +1,5 @@
-/* source.c - read consecutive positions of a layer's tables, tile after tile, as f32 rows. */
-#include "pager/latent/source.h"
+/* feed.c - read consecutive positions of a layer's tables, tile after tile, as f32 rows. */
+#include "pager/latent/feed.h"
 
 #include "pager/abi.h"
 #include "pager/read.h"
@@ -8,15 +8,15 @@
 /* Reads are started for so many pages of each table, whenever under half of them are left. */
 #define PAGES_AHEAD 128
 
-void kvp_source_carve(struct kvp_source *source, struct kvp_carving *carving, uint32_t nr_pages)
+void kvp_feed_carve(struct kvp_feed *feed, struct kvp_carving *carving, uint32_t nr_pages)
 {
-	struct kvp_bay *bay = &source->bay;
+	struct kvp_bay *bay = &feed->bay;
 
-	if (!source->tables->ledger)
+	if (!feed->tables->ledger)
 		return;
 	/* The host is better off with each page while it is in the cache. */
-	bay->nr_pages = source->tables->mirror ? nr_pages : 1;
-	bay->page_bytes = kvp_round_up(kvp_page_bytes(&source->layer->layout, KVP_FORMAT_F32), 256);
+	bay->nr_pages = feed->tables->mirror ? nr_pages : 1;
+	bay->page_bytes = kvp_round_up(kvp_page_bytes(&feed->layer->layout, KVP_FORMAT_F32), 256);
 	bay->pages = kvp_carve(carving, bay->nr_pages * bay->page_bytes);
 }
 
@@ -32,7 +32,7 @@ static uint32_t slot_in_page(const struct kvp_table *table, uint32_t index, uint
 	return KVP_NO_TOKEN;
 }
 
-uint32_t kvp_source_slot(const struct kvp_table *table, uint32_t position, uint32_t guess)
+uint32_t kvp_feed_slot(const struct kvp_table *table, uint32_t position, uint32_t guess)
 {
 	const uint32_t nr_pages = kvp_table_used_pages(table);
 	uint32_t middle, slot = KVP_NO_TOKEN;
@@ -56,7 +56,7 @@ uint32_t kvp_source_slot(const struct kvp_table *table, uint32_t position, uint3
 
 struct lookout {
 	struct kvp_scan scan;
-	struct kvp_source *source;
+	struct kvp_feed *feed;
 	uint32_t first;
 	uint32_t end;
 };
@@ -64,31 +64,31 @@ struct lookout {
 static bool predict_page(struct kvp_scan *scan, uint32_t nth, struct kvp_range *range)
 {
 	const struct lookout *lookout = container_of(scan, struct lookout, scan);
-	struct kvp_source *source = lookout->source;
-	const uint32_t nr_tables = source->layer->nr_kv_heads;
-	const uint32_t page_tokens = source->layer->layout.page_tokens;
-	struct kvp_table *table = &source->tables[nth % nr_tables];
+	struct kvp_feed *feed = lookout->feed;
+	const uint32_t nr_tables = feed->layer->nr_kv_heads;
+	const uint32_t page_tokens = feed->layer->layout.page_tokens;
+	struct kvp_table *table = &feed->tables[nth % nr_tables];
 	uint32_t index;
 
-	source->fetched_end = kvp_min(lookout->first + nth / nr_tables * page_tokens, lookout->end);
-	if (source->fetched_end == lookout->end)
+	feed->fetched_end = kvp_min(lookout->first + nth / nr_tables * page_tokens, lookout->end);
+	if (feed->fetched_end == lookout->end)
 		return false;
-	index = kvp_source_slot(table, source->fetched_end, source->fetched_end) / page_tokens;
+	index = kvp_feed_slot(table, feed->fetched_end, feed->fetched_end) / page_tokens;
 	*range = (struct kvp_range){ table, index, index + 1, NULL };
 	return index >= table->first_page && index < table->nr_pages;
 }
 
 /* A scan without ranges only starts the reads that it predicts. */
-static void read_ahead(struct kvp_source *source, uint32_t position)
+static void read_ahead(struct kvp_feed *feed, uint32_t position)
 {
-	const uint32_t reach = PAGES_AHEAD * source->layer->layout.page_tokens;
-	struct kvp_pager *pager = source->tables->seq->pager;
+	const uint32_t reach = PAGES_AHEAD * feed->layer->layout.page_tokens;
+	struct kvp_pager *pager = feed->tables->seq->pager;
 	struct lookout lookout = { .scan = { .pager = pager, .predict = predict_page },
-				   .source = source,
-				   .first = kvp_max(position, source->fetched_end),
-				   .end = kvp_min(position + reach, source->end) };
+				   .feed = feed,
+				   .first = kvp_max(position, feed->fetched_end),
+				   .end = kvp_min(position + reach, feed->end) };
 
-	if (!pager->spills || lookout.first >= kvp_min(position + reach / 2, source->end))
+	if (!pager->spills || lookout.first >= kvp_min(position + reach / 2, feed->end))
 		return;
 	pthread_mutex_lock(&pager->lock);
 	(void)kvp_scan_run(&lookout.scan);
@@ -100,48 +100,48 @@ static int trimmed(uint32_t position)
 	return kvp_fail(-ERANGE, "the token at position %u is needed, but was trimmed", position);
 }
 
-static int gather_table(const struct kvp_source *source, uint32_t index,
+static int gather_table(const struct kvp_feed *feed, uint32_t index,
 			const struct kvp_reading *reading)
 {
-	struct kvp_table *table = &source->tables[index];
+	struct kvp_table *table = &feed->tables[index];
 	uint64_t picks[KVP_MAX_TILE_TOKENS];
 	uint32_t slot = reading->first - 1;
 
 	for (uint32_t i = 0; i < reading->nr_tokens; i++) {
-		slot = kvp_source_slot(table, reading->first + i, slot + 1);
+		slot = kvp_feed_slot(table, reading->first + i, slot + 1);
 		if (slot == KVP_NO_TOKEN)
 			return trimmed(reading->first + i);
 		picks[i] = kvp_pick(reading->first + i, slot);
 	}
-	return kvp_gather_through(table, &source->bay, picks, reading->nr_tokens,
+	return kvp_gather_through(table, &feed->bay, picks, reading->nr_tokens,
 				  kvp_rows_at(reading->keys, 0, index),
 				  kvp_rows_at(reading->values, 0, index), reading->order);
 }
 
-int kvp_source_read(struct kvp_source *source, uint32_t position, uint32_t nr_tokens,
-		    struct kvp_rows keys, struct kvp_rows values, struct kvp_order *order)
+int kvp_feed_read(struct kvp_feed *feed, uint32_t position, uint32_t nr_tokens,
+		  struct kvp_rows keys, struct kvp_rows values, struct kvp_order *order)
 {
 	const struct kvp_reading reading = { position, nr_tokens, keys, values, order };
-	const struct kvp_layer *layer = source->layer;
-	struct kvp_pager *pager = source->tables->seq->pager;
+	const struct kvp_layer *layer = feed->layer;
+	struct kvp_pager *pager = feed->tables->seq->pager;
 	int err = 0;
 
-	if (position < source->tables->first_page * layer->layout.page_tokens)
+	if (position < feed->tables->first_page * layer->layout.page_tokens)
 		return trimmed(position);
-	read_ahead(source, position);
-	if (source->tables->ledger) {
+	read_ahead(feed, position);
+	if (feed->tables->ledger) {
 		for (uint32_t i = 0; !err && i < layer->nr_kv_heads; i++)
-			err = gather_table(source, i, &reading);
+			err = gather_table(feed, i, &reading);
 		return keys.on_device ? err : kvp_order_wait(pager->backend, order, err);
 	}
 	pthread_mutex_lock(&pager->lock);
-	err = kvp_read_in_order(source->tables, layer->nr_kv_heads, &layer->layout, &reading);
+	err = kvp_read_in_order(feed->tables, layer->nr_kv_heads, &layer->layout, &reading);
 	pthread_mutex_unlock(&pager->lock);
 	return err;
 }
 
-void kvp_source_close(const struct kvp_source *source)
+void kvp_feed_close(const struct kvp_feed *feed)
 {
-	for (uint32_t i = 0; i < source->layer->nr_kv_heads; i++)
-		kvp_table_close_window(&source->tables[i]);
+	for (uint32_t i = 0; i < feed->layer->nr_kv_heads; i++)
+		kvp_table_close_window(&feed->tables[i]);
 }

@@ -1,10 +1,10 @@
 /*
- * source.h - read consecutive positions of a layer's tables, tile after tile, as f32 rows.
+ * feed.h - read consecutive positions of a layer's tables, tile after tile, as f32 rows.
  *
  * Called with the sequence's turn and without the lock.
  */
-#ifndef KVP_PAGER_LATENT_SOURCE_H
-#define KVP_PAGER_LATENT_SOURCE_H
+#ifndef KVP_PAGER_LATENT_FEED_H
+#define KVP_PAGER_LATENT_FEED_H
 
 #include "pager/gather.h"
 
@@ -20,7 +20,7 @@ static inline uint32_t kvp_most_tile_pages(const struct kvp_model *model)
 	return kvp_min(nr_tokens / model->page_tokens, KVP_MAX_TILE_PAGES);
 }
 
-struct kvp_source {
+struct kvp_feed {
 	struct kvp_table *tables;
 	const struct kvp_layer *layer;
 	uint32_t end; /* of all that will be read */
@@ -50,27 +50,27 @@ static inline struct kvp_rows kvp_carve_rows(struct kvp_carving *carving, uint64
 				  (int64_t)nr_heads * dim, dim, KVP_FORMAT_F32, on_device };
 }
 
-static inline struct kvp_source kvp_source_of(struct kvp_seq *seq, uint32_t layer, uint32_t end)
+static inline struct kvp_feed kvp_feed_of(struct kvp_seq *seq, uint32_t layer, uint32_t end)
 {
-	return (struct kvp_source){ .tables = &seq->tables[seq->model->layers[layer].first_stream],
-				    .layer = &seq->model->layers[layer],
-				    .end = end };
+	return (struct kvp_feed){ .tables = &seq->tables[seq->model->layers[layer].first_stream],
+				  .layer = &seq->model->layers[layer],
+				  .end = end };
 }
 
 /* Gives it the room to read tiles of @nr_pages. */
-void kvp_source_carve(struct kvp_source *source, struct kvp_carving *carving, uint32_t nr_pages);
+void kvp_feed_carve(struct kvp_feed *feed, struct kvp_carving *carving, uint32_t nr_pages);
 
 /* The rows are [nr_tokens][tables][dim]. Waits only if they are the host's. -ERANGE if trimmed. */
-int kvp_source_read(struct kvp_source *source, uint32_t position, uint32_t nr_tokens,
-		    struct kvp_rows keys, struct kvp_rows values, struct kvp_order *order);
+int kvp_feed_read(struct kvp_feed *feed, uint32_t position, uint32_t nr_tokens,
+		  struct kvp_rows keys, struct kvp_rows values, struct kvp_order *order);
 
 /* Needs the lock. Lets go of what was read ahead in vain. */
-void kvp_source_close(const struct kvp_source *source);
+void kvp_feed_close(const struct kvp_feed *feed);
 
 /*
  * The slot of @position, or KVP_NO_TOKEN, in a table that holds a run of the newest positions
  * and little else. It is fastest if that is @guess, which may be anything.
  */
-uint32_t kvp_source_slot(const struct kvp_table *table, uint32_t position, uint32_t guess);
+uint32_t kvp_feed_slot(const struct kvp_table *table, uint32_t position, uint32_t guess);
 
 #endif
