@@ -120,6 +120,9 @@ static bool find_wrong_row(const struct kvp_kept *kept, const struct kvp_history
 		  kvp_kept_value(kept, index) },
 	};
 
+	/* Only the file of projections says how far off it may be. */
+	if (token->flags & KVP_KEPT_LATENT)
+		return false;
 	kvp_synth_token(geometry, &span, key, value);
 	for (int i = 0; i < (token->flags & KVP_KEPT_MEAN ? 1 : 2); i++)
 		if (!is_faithful(&rows[i], geometry->dtype))
@@ -152,7 +155,9 @@ static const char *judge_holding(const struct kvp_kept_token *token,
 	bool is_archived = token->flags & KVP_KEPT_ARCHIVED;
 	uint32_t least_bits = dtype == KVP_F32 && !promise->narrows ? 32 : 16;
 
-	if (token->flags && !promise->recalls)
+	if ((token->flags & KVP_KEPT_LATENT) && !promise->projects)
+		return "is latent under a policy that does not project";
+	if ((token->flags & ~KVP_KEPT_LATENT) && !promise->recalls)
 		return "is archived by a policy that has no archive";
 	if ((token->flags & KVP_KEPT_MEAN) && !(token->flags & KVP_KEPT_SKIPPED))
 		return "was read, yet has a stand-in";

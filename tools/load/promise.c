@@ -69,6 +69,7 @@ int kvp_promise_read(struct kvp_promise *promise, const char *policy, bool has_l
 	*promise = (struct kvp_promise){
 		.lossy = traits & KVP_POLICY_LOSSY,
 		.evicts = traits & KVP_POLICY_EVICTS,
+		.projects = traits & KVP_POLICY_PROJECTS,
 		.budget = (uint32_t)parameter(policy, "budget="),
 		.ratio = parameter(policy, "ratio="),
 		.nr_protected =

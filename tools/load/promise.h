@@ -10,6 +10,7 @@
 struct kvp_promise {
 	bool lossy;
 	bool evicts; /* for good */
+	bool projects;
 	bool recalls; /* it has an archive of every token */
 	bool is_exact; /* it recalls, and may skip nothing */
 	bool narrows; /* its archive may round an f32 model to 16 bits */
