@@ -149,3 +149,14 @@ def test_bench_counts_what_recall_reads(command, folder):
     assert ("streamed" in streamed["baseline"], "RAM" in resident["baseline"]) == (True, True)
     assert streamed["read_bytes_per_token"] > 0
     assert 0 < streamed["read_share"] < 1.1
+
+
+def test_bench_holds_a_pruned_prefill_against_two_full_ones(command, folder, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})
+    arguments = "bench", "--quick", "--only", "pruning", "--rounds", 1, "--model", folder
+    status, out, err = command(*arguments, "--json")
+    assert status == 0, err
+    rows = json.loads(out)["rows"]
+    assert [row["baseline"] for row in rows] == ["PagedCache, exact", "DynamicCache, sdpa"]
+    assert all(0 < row["kept_share"] < 1 for row in rows)
+    assert command(*arguments, "--pruner", "snapkv")[0] == 2

@@ -78,6 +78,33 @@ def test_a_replayed_prefill_equals_a_real_one(family):
         assert_close(row, logits(model, ids[:, -1:], cache)[0, 0])
 
 
+@torch.no_grad()
+def test_a_pruning_policy_gets_a_pruned_pass_of_its_own(llama):
+    policy, ids = "pyramidinfer:keep=0.3", random_ids(1, 301)
+    engine, cache = Engine(llama, None, [policy], Pager()), PagedCache(llama, policy=policy)
+    with engine.store() as exact, engine.store(policy) as store:
+        engine.fill(store, engine.record(exact, ids[0, :-1].tolist()))
+        engine.compress(store)
+        actual = engine.decode(store, ids[:, -1:])
+    cache.prefill(ids[:, :-1])
+    assert_close(actual, logits(llama, ids[:, -1:], cache)[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "name"),
+    [
+        (" CSKV: Quant=INT4, Projections = My File ", "My File", "My File,quant=int4"),
+        ('cskv:projections= "a, B=c:d" ,quant=int4', "a, B=c:d", '"a, B=c:d",quant=int4'),
+        ('cskv:projections="plain"', "plain", "plain"),
+        ('cskv:projections=" edge"', " edge", '" edge"'),
+    ],
+)
+def test_a_spec_keeps_its_path(text, path, name):
+    spec = specs.Spec.parse(text)
+    assert (spec.parameters["projections"], str(spec)) == (path, f"cskv:projections={name}")
+    assert specs.Spec.parse(str(spec)) == spec
+
+
 def test_each_answer_lies_far_back_and_is_not_given_away():
     task = Task(context=600, continuation=6, turns=3, cue=8, answer=8)
     passages = cut(3, task)

@@ -27,12 +27,15 @@ from support import (
 )
 
 BUDGET = 96
+# Of a scorer, or of a file: see test_latent.
+NEED_A_NAME = {"custom", "cskv", "lorc"}
 EVICTORS = [
     name
     for name in kvpager.policy_names()
-    if name != "custom" and kvpager.PolicyTraits.TAKES_BUDGET in kvpager.policy_traits(name)
+    if name not in NEED_A_NAME and kvpager.PolicyTraits.TAKES_BUDGET in kvpager.policy_traits(name)
 ]
 OTHERS = ["auto:ratio=3", "keep:quant=int4", "kivi", "zipcache", "fastgen:recovery=0.5"]
+OTHERS += ["pyramidinfer:keep=0.3,quant=int8"]
 PRESETS = [f"{name}:budget={BUDGET}" for name in EVICTORS] + OTHERS
 SNAPKV = f"snapkv:budget={BUDGET}"
 
@@ -56,7 +59,10 @@ def assert_within_budget(cache):
 
 def test_the_presets_here_are_all_that_there_are():
     names = {policy.partition(":")[0] for policy in PRESETS}
-    assert names == set(kvpager.policy_names()) - {"exact", "custom", "quest"}  # see test_recall
+    assert names == set(kvpager.policy_names()) - NEED_A_NAME - {
+        "exact",
+        "quest",
+    }  # see test_recall
 
 
 @pytest.mark.parametrize("policy", PRESETS)

@@ -1,11 +1,12 @@
-"""Measure decoding and prefix reuse beside torch's SDPA and transformers' DynamicCache."""
+"""Measure decoding, prefix reuse and pruning beside torch's SDPA and transformers' DynamicCache."""
 
 import argparse
 import json
 import os
 from collections.abc import Iterator
 
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, UnsupportedError
+from ..policy import PolicyTraits, policy_traits
 from .bench_prefix import prefix_rows
 from .common import DEFAULT_MODEL, count, device, note, plain_memory_errors
 from .timing import Row
@@ -13,6 +14,8 @@ from .timing import Row
 _ATTENTION_TOKENS = (4096, 32768)
 _MODEL_TARGETS = {128: 1.0, 8192: 1.5}
 _PREFIX_TOKENS = 4096
+_PRUNED_TOKENS = 2048
+_BURSTS_PER_PRUNED_ROUND = 3
 _RECALL_TOKENS = (4096, 8000)
 # One of its rounds computes that prompt three times.
 _BURSTS_PER_PREFIX_ROUND = 5
@@ -26,7 +29,11 @@ _CUDA_BURST_CALLS = 96
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", choices=("prefix", "attention", "model", "recall"), help="run one of the parts")
+    add(
+        "--only",
+        choices=("prefix", "attention", "model", "recall", "pruning"),
+        help="run one of the parts",
+    )
     add(
         "--device",
         type=device,
@@ -49,12 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOCKET",
         help="time the prefix part through this running kvpagerd too, or the default one",
     )
+    add(
+        "--pruner",
+        default="pyramidinfer",
+        metavar="SPEC",
+        help="the policy of the pruning part (default: pyramidinfer)",
+    )
     add("--quick", action="store_true", help="small sizes, to check that it runs; no targets")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.device != "cpu" and args.only not in (None, "attention"):
         raise InvalidArgumentError(f"the {args.only} part runs only with --device cpu")
+    if PolicyTraits.PRUNES not in policy_traits(args.pruner):
+        raise InvalidArgumentError("--pruner takes a policy that prunes, such as pyramidinfer")
     rows = []
     if not args.json:
         print(f"{'name':<44}{'ours ms':>11}{'peer ms':>11}{'ratio':>7}{'target':>8}  baseline")
@@ -111,6 +126,7 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
         os.environ.setdefault("OMP_PROC_BIND", "true")
     from .bench_attention import attention_rows
     from .bench_model import model_rows
+    from .bench_pruning import pruning_rows
     from .bench_recall import recall_rows
 
     if args.only in (None, "attention"):
@@ -124,3 +140,14 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
     if args.only == "recall" or not (args.only or args.quick):
         lengths = (900,) if args.quick else _RECALL_TOKENS
         yield from recall_rows(args.model, lengths, thread_counts[-1], args.rounds)
+    if args.only == "pruning" or not (args.only or args.quick):
+        nr_tokens = 256 if args.quick else _PRUNED_TOKENS
+        nr_rounds = -(-args.rounds // _BURSTS_PER_PRUNED_ROUND)
+        try:
+            yield from pruning_rows(
+                args.model, args.pruner, nr_tokens, thread_counts[-1], nr_rounds, not args.quick
+            )
+        except UnsupportedError as error:
+            if args.only:
+                raise
+            note(f"the pruning part is left out: {error}")

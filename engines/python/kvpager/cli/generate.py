@@ -208,6 +208,11 @@ def _summary(result: dict[str, Any]) -> str:
             f"{result['policy']} kept {kept:.0%} of them in "
             f"{format_size(result['cache_footprint_bytes'])}; "
         )
+    if result["cache_latent_tokens"]:
+        line += (
+            f"{result['cache_latent_tokens'] / result['cache_kept_tokens']:.0%} are latent, beside "
+            f"{format_size(result['cache_projection_bytes'])} of projections; "
+        )
     if result["recall_tokens"]:
         per_token = format_size(result["refault_bytes"] // result["recall_tokens"])
         line += f"it read {per_token} of the rest back for each token; "

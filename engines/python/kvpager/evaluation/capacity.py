@@ -10,7 +10,7 @@ from ..errors import BudgetError
 from ..transformers._store import Store
 from .engine import Engine
 from .passages import Passage
-from .replay import Recording, replay
+from .replay import Recording
 
 # Beside its prompt, a prefill needs room for the compressed copy, staging and arenas' slack.
 _PREFILL_MARGIN = 1.5
@@ -45,7 +45,7 @@ def _admit(engine: Engine, recording: Recording, batch: Store, policy: str) -> N
     while _PREFILL_MARGIN * prompt_bytes <= free_bytes:
         with engine.store(policy) as store:
             try:
-                replay(recording, store)
+                engine.fill(store, recording)
                 prompt_bytes = seq_stats(store.batch.seqs[0]).footprint_bytes
                 engine.compress(store)
             except BudgetError:

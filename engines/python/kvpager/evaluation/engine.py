@@ -17,9 +17,10 @@ from ..transformers import PagedCache
 from ..transformers._description import describe
 from ..transformers._history import History
 from ..transformers._probe import cache_argument
+from ..transformers._pruning import PruningStep
 from ..transformers._step import Step, run_step
 from ..transformers._store import Store
-from .replay import Recording, RecordingStep
+from .replay import Recording, RecordingStep, replay
 from .specs import REFERENCE
 
 
@@ -48,6 +49,10 @@ class Engine:
         self.model, self.pager, self.geometry = model, pager, description.geometry
         self._root = description.open(pager, REFERENCE)
         self._cache_argument = cache_argument(model)
+        # Only a sequence shows whether a policy suits the model, and a run may take hours.
+        for policy in policies:
+            with self.store(policy) as store, store.use():
+                store.reset(1)
 
     @contextlib.contextmanager
     def store(self, policy: str = REFERENCE) -> Iterator[Store]:
@@ -63,6 +68,13 @@ class Engine:
         recording = Recording(torch.tensor([prompt]))
         self._forward(store, recording.ids, functools.partial(RecordingStep, recording))
         return recording
+
+    def fill(self, store: Store, recording: Recording) -> None:
+        """Gives an empty store the recorded prompt. Pruning changes it, so that computes anew."""
+        if store.batch.prunes:
+            self._forward(store, recording.ids, functools.partial(PruningStep, 1))
+        else:
+            replay(recording, store)
 
     def decode(
         self, store: Store, ids: torch.Tensor, seconds: list[float] | None = None

@@ -19,7 +19,7 @@ class Outcome:
     # The largest footprint, as a share of a dense 16-bit cache of the tokens seen, and in bytes.
     decode_share: float = 0.0
     decode_bytes: int = 0
-    # These are None for a peer. Times are CPU time in the library.
+    # These are None for a peer, as is a pruned prefill's time. Times are CPU time in the library.
     prefill_share: float | None = None
     prefill_seconds: float | None = None
     seconds_per_token: float | None = None

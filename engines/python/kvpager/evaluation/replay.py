@@ -1,7 +1,7 @@
 """Shares one exact prefill among policies.
 
 Until a prompt's step commits nothing is lost, so its queries, keys and values are the same under
-every policy. They are recorded once, and handed to each policy's sequence as one step.
+every policy that does not prune. They are recorded once, and handed to each sequence as one step.
 """
 
 import ctypes

@@ -7,14 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, ProjectionsError
 from .outcome import Outcome
 from .passages import Passage
+from .specs import PROJECTIONS, Spec
 
 if TYPE_CHECKING:
     import torch
 
 _SAMPLES_PER_TENSOR = 1024
+_BLOCK_BYTES = 1 << 20
 _LINE_START = '{"case": '
 
 
@@ -31,6 +33,21 @@ def model_digest(model: "torch.nn.Module") -> str:
     return digest.hexdigest()
 
 
+def _file_digest(policy: str) -> str:
+    """Of the file that a policy names. Empty if it names none."""
+    path = Spec.parse(policy).parameters.get(PROJECTIONS)
+    if path is None:
+        return ""
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+    except OSError as error:
+        raise ProjectionsError(f"cannot read {path}: {error.strerror}") from None
+    return "+" + digest.hexdigest()[:24]
+
+
 class Results:
     """One JSON object a line. Of two with the same key, the later counts."""
 
@@ -39,17 +56,18 @@ class Results:
         self._model = model
         self._outcomes: dict[tuple[str, str], Outcome] = {}
         self._cases: dict[Passage, str] = {}
+        self._files: dict[str, str] = {}
         if self._path is not None:
             self._load(self._path)
 
     def has(self, passage: Passage, name: str) -> bool:
-        return (self._case(passage), name) in self._outcomes
+        return (self._case(passage, name), name) in self._outcomes
 
     def of(self, passages: Iterable[Passage], name: str) -> list[Outcome]:
-        return [self._outcomes[self._case(passage), name] for passage in passages]
+        return [self._outcomes[self._case(passage, name), name] for passage in passages]
 
     def put(self, passage: Passage, name: str, outcome: Outcome) -> None:
-        case = self._case(passage)
+        case = self._case(passage, name)
         self._outcomes[case, name] = outcome
         if self._path is not None:
             # One write, which other runs' cannot split. It also ends a line that was cut short.
@@ -59,13 +77,16 @@ class Results:
 
     def forget(self, passages: Iterable[Passage], name: str) -> None:
         for passage in passages:
-            self._outcomes.pop((self._case(passage), name), None)
+            self._outcomes.pop((self._case(passage, name), name), None)
 
-    def _case(self, passage: Passage) -> str:
+    def _case(self, passage: Passage, name: str) -> str:
+        """Names all that an outcome depends on, but for the policy's own string."""
+        if name not in self._files:
+            self._files[name] = _file_digest(name)
         if passage not in self._cases:
             facts = self._model, passage.task, passage.prompt, passage.stream
             self._cases[passage] = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-        return self._cases[passage]
+        return self._cases[passage] + self._files[name]
 
     def _load(self, path: Path) -> None:
         try:

@@ -13,7 +13,7 @@ from .engine import Engine
 from .outcome import Tally
 from .passages import Passage
 from .peers import Peers
-from .replay import Recording, replay
+from .replay import Recording
 from .results import Results
 from .specs import REFERENCE
 
@@ -59,8 +59,10 @@ class Runner:
     def _add_policy(self, batch: Store, recording: Recording, tally: Tally) -> None:
         with self._engine.store(tally.name) as store:
             started = time.process_time()
-            replay(recording, store)
-            tally.outcome.prefill_seconds = time.process_time() - started
+            self._engine.fill(store, recording)
+            # A whole forward pass is not time in the library.
+            if not store.batch.prunes:
+                tally.outcome.prefill_seconds = time.process_time() - started
             self._add_row(batch, store, tally)
 
     def _add_row(self, batch: Store, store: Store, tally: Tally) -> None:

@@ -1,6 +1,7 @@
 """Names of the caches to measure: policy strings, and peers written the same way."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,28 @@ QUEST = "quest"
 # Recall that this cache manages says nothing about keeping what lies far back.
 FORGETFUL = "streaming:ratio=5"
 PRESS_PEER = "kvpress"
-_NEED_PARAMETERS = {"custom": [], "keep": ["keep:quant=int8", "keep:quant=int4", "keep:quant=int2"]}
+# The one parameter whose value is a path.
+PROJECTIONS = "projections"
+_NEED_PARAMETERS = {
+    "custom": [],
+    "cskv": [],
+    "lorc": [],
+    "keep": ["keep:quant=int8", "keep:quant=int4", "keep:quant=int2"],
+}
+_ITEM = re.compile(r'[^,=]*=\s*"[^"]*"\s*(?=,|$)|[^,]+')
+
+
+def _fold(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+def _unquote(path: str) -> str:
+    quoted = re.fullmatch(r'"([^"]*)"', path.strip())
+    return quoted[1] if quoted else path.strip()
+
+
+def _quote(value: str) -> str:
+    return f'"{value}"' if "," in value or value != value.strip() else value
 
 
 @dataclass(frozen=True)
@@ -26,17 +48,20 @@ class Spec:
 
     @classmethod
     def parse(cls, text: str) -> "Spec":
-        name, _, rest = "".join(text.lower().split()).partition(":")
-        pairs = [item.partition("=") for item in rest.split(",") if item]
-        if not all(all(pair) for pair in pairs):
-            raise InvalidArgumentError(f"{text!r} is not NAME or NAME:key=value,key=value")
-        return cls(name, {key: value for key, _, value in pairs})
+        name, _, rest = text.partition(":")
+        parameters = {}
+        for item in filter(str.strip, _ITEM.findall(rest)):
+            key, _, value = item.partition("=")
+            key = _fold(key)
+            parameters[key] = _unquote(value) if key == PROJECTIONS else _fold(value)
+            if not (key and parameters[key]):
+                raise InvalidArgumentError(f"{text!r} is not NAME or NAME:key=value,key=value")
+        return cls(_fold(name), parameters)
 
     def __str__(self) -> str:
         keys = sorted(self.parameters, key=lambda key: (key != "press", key != "ratio", key))
-        return ":".join(
-            filter(None, (self.name, ",".join(f"{k}={self.parameters[k]}" for k in keys)))
-        )
+        items = ",".join(f"{key}={_quote(self.parameters[key])}" for key in keys)
+        return ":".join(filter(None, (self.name, items)))
 
     def having(self, **parameters: str) -> "Spec":
         return Spec(self.name, {**self.parameters, **parameters})

@@ -11,6 +11,7 @@ from ..transformers import PagedCache
 # Code 0 is a token that the head no longer holds.
 _GONE = {"evicted": "#ffffff"}
 _BITS = {2: "#f6c445", 4: "#3fae7a", 8: "#2c6fb3", 16: "#3b1466", 32: "#000000"}
+_LATENT_BITS = {2: "#f9a3a0", 4: "#e8575f", 8: "#b5179e", 16: "#9c8fd9", 32: "#777777"}
 _TIERS = {"ram": "#2c6fb3", "disk": "#e0662b"}
 
 
@@ -26,7 +27,10 @@ def _codes(cache: PagedCache) -> tuple[torch.Tensor, list[int]]:
             tiers = torch.tensor(
                 [list(_TIERS).index(tier) for tier in kept.tiers], dtype=torch.long
             )
-            bits = (torch.bucketize(x, widths) for x in (kept.key_bits, kept.value_bits))
+            bits = (
+                torch.bucketize(x, widths) + len(_BITS) * kept.latent
+                for x in (kept.key_bits, kept.value_bits)
+            )
             codes[:, kept.positions] = 1 + torch.stack([*bits, tiers])
             heads.append(codes)
     return torch.stack(heads, 1), firsts
@@ -63,6 +67,7 @@ def draw_kept(cache: PagedCache, title: str) -> Figure:
     """Draws the cache's first row."""
     (keys, values, tiers), firsts = _codes(cache)
     bits = {f"{width} bits": colour for width, colour in _BITS.items()}
+    bits |= {f"latent, {width} bits": colour for width, colour in _LATENT_BITS.items()}
     panels = [("keys", keys, bits), ("values", values, bits), ("tier", tiers, _TIERS)]
     if torch.equal(keys, values):
         panels[:2] = [("keys and values", keys, bits)]
@@ -75,5 +80,5 @@ def draw_kept(cache: PagedCache, title: str) -> Figure:
     axes.set_xlabel("position")
     stats = cache.stats()
     share = stats["cache_footprint_bytes"] / stats["cache_dense_16bit_bytes"]
-    figure.suptitle(f"{title}: in RAM, {share:.1%} of a dense 16-bit cache")
+    figure.suptitle(f"{title}: in RAM, {share:.1%} of a dense 16-bit cache", parse_math=False)
     return figure

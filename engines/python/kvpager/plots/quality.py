@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentF
 
 from ..errors import InvalidArgumentError
 from ..evaluation.report import Row
-from ..evaluation.specs import AUTO, REFERENCE, Spec
+from ..evaluation.specs import AUTO, PROJECTIONS, REFERENCE, Spec
 
 _MARKERS = "osD^vP"
 # Perplexity's axis is linear up to this change, and logarithmic beyond.
@@ -24,7 +24,7 @@ def _series(rows: list[Row]) -> dict[str, list[Row]]:
     for row in sorted(rows, key=lambda row: -row["kl"]["mean"]):
         spec = Spec.parse(row["policy"])
         sized = spec.without("quant") if spec.has("ratio", "budget") else spec
-        line = sized.without("ratio", "budget", "quant", "nbits")
+        line = sized.without("ratio", "budget", "quant", "nbits", "keep", PROJECTIONS)
         points.setdefault(str(line), {})[str(sized)] = row
     return {
         name: sorted(points[name].values(), key=lambda row: row["compression"])

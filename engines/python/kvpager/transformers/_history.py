@@ -111,6 +111,20 @@ def check_padding(history: History, padding: torch.Tensor | None) -> None:
         )
 
 
+def check_positions(inputs: Mapping[str, Any], history: History, start: int) -> None:
+    """Raises unless the tokens from column `start` on are at their places in their sequences."""
+    stored = history.stored[:, start:]
+    ranks = history.stored[:, :start].sum(1, keepdim=True) + stored.cumsum(1) - 1
+    given = inputs.get("position_ids")
+    given = positions(inputs, start, stored.shape[1]) if given is None else given.cpu()
+    if ((given != ranks) & stored).any():
+        raise InvalidArgumentError(
+            "the policy takes RoPE off each key by the token's place in its row, so position_ids "
+            "must count each row's tokens from 0, without its pads. For a padded batch, pass "
+            "position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0), cut to the new columns"
+        )
+
+
 def best_matches(history: torch.Tensor, prompt: torch.Tensor) -> tuple[list[int], int]:
     """From fields: the cached row that best begins each prompt, and the columns that all match."""
     width = min(history.shape[1], prompt.shape[1])

@@ -22,6 +22,8 @@ from ._dispatch import Function
 from ._prefill import prefill
 from ._probe import cache_argument
 from ._prompt import Inputs
+from ._prunable import decoder_layers, wanted_columns
+from ._pruning import PruningStep, call_layer
 from ._step import run_step
 from ._store import Store
 from ._support import check_inputs, refusal
@@ -36,7 +38,7 @@ class _Prompt:
 
     nr_ids: int
     continues: bool
-    chunk_tokens: int
+    chunk_tokens: int | None
 
 
 class HookedCache(Cache):
@@ -44,7 +46,7 @@ class HookedCache(Cache):
 
     _model: PreTrainedModel
     _store: Store
-    _chunk_tokens: int
+    _chunk_tokens: int | None
     _generating: int | None = None  # the thread that is inside generate()
     _prompt: _Prompt | None = None
 
@@ -55,6 +57,13 @@ def install(model: PreTrainedModel) -> None:
         _wrap(type(model), "prepare_inputs_for_generation", _prepare_inputs)
         for module in model, model.base_model:
             _wrap(type(module), "forward", _forward)
+
+
+def install_pruning(model: PreTrainedModel) -> None:
+    """Not around `forward`: gradient checkpointing acts only if its own wrapper is outermost."""
+    with _install_lock:
+        for layer in decoder_layers(model):
+            _wrap(type(layer), "__call__", call_layer)
 
 
 def _wrap(cls: type, name: str, handler: Function) -> None:
@@ -109,7 +118,12 @@ def _paged_forward(
                 "its prepare_inputs_for_generation was replaced, so the prompt cannot be compared "
                 "with the cache; import kvpager.transformers before wrapping the model"
             )
-        return run_step(cache._store, forward, inputs)
+        store = cache._store
+        # A pruned pass cannot be cropped, as one with drafts must be.
+        may_prune = store.batch.prunes and not store.speculative
+        if may_prune and (nr_wanted := wanted_columns(model, inputs)):
+            return run_step(store, forward, inputs, functools.partial(PruningStep, nr_wanted))
+        return run_step(store, forward, inputs)
 
 
 @functools.cache

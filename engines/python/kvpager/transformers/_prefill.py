@@ -11,6 +11,7 @@ from ._prompt import Inputs, Prompt
 from ._reuse import PAGE_TOKENS
 from ._store import Store
 
+_CHUNK_TOKENS = 512
 _CHUNKS_PER_BUDGET = 4
 
 
@@ -21,7 +22,7 @@ def prefill(
     *,
     continues: bool,
     nr_wanted: int | None,
-    chunk_tokens: int,
+    chunk_tokens: int | None,
 ) -> Inputs:
     """Caches a prompt but for its last columns, and returns the inputs that remain.
 
@@ -29,9 +30,10 @@ def prefill(
         inputs: for a forward pass over the whole prompt.
         continues: the prompt follows the cached columns, instead of starting at column 0.
         nr_wanted: how many of the last columns' outputs the caller needs. None: all.
+        chunk_tokens: the most columns in a pass, if the user has said.
     """
     offset = store.committed_length() if continues else 0
-    prompt = Prompt(model, store, inputs, offset, nr_wanted, chunk_tokens)
+    prompt = Prompt(model, store, inputs, offset, nr_wanted, chunk_tokens or _CHUNK_TOKENS)
     nr_rows, nr_columns = prompt.history.stored.shape
     model_changed = bool(store.reuse and store.reuse.begin_call(offset + nr_columns))
 
@@ -43,12 +45,17 @@ def prefill(
         if model_changed or prompt.long_rope != store.long_rope:
             store.reset()
         start = _keep_common_prefix(store, prompt.history.fields[rows, : prompt.limit])
-    if store.batch.is_lossy:
+    if store.batch.prunes and (chunk_tokens or nr_columns) >= nr_columns - start:
+        # Only a pass that is a whole prompt can be pruned, so none is announced.
+        prompt.chunk_tokens = nr_columns
+        if not _has_room(store, len(rows), nr_columns - start):
+            prompt.chunk_tokens = _fit_chunk(store, len(rows), nr_columns)
+    elif store.batch.is_lossy:
         ends = prompt.history.stored.sum(1)
         if offset and len(store.history) == nr_rows:
             ends += store.history.stored.sum(1)
         prompt.ends = ends.tolist()
-        prompt.chunk_tokens = _fit_chunk(store, len(rows), chunk_tokens)
+        prompt.chunk_tokens = _fit_chunk(store, len(rows), prompt.chunk_tokens)
     if not continues:
         start = skip_cached(store, prompt, rows, start)
 

@@ -165,10 +165,13 @@ class Reuse:
             return None
         return Watch(latest.hooks)
 
-    def after_step(self, store: "Store", watch: Watch) -> None:
+    def after_step(self, store: "Store", watch: Watch, has_pruned: bool) -> None:
         """Runs before the policy compresses the pass, or windows are trimmed."""
         if watch.saw_change:
             self._give_up("a forward hook changes what the model computes")
+            return
+        if has_pruned:
+            self.obstacle = "the policy pruned the prompt while it was computed"
             return
         self._nr_plain = store.committed_length()
         is_due = not self._in_call or (

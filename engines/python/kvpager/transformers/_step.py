@@ -69,6 +69,8 @@ def run_step(
             raise store.rope.switch_error()
         _history.check_padding(store.history, padding)
         history = store.history.join(new, axis=1)
+        if store.batch.projects and any(shape.rope for shape in store.geometry.layers):
+            _history.check_positions(inputs, history, start)
         watch = store.reuse and store.reuse.before_step(store, inputs, new.nr_columns, long_rope)
         store.before_step()
         step = (make_step or Step)(store, history, start)
@@ -85,7 +87,7 @@ def run_step(
             store.updated.clear()
             store.settle()
         if store.reuse and watch:
-            store.reuse.after_step(store, watch)
+            store.reuse.after_step(store, watch, step.has_pruned)
         store.after_step()
         return outputs
 
@@ -97,6 +99,8 @@ class Step(_dispatch.ForwardPass):
     has_padding_mask = False
     # Blocks are named by their token ids, so then those are read from the device.
     may_publish = False
+    # Whether a layer went without some tokens, so that the later ones' keys are not the model's.
+    has_pruned = False
 
     def __init__(self, store: Store, history: History, start: int) -> None:
         self._store = store
@@ -106,27 +110,20 @@ class Step(_dispatch.ForwardPass):
         self._stored = history.stored
         self._start = start
         self._tokens = history.fields[:, start:, _history.TOKEN]
-        self._nr_rows, self._nr_columns = self._tokens.shape
+        self._nr_rows = len(history)
         kept = self._stored[:, start:]
-        counts: list[int] = kept.sum(1).tolist()
-        # With pads among the new columns, tensors are packed into [token, head, dim] first.
-        self._kept = None if min(counts) == self._nr_columns else kept
-        # By rows and columns, since indexing by a mask would wait for the device to count it.
-        self._kept_at = () if self._kept is None else kept.nonzero().to(self._device).unbind(1)
-        # Rows that have new tokens, and where their first lies among all the new tokens.
-        self._rows = [row for row, count in enumerate(counts) if count]
-        firsts = list(itertools.accumulate(counts, initial=0))
-        self._firsts = [firsts[row] for row in self._rows]
-        self._spans = [(store.batch.seqs[row], counts[row]) for row in self._rows]
+        # The rows that have new tokens.
+        self._rows = [row for row, has_any in enumerate(kept.any(1).tolist()) if has_any]
+        self._seqs = [store.batch.seqs[row] for row in self._rows]
 
         self._call = attend_call(store.batch.pager.threads, self._device)
         self._items = (_abi.AttendItem * len(self._rows))(
-            *(_abi.AttendItem(seq=seq, nr_queries=count) for seq, count in self._spans)
+            *(_abi.AttendItem(seq=seq) for seq in self._seqs)
         )
         self._queries = [item.queries for item in self._items]
         self._outputs = [item.output for item in self._items]
         self._appends = (_abi.AppendItem * len(self._rows))(
-            *(_abi.AppendItem(seq=seq, nr_tokens=count) for seq, count in self._spans)
+            *(_abi.AppendItem(seq=seq) for seq in self._seqs)
         )
         self._keys = [item.keys for item in self._appends]
         self._values = [item.values for item in self._appends]
@@ -136,6 +133,22 @@ class Step(_dispatch.ForwardPass):
         self._stream: int | None = None
         self._mask: _LayerMask | None = None
         self._first_visible: dict[_LayerMask, torch.Tensor | None] = {}
+        self._lay_out(kept)
+
+    def _lay_out(self, kept: torch.Tensor) -> None:
+        """Sets the columns of the layers' tensors: bool [row, column], false for pads."""
+        self._nr_columns = kept.shape[1]
+        counts: list[int] = kept.sum(1).tolist()
+        # With pads among the columns, tensors are packed into [token, head, dim] first.
+        self._kept = None if min(counts) == self._nr_columns else kept
+        # By rows and columns, since indexing by a mask would wait for the device to count it.
+        self._kept_at = () if self._kept is None else kept.nonzero().to(self._device).unbind(1)
+        # Where each row's first token lies among all the tokens.
+        firsts = list(itertools.accumulate(counts, initial=0))
+        self._firsts = [firsts[row] for row in self._rows]
+        self._spans = [(seq, counts[row]) for seq, row in zip(self._seqs, self._rows, strict=True)]
+        for item, append, row in zip(self._items, self._appends, self._rows, strict=True):
+            item.nr_queries = append.nr_tokens = counts[row]
 
     def begin(self) -> None:
         tokens = None

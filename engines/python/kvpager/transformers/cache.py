@@ -55,7 +55,8 @@ class PagedCache(_hooks.HookedCache):
         policy: what the cache may lose, such as "auto:ratio=5". "exact" only moves pages.
         tokenizer: for a policy that needs token classes. Default: loaded by the model's name.
         pager: a pager to share with other caches, instead of one of its own.
-        chunk_tokens: how many columns of a prompt `generate` computes in one pass.
+        chunk_tokens: how many columns of a prompt `generate` computes in one pass. Default: 512,
+            or all that fit under a policy that prunes.
         trim_windows: free the tokens that have left a sliding window. `crop` then reaches back
             no further than the latest forward pass.
         reuse: publish what is computed, and skip the cached part of a prompt. Default: if there
@@ -87,7 +88,7 @@ class PagedCache(_hooks.HookedCache):
         device: torch.device | str | None = None,
         device_mem: Size | None = None,
         threads: int | None = None,
-        chunk_tokens: int = 512,
+        chunk_tokens: int | None = None,
         trim_windows: bool = False,
         tokenizer: Any = None,
         reuse: bool | None = None,
@@ -109,7 +110,7 @@ class PagedCache(_hooks.HookedCache):
         attachment = daemon, daemon_password, daemon_deadline
         if pager is not None and any(x is not None for x in attachment):
             raise InvalidArgumentError("give the daemon and its settings to the shared pager")
-        if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
+        if chunk_tokens is not None and (not isinstance(chunk_tokens, int) or chunk_tokens < 1):
             raise InvalidArgumentError("chunk_tokens must be a whole number above zero")
         adapter = getattr(model, "active_peft_config", None)
         self._wrapper_adds_tokens = getattr(adapter, "is_prompt_learning", False)
@@ -148,12 +149,14 @@ class PagedCache(_hooks.HookedCache):
             pass  # As with too small a disk_size. Its first use says so, and goes on in memory.
 
     @classmethod
-    def _around(cls, model: PreTrainedModel, store: Store, chunk_tokens: int) -> "PagedCache":
+    def _around(
+        cls, model: PreTrainedModel, store: Store, chunk_tokens: int | None
+    ) -> "PagedCache":
         cache = object.__new__(cls)
         cache._attach(model, store, chunk_tokens)
         return cache
 
-    def _attach(self, model: PreTrainedModel, store: Store, chunk_tokens: int) -> None:
+    def _attach(self, model: PreTrainedModel, store: Store, chunk_tokens: int | None) -> None:
         super().__init__(layers=make_layers(model, store))
         self._model, self._store, self._chunk_tokens = model, store, chunk_tokens
 
