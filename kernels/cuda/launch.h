@@ -15,6 +15,7 @@
 extern "C" {
 #endif
 
+#include "kernels/algebra.h"
 #include "kernels/attention.h"
 #include "kernels/copy.h"
 
@@ -74,6 +75,11 @@ cudaError_t kvp_cuda_accumulate(struct kvp_cuda_queue *queue, const struct kvp_a
 				const struct kvp_attn_piece *pieces, uint32_t nr_pieces);
 cudaError_t kvp_cuda_finish(struct kvp_cuda_queue *queue, const struct kvp_attn *attn,
 			    const struct kvp_attn_unit *units, uint32_t nr_units);
+
+/* Each has at least one row. */
+cudaError_t kvp_cuda_multiply(struct kvp_cuda_queue *queue, const struct kvp_product *product);
+cudaError_t kvp_cuda_turn(struct kvp_cuda_queue *queue, const struct kvp_turning *turning);
+cudaError_t kvp_cuda_merge(struct kvp_cuda_queue *queue, const struct kvp_merger *merger);
 
 /* The benchmarks' measure of memory bandwidth: reads @len_bytes, a multiple of 16. */
 cudaError_t kvp_cuda_read(struct kvp_cuda_queue *queue, const void *from, size_t len_bytes);

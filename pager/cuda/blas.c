@@ -1,7 +1,7 @@
 /*
  * blas.c - matrix products by cuBLAS, which is loaded when the first one is asked for.
  *
- * It takes some 200 MB of RAM, and decode has no use for it.
+ * It takes some 200 MB of RAM, and decode needs it only for latent pages.
  */
 #include "pager/cuda/blas.h"
 
@@ -73,9 +73,10 @@ static cudaError_t load(struct kvp_op *op)
 	if (library && find_calls(blas, library)) {
 		op->gpu->blas = blas;
 	} else {
-		op->gpu->device.set_error("a prefill needs cuBLAS, which cannot be loaded: %.300s; "
-					  "install it, or give its path in " PATH_VARIABLE,
-					  dlerror());
+		op->gpu->device.set_error(
+			"a prefill or a latent page needs cuBLAS, which cannot be loaded: %.300s; "
+			"install it, or give its path in " PATH_VARIABLE,
+			dlerror());
 		op->blas_failed = true;
 		free(blas);
 	}

@@ -21,4 +21,11 @@ int kvp_gpu_finish(struct kvp_backend *backend, struct kvp_order *order,
 		   const struct kvp_attn *attn, const struct kvp_executor *executor,
 		   const struct kvp_attn_unit *units, uint32_t nr_units);
 
+int kvp_gpu_multiply(struct kvp_backend *backend, struct kvp_order *order,
+		     const struct kvp_executor *executor, const struct kvp_product *product);
+int kvp_gpu_turn(struct kvp_backend *backend, struct kvp_order *order,
+		 const struct kvp_executor *executor, const struct kvp_turning *turning);
+int kvp_gpu_merge(struct kvp_backend *backend, struct kvp_order *order,
+		  const struct kvp_merger *merger);
+
 #endif

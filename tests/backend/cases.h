@@ -27,6 +27,9 @@ void add_page_tests(struct group *group);
 void add_move_tests(struct group *group);
 void add_quant_tests(struct group *group);
 void add_copy_tests(struct group *group);
+void add_algebra_tests(struct group *group);
+/* For the CPU only. */
+void add_sharing_tests(struct group *group);
 /* These two are for devices only. */
 void add_device_tests(struct group *group);
 void add_small_tests(struct group *group);

@@ -17,19 +17,25 @@ static const struct {
 	const char *name;
 	void (*add_tests)(struct group *group);
 	const char *cuda_tags; /* for the runs of make test-cuda */
-	bool needs_device;
+	enum {
+		ON_ANY,
+		ON_DEVICES,
+		ON_CPUS
+	} runs;
 } groups[] = {
-	{ "copy", add_copy_tests, "cuda eager", false },
-	{ "device", add_device_tests, "cuda eager races", true },
-	{ "store", add_page_tests, "cuda", false },
-	{ "move", add_move_tests, "cuda", false },
-	{ "quant", add_quant_tests, "cuda", false },
-	{ "decode", add_decode_tests, "cuda", false },
-	{ "prefill", add_prefill_tests, "cuda", false },
-	{ "batch", add_batch_tests, "cuda", false },
-	{ "tiles", add_tile_tests, "cuda", false },
-	{ "small", add_small_tests, "cuda eager races", true },
-	{ "lanes", add_lane_tests, "cuda races", false },
+	{ "copy", add_copy_tests, "cuda eager", ON_ANY },
+	{ "device", add_device_tests, "cuda eager races", ON_DEVICES },
+	{ "store", add_page_tests, "cuda", ON_ANY },
+	{ "move", add_move_tests, "cuda", ON_ANY },
+	{ "quant", add_quant_tests, "cuda", ON_ANY },
+	{ "decode", add_decode_tests, "cuda", ON_ANY },
+	{ "prefill", add_prefill_tests, "cuda", ON_ANY },
+	{ "batch", add_batch_tests, "cuda", ON_ANY },
+	{ "tiles", add_tile_tests, "cuda", ON_ANY },
+	{ "small", add_small_tests, "cuda eager races", ON_DEVICES },
+	{ "lanes", add_lane_tests, "cuda races", ON_ANY },
+	{ "algebra", add_algebra_tests, "cuda", ON_ANY },
+	{ "sharing", add_sharing_tests, NULL, ON_CPUS },
 };
 
 void add_loop_test(struct group *group, const TTest *test, int nr_loops)
@@ -62,7 +68,7 @@ static void add_suite(SRunner *runner, const struct variant *variant)
 	struct group group = { 0 };
 
 	for (size_t i = 0; i < ARRAY_SIZE(groups); i++) {
-		if (groups[i].needs_device && variant->kernel)
+		if (groups[i].runs == (variant->kernel ? ON_DEVICES : ON_CPUS))
 			continue;
 		if (!missing) {
 			group.tcase = test_case(suite, groups[i].name);
