@@ -10,11 +10,17 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InvalidArgumentError, PagerError, UnsupportedError
-from . import bench, evaluate, generate, plot
+from . import bench, calibrate, evaluate, generate, plot
 from .common import note
 
 _FAILURE, _BAD_USAGE = 1, 2
-_COMMANDS = {"generate": generate, "eval": evaluate, "plot": plot, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "eval": evaluate,
+    "plot": plot,
+    "bench": bench,
+    "calibrate": calibrate,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
