@@ -47,7 +47,7 @@ uint32_t prefix_peek(struct rig *rig, struct kvp_namespace *space, const int32_t
 /* The same in a new pager without a disk, and the namespace "weights". */
 uint32_t prefix_peek_anew(const int32_t *prompt, uint32_t nr_tokens);
 
-void add_sharing_tests(Suite *suite);
+void add_prefix_sharing_tests(Suite *suite);
 void add_key_tests(Suite *suite);
 void add_budget_tests(Suite *suite);
 void add_restart_tests(Suite *suite);

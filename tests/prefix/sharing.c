@@ -187,7 +187,7 @@ START_TEST(test_calls_out_of_order_are_refused_with_their_cause)
 }
 END_TEST
 
-void add_sharing_tests(Suite *suite)
+void add_prefix_sharing_tests(Suite *suite)
 {
 	TCase *tcase = rig_case(suite, "sharing", NULL);
 

@@ -137,7 +137,7 @@ Suite *kvp_prefix_suite(void)
 {
 	Suite *suite = suite_create("prefix");
 
-	add_sharing_tests(suite);
+	add_prefix_sharing_tests(suite);
 	add_key_tests(suite);
 	add_budget_tests(suite);
 	add_restart_tests(suite);
