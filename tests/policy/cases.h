@@ -10,6 +10,7 @@ void add_scissorhands_tests(TCase *tcase);
 void add_snapkv_tests(TCase *tcase);
 void add_cascade_tests(TCase *tcase);
 void add_fastgen_tests(TCase *tcase);
+void add_pyramid_tests(TCase *tcase);
 void add_quantizer_tests(TCase *tcase);
 void add_position_tests(TCase *tcase);
 void add_scorer_tests(TCase *tcase);

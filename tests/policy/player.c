@@ -16,6 +16,8 @@
 #define LARGEST_LOGIT 4
 /* A step attends at least this many of its last queries, and checks them and its first. */
 #define CHECKED_QUERIES 2
+/* Of selected tokens, whose gaps lie in between, it also checks one in so many. */
+#define SELECTED_STRIDE 13
 
 struct player player_start(const struct rig_model *model, const struct script *script,
 			   const char *policy, ...)
@@ -142,7 +144,7 @@ static void restore(const struct player *player, uint32_t layer, uint32_t kv_hea
 }
 
 static void check_head(const struct player *player, uint32_t layer, uint32_t kv_head,
-		       const struct kvp_attend_item *item)
+		       const struct kvp_attend_item *item, const uint32_t *indices)
 {
 	uint32_t nr_seen = player->nr_tokens + player->step_tokens;
 	uint32_t window = player->model->layers[layer].window;
@@ -163,9 +165,11 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 	row.slack = slack_for(player, &head, item->nr_queries);
 	for (uint32_t query = drop_skipped(&head) ? item->nr_queries - 1 : 0;
 	     query < item->nr_queries; query++) {
-		uint32_t at = nr_seen - item->nr_queries + query;
+		uint32_t at = indices ? player->nr_tokens + indices[query] :
+					nr_seen - item->nr_queries + query;
 
-		if (query && at + CHECKED_QUERIES < nr_seen && !item->token_mass)
+		if ((indices ? query % SELECTED_STRIDE : query) && at + CHECKED_QUERIES < nr_seen &&
+		    !item->token_mass)
 			continue;
 		row.first = window ? count_below(&head, kvp_excess(at + 1, window)) : 0;
 		row.end = count_below(&head, at + 1);
@@ -183,23 +187,57 @@ static void check_head(const struct player *player, uint32_t layer, uint32_t kv_
 	head_free(&head);
 }
 
-static void attend(const struct player *player, uint32_t layer, uint32_t nr_queries,
-		   float *token_mass)
+/* @tokens are those of the step at @indices or, without any, the newest. */
+static void attend_with(const struct player *player, uint32_t layer, struct script_token *tokens,
+			const uint32_t *indices, uint32_t nr_queries, float *token_mass)
 {
-	uint32_t first = player->nr_tokens + player->step_tokens - nr_queries;
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
 	struct kvp_attend_item item = KVP_INIT(
 		kvp_attend_item, .seq = player->seq, .nr_queries = nr_queries,
-		.queries = tensor_at(*player->script->layers[layer][first].queries),
+		.queries = tensor_at(*tokens->queries),
 		.output = { test_alloc(nr_queries, sizeof(float[Q_HEADS][DIM])), .dtype = KVP_F32 },
 		.log_sum_exp = test_alloc(nr_queries, sizeof(float[Q_HEADS])),
 		.token_mass = token_mass);
 
 	require_ok(engine_attend(player->model, &call, &item, 1));
 	for (uint32_t head = 0; !player->unchecked && head < KV_HEADS; head++)
-		check_head(player, layer, head, &item);
+		check_head(player, layer, head, &item, indices);
 	free(item.output.data);
 	free(item.log_sum_exp);
+}
+
+static void attend(const struct player *player, uint32_t layer, uint32_t nr_queries,
+		   float *token_mass)
+{
+	uint32_t first = player->nr_tokens + player->step_tokens - nr_queries;
+
+	attend_with(player, layer, &player->script->layers[layer][first], NULL, nr_queries,
+		    token_mass);
+}
+
+static int append(const struct player *player, uint32_t layer, struct script_token *tokens,
+		  uint32_t nr_tokens)
+{
+	struct kvp_append_item item =
+		KVP_INIT(kvp_append_item, .nr_tokens = nr_tokens, .seq = player->seq,
+			 .keys = tensor_at(*tokens->keys), .values = tensor_at(*tokens->values));
+
+	return engine_append(player->model, layer, &item, 1);
+}
+
+int player_run_selected(const struct player *player, uint32_t layer, const uint32_t *indices,
+			uint32_t nr_tokens)
+{
+	struct script_token *tokens = test_alloc(nr_tokens, sizeof(*tokens));
+	int err;
+
+	for (uint32_t i = 0; i < nr_tokens; i++)
+		tokens[i] = player->script->layers[layer][player->nr_tokens + indices[i]];
+	err = append(player, layer, tokens, nr_tokens);
+	if (!err)
+		attend_with(player, layer, tokens, indices, nr_tokens, NULL);
+	free(tokens);
+	return err;
 }
 
 void player_probe(const struct player *player, uint32_t layer, uint32_t nr_queries)
@@ -211,27 +249,32 @@ void player_probe(const struct player *player, uint32_t layer, uint32_t nr_queri
 	attend(player, layer, nr_queries, token_mass);
 }
 
-int player_forward(struct player *player, uint32_t nr_tokens)
+int player_begin(struct player *player, uint32_t nr_tokens)
 {
-	uint32_t nr_queries;
 	int err;
 
 	require(player->nr_tokens + nr_tokens <= player->script->nr_tokens);
 	err = kvp_step_begin(player->seq, nr_tokens, player->script->ids + player->nr_tokens);
+	if (!err)
+		player->step_tokens = nr_tokens;
+	return err;
+}
+
+int player_forward(struct player *player, uint32_t nr_tokens)
+{
+	uint32_t nr_queries;
+	int err = player_begin(player, nr_tokens);
+
 	if (err)
 		return err;
-	player->step_tokens = nr_tokens;
 	require_ok(kvp_step_observed_queries(player->seq, &nr_queries));
 	require(nr_queries <= nr_tokens);
 	nr_queries = kvp_clamp(CHECKED_QUERIES, nr_queries, nr_tokens);
 	for (uint32_t layer = 0; layer < player->model->nr_layers; layer++) {
 		struct script_token *first = &player->script->layers[layer][player->nr_tokens];
-		struct kvp_append_item item = KVP_INIT(
-			kvp_append_item, .nr_tokens = nr_tokens, .seq = player->seq,
-			.keys = tensor_at(*first->keys), .values = tensor_at(*first->values));
 
 		if (!player->model->layers[layer].shares_back)
-			require_ok(engine_append(player->model, layer, &item, 1));
+			require_ok(append(player, layer, first, nr_tokens));
 		attend(player, layer, nr_queries, NULL);
 	}
 	return 0;

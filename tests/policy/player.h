@@ -40,6 +40,11 @@ void player_commit_deferred(struct player *player);
 void player_abort(struct player *player);
 int player_truncate(struct player *player, uint32_t nr_tokens);
 
+/* A step by hand: each layer takes its tokens at @indices, and attends with all of them. */
+int player_begin(struct player *player, uint32_t nr_tokens);
+int player_run_selected(const struct player *player, uint32_t layer, const uint32_t *indices,
+			uint32_t nr_tokens);
+
 /* A whole step, and @nr_steps steps of one token. */
 void player_step(struct player *player, uint32_t nr_tokens);
 void player_decode(struct player *player, uint32_t nr_steps);

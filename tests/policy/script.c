@@ -85,12 +85,12 @@ void script_rewrite(struct script *script, uint32_t first, uint64_t seed)
 	}
 }
 
-void script_rotate(const struct kvp_layer_desc *layer, float *row, uint32_t position)
+void script_rotate(const struct kvp_layer_desc *layer, float *row, int64_t position)
 {
 	for (uint32_t i = 0; i < layer->nr_rope_pairs; i++) {
 		float *x = row + (layer->rope_interleaved ? 2 * i : i);
 		float *y = x + (layer->rope_interleaved ? 1 : layer->nr_rope_pairs);
-		double angle = (double)layer->rope_frequencies[i] * position;
+		double angle = (double)layer->rope_frequencies[i] * (double)position;
 		double turned = *x * cos(angle) - *y * sin(angle);
 
 		*y = (float)(*x * sin(angle) + *y * cos(angle));

@@ -38,7 +38,7 @@ void script_free(struct script *script);
 /* Replaces the tokens from @first on. */
 void script_rewrite(struct script *script, uint32_t first, uint64_t seed);
 
-/* Applies the layer's RoPE for @position to a key or a query. */
-void script_rotate(const struct kvp_layer_desc *layer, float *row, uint32_t position);
+/* Applies the layer's RoPE for @position to a key or a query. Its negative takes that off. */
+void script_rotate(const struct kvp_layer_desc *layer, float *row, int64_t position);
 
 #endif

@@ -1,14 +1,17 @@
 /* specs.c - policy strings: what is refused, with which help, and what a valid one implies. */
 #include "tests/policy/cases.h"
 
+/* pyramidinfer, cskv and lorc, which suit only some models. */
+#define NR_MODEL_POLICIES 3
+
 START_TEST(test_unknown_policy_is_refused_with_every_name)
 {
 	uint32_t count = 0;
 
 	for (; kvp_policy_name(count); count++)
 		require_error(kvp_policy_check("lucky:budget=5"), -EINVAL, kvp_policy_name(count));
-	/* A new policy must join the tables of the stage. */
-	ck_assert_uint_eq(count, 1 + NR_LOSSY_POLICIES);
+	/* A new policy must join the tables of the stage, or have tests of its own. */
+	ck_assert_uint_eq(count, 1 + NR_LOSSY_POLICIES + NR_MODEL_POLICIES);
 }
 END_TEST
 
@@ -63,6 +66,11 @@ static const struct {
 	{ "fastgen:recovery=2", "recovery" },
 	{ "cascade:rings=0", "rings" },
 	{ "custom:budget=64", "scorer" },
+	{ "pyramidinfer:recent=32", "recent" },
+	{ "pyramidinfer:keep=1.5", "keep" },
+	{ "pyramidinfer:every=0", "every" },
+	{ "pyramidinfer:budget=64", "decode" },
+	{ "h2o:recent=0.2", "recent" },
 };
 
 START_TEST(test_bad_parameters_are_refused_with_the_choices)
@@ -101,6 +109,9 @@ START_TEST(test_traits_say_what_a_policy_may_do)
 		{ "auto:recall=off", evictor & ~KVP_POLICY_TAKES_BUDGET },
 		{ "quest", KVP_POLICY_LOSSY | KVP_POLICY_TAKES_RATIO | KVP_POLICY_RECALLS },
 		{ "fastgen", KVP_POLICY_LOSSY | KVP_POLICY_EVICTS | KVP_POLICY_NEEDS_CLASSES },
+		{ "pyramidinfer", KVP_POLICY_LOSSY | KVP_POLICY_EVICTS | KVP_POLICY_PRUNES },
+		{ "cskv:projections=a",
+		  KVP_POLICY_LOSSY | KVP_POLICY_USES_ROPE | KVP_POLICY_PROJECTS },
 		{ "h2o", evictor },
 		{ "streaming", evictor | KVP_POLICY_USES_ROPE },
 		{ "cascade:positions=original", evictor },

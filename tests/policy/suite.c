@@ -13,6 +13,7 @@ static const struct {
 	{ "snapkv", add_snapkv_tests, true, "snapkv-deferred" },
 	{ "cascade", add_cascade_tests, true, "cascade-deferred" },
 	{ "fastgen", add_fastgen_tests, true, "fastgen-deferred" },
+	{ "pyramid", add_pyramid_tests, true, NULL },
 	{ "quantizers", add_quantizer_tests, true, "quantizers-deferred" },
 	{ "positions", add_position_tests, true, NULL },
 	{ "scorer", add_scorer_tests, false, NULL },

@@ -217,7 +217,11 @@ static const char *const lossy_policies[] = {
 	"kivi",
 	"custom:scorer=marks,budget=64",
 	"quest:budget=64,dense=1,ratio=2",
+	"pyramidinfer:keep=0.5",
 };
+
+/* cskv and lorc, which need a file. */
+#define NR_PROJECTING_POLICIES 2
 
 /* Every second one has a disk, and too little RAM. */
 START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
@@ -225,7 +229,8 @@ START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
 	static const char *const dtypes[] = { "f16", "bf16", "f32" };
 	char options[512];
 
-	ck_assert_ptr_null(kvp_policy_name(1 + ARRAY_SIZE(lossy_policies)));
+	ck_assert_ptr_null(
+		kvp_policy_name(1 + ARRAY_SIZE(lossy_policies) + NR_PROJECTING_POLICIES));
 	snprintf(options, sizeof(options),
 		 "--policy %s --model tiny --dtype %s --sequences 5 --context 300 --output 8 "
 		 "--turns 2 --follow-up 40 --think 1ms --fork-rate 0.5 --truncate-rate 0.3 "
