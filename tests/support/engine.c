@@ -5,6 +5,7 @@
 
 #define ALIGN_BYTES 256
 #define LEAST_SLAB_BYTES (512 * KIB)
+#define OUTBOX_BYTES (512 * KIB)
 /* NaN in every type. */
 #define GARBAGE 0xff
 
@@ -20,6 +21,9 @@ struct engine {
 	char *garbage; /* page-locked too */
 	size_t len_bytes;
 	size_t used_bytes;
+	/* Page-locked, and apart from the slab, which a call that is under way may be using. */
+	char *outbox;
+	size_t sent_bytes;
 };
 
 /* An array of one call. */
@@ -56,6 +60,8 @@ static void destroy(void *arg)
 	struct engine *engine = arg;
 
 	free_slab(engine);
+	if (engine->outbox)
+		engine->ops->free(engine->guest, engine->outbox, true);
 	engine->ops->close(engine->guest);
 	free(engine);
 }
@@ -105,6 +111,24 @@ bool engine_is_emulated(const struct rig_model *model)
 void engine_download(const struct rig_model *model, void *to, const void *from, size_t len_bytes)
 {
 	require_ok(model->guest_ops->download(engine_for(model)->guest, to, from, len_bytes));
+}
+
+void engine_send(const struct rig_model *model, void *to, const void *from, size_t len_bytes)
+{
+	struct engine *engine = engine_for(model);
+	char *staged;
+
+	require(len_bytes <= OUTBOX_BYTES);
+	if (!engine->outbox)
+		require_ok(engine->ops->alloc(engine->guest, OUTBOX_BYTES, true,
+					      (void **)&engine->outbox));
+	if (engine->sent_bytes + len_bytes > OUTBOX_BYTES) {
+		require_ok(engine->ops->wait(engine->guest));
+		engine->sent_bytes = 0;
+	}
+	staged = memcpy(engine->outbox + engine->sent_bytes, from, len_bytes);
+	engine->sent_bytes += len_bytes;
+	require_ok(engine->ops->copy(engine->guest, to, staged, len_bytes));
 }
 
 static void wait_for_stream(struct engine *engine)
@@ -235,6 +259,11 @@ static void add_keys_and_values(struct arrays *arrays, const struct rig_model *m
 {
 	const struct kvp_layer_desc *desc = &model->layers[layer];
 
+	if (desc->latent_dim) {
+		add_tensor(arrays, model, keys, (uint32_t[]){ nr_tokens, 1, desc->latent_dim },
+			   are_outputs);
+		return;
+	}
 	add_tensor(arrays, model, keys, (uint32_t[]){ nr_tokens, desc->nr_kv_heads, desc->key_dim },
 		   are_outputs);
 	add_tensor(arrays, model, values,
@@ -268,16 +297,17 @@ int engine_read(const struct rig_model *model, struct kvp_seq *seq, uint32_t lay
 		uint32_t nr_tokens, const struct kvp_tensor tensors[2])
 {
 	struct kvp_tensor keys = tensors[0], values = tensors[1];
+	const struct kvp_tensor *any_values = values.data ? &values : NULL;
 	struct arrays arrays;
 	int err;
 
 	if (!model->guest_ops)
-		return kvp_seq_read(seq, layer, first, nr_tokens, &keys, &values);
+		return kvp_seq_read(seq, layer, first, nr_tokens, &keys, any_values);
 	arrays = arrays_start(model, 2);
 	require_ok(kvp_seq_set_stream(seq, engine_stream(model)));
 	add_keys_and_values(&arrays, model, layer, nr_tokens, &keys, &values, true);
 	send_arrays(&arrays);
-	err = kvp_seq_read(seq, layer, first, nr_tokens, &keys, &values);
+	err = kvp_seq_read(seq, layer, first, nr_tokens, &keys, any_values);
 	arrays_end(&arrays);
 	return err;
 }

@@ -16,7 +16,7 @@ int engine_append(const struct rig_model *model, uint32_t layer,
 		  const struct kvp_append_item *items, uint32_t nr_items);
 int engine_attend(const struct rig_model *model, const struct kvp_attend_call *call,
 		  struct kvp_attend_item *items, uint32_t nr_items);
-/* @tensors are the keys and the values. */
+/* @tensors are the keys and the values, whose data is NULL in a layer with a latent_dim. */
 int engine_read(const struct rig_model *model, struct kvp_seq *seq, uint32_t layer, uint32_t first,
 		uint32_t nr_tokens, const struct kvp_tensor tensors[2]);
 
@@ -26,6 +26,9 @@ bool engine_is_emulated(const struct rig_model *model);
 
 /* Reads device memory on that stream, and waits. */
 void engine_download(const struct rig_model *model, void *to, const void *from, size_t len_bytes);
+
+/* Queues a write to device memory on that stream. @from is consumed at once. */
+void engine_send(const struct rig_model *model, void *to, const void *from, size_t len_bytes);
 
 /* Destroys that stream, as the end of a thread does. The next call makes another. */
 void engine_stop(void);

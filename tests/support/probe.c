@@ -48,15 +48,14 @@ void probe_free(struct kvp_attend_item *item)
 	free(item->token_mass);
 }
 
-static void check_head(const struct shadow *shadow, const struct kvp_attend_call *call,
-		       const struct kvp_attend_item *item, uint32_t kv_head)
+void probe_check_head(const struct shadow *shadow, const struct kvp_attend_call *call,
+		      const struct kvp_attend_item *item, uint32_t kv_head, const float *keys,
+		      const float *values, double slack)
 {
 	const struct kvp_layer_desc *desc = &shadow->model->layers[call->layer];
 	uint32_t nr_tokens = shadow->layer_tokens[call->layer];
 	uint32_t page_tokens = shadow->model->page_tokens;
 	uint32_t group = desc->nr_q_heads / desc->nr_kv_heads;
-	float *keys = shadow_rows(shadow, call->layer, kv_head, false, 0, nr_tokens);
-	float *values = shadow_rows(shadow, call->layer, kv_head, true, 0, nr_tokens);
 	double *mass = test_alloc(nr_tokens, sizeof(*mass));
 	struct reference_row row = {
 		.keys = keys,
@@ -65,7 +64,8 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 		.value_dim = desc->value_dim,
 		.scale = call->scale ? call->scale : 1 / sqrt(desc->key_dim),
 		.softcap = call->softcap,
-		.slack = rig_rounding(shadow->model, item->nr_queries * group) * SHADOW_AMPLITUDE,
+		.slack = slack +
+			 rig_rounding(shadow->model, item->nr_queries * group) * SHADOW_AMPLITUDE,
 	};
 
 	for (uint32_t i = 0; i < item->nr_queries * group; i++) {
@@ -84,16 +84,22 @@ static void check_head(const struct shadow *shadow, const struct kvp_attend_call
 		reference_check_mass(mass, nr_tokens, page_tokens,
 				     item->page_mass + kv_head * kvp_div_up(nr_tokens, page_tokens),
 				     item->token_mass + (size_t)kv_head * nr_tokens);
-	free(keys);
-	free(values);
 	free(mass);
 }
 
 void probe_check(const struct shadow *shadow, const struct kvp_attend_call *call,
 		 const struct kvp_attend_item *item)
 {
-	for (uint32_t head = 0; head < shadow->model->layers[call->layer].nr_kv_heads; head++)
-		check_head(shadow, call, item, head);
+	uint32_t nr_tokens = shadow->layer_tokens[call->layer];
+
+	for (uint32_t head = 0; head < shadow->model->layers[call->layer].nr_kv_heads; head++) {
+		float *keys = shadow_rows(shadow, call->layer, head, false, 0, nr_tokens);
+		float *values = shadow_rows(shadow, call->layer, head, true, 0, nr_tokens);
+
+		probe_check_head(shadow, call, item, head, keys, values, 0);
+		free(keys);
+		free(values);
+	}
 }
 
 int probe_attend(const struct shadow *first, const struct kvp_attend_call *call,

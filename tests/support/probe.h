@@ -9,6 +9,10 @@ struct kvp_attend_item probe_item(const struct shadow *shadow, uint32_t layer, u
 				  bool with_mass);
 void probe_check(const struct shadow *shadow, const struct kvp_attend_call *call,
 		 const struct kvp_attend_item *item);
+/* One KV head of that, against these [layer's tokens][dim] rows, with further @slack. */
+void probe_check_head(const struct shadow *shadow, const struct kvp_attend_call *call,
+		      const struct kvp_attend_item *item, uint32_t kv_head, const float *keys,
+		      const float *values, double slack);
 void probe_free(struct kvp_attend_item *item);
 
 /* kvp_attend(), with the tensors where the batch's @first shadow has its own. */

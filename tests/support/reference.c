@@ -7,6 +7,7 @@
 #include "tests/support/test.h"
 
 #define TOLERANCE 2e-5
+#define MAX_WIDTH 1024
 
 static double logit_of(const struct reference_row *row, uint32_t position)
 {
@@ -95,6 +96,21 @@ void reference_check_mass(const double *mass, uint32_t nr_tokens, uint32_t page_
 			check_one_mass(page_mass[t / page_tokens], in_page, "page",
 				       t / page_tokens);
 	}
+}
+
+void reference_multiply(float *out, const float *in, const float *matrix, uint32_t depth,
+			uint32_t width)
+{
+	double sums[MAX_WIDTH];
+
+	require(width <= MAX_WIDTH);
+	for (uint32_t column = 0; column < width; column++)
+		sums[column] = 0;
+	for (uint32_t row = 0; row < depth; row++, matrix += width)
+		for (uint32_t column = 0; column < width; column++)
+			sums[column] += (double)in[row] * matrix[column];
+	for (uint32_t column = 0; column < width; column++)
+		out[column] = (float)sums[column];
 }
 
 void reference_fill(float *values, size_t count, uint64_t seed, float amplitude,

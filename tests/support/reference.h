@@ -39,6 +39,10 @@ void reference_check_row(const struct reference_row *row, const void *output,
 void reference_check_mass(const double *mass, uint32_t nr_tokens, uint32_t page_tokens,
 			  const float *page_mass, const float *token_mass);
 
+/* @out [width] = @in [depth] times @matrix [depth][width]. */
+void reference_multiply(float *out, const float *in, const float *matrix, uint32_t depth,
+			uint32_t width);
+
 /* Seeded values in (-@amplitude, @amplitude) that @format holds exactly. */
 void reference_fill(float *values, size_t count, uint64_t seed, float amplitude,
 		    enum kvp_format format);

@@ -20,6 +20,7 @@ static int nr_skipped;
 static bool is_in_twin;
 static const char *daemon_socket;
 static uint64_t daemon_deadline_ns;
+static const char *kernel_name;
 
 TCase *rig_case(Suite *suite, const char *name, SFun teardown)
 {
@@ -124,7 +125,8 @@ void rig_add_model(struct rig *rig, struct rig_model *model)
 	struct kvp_model_desc desc = KVP_INIT(
 		kvp_model_desc, .dtype = model->dtype, .page_tokens = model->page_tokens,
 		.nr_layers = model->nr_layers, .layers = model->layers,
-		.token_classes = model->token_classes, .nr_token_classes = model->nr_token_classes);
+		.token_classes = model->token_classes, .nr_token_classes = model->nr_token_classes,
+		.weights_id = model->weights_id);
 
 	require_ok(kvp_model_create(rig->pager, &desc, &model->handle));
 	model->kind = rig->kind;
@@ -159,6 +161,11 @@ void rig_use_daemon(const char *socket, uint64_t deadline_ns)
 	daemon_deadline_ns = deadline_ns;
 }
 
+void rig_use_kernel(const char *name)
+{
+	kernel_name = name;
+}
+
 struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host_bytes,
 			   uint64_t disk_bytes)
 {
@@ -166,6 +173,7 @@ struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host
 	struct kvp_config config = KVP_INIT(kvp_config, .ram_bytes = top_bytes, .nr_threads = 3,
 					    .log = count_message, .log_context = rig);
 
+	config.kernel = kernel_name;
 	config.daemon = daemon_socket;
 	config.daemon_deadline_ns = daemon_deadline_ns;
 	if (is_in_twin) {

@@ -53,6 +53,7 @@ struct rig_model {
 	struct kvp_layer_desc layers[RIG_MAX_LAYERS]; /* with no default left open */
 	const uint8_t *token_classes;
 	uint32_t nr_token_classes;
+	const char *weights_id;
 
 	/* The rig's, once it is added. */
 	enum rig_kind kind;
@@ -76,6 +77,9 @@ struct rig *rig_open_tiers(enum rig_kind kind, uint64_t top_bytes, uint64_t host
 
 /* Rigs that are opened from now on attach to this daemon, or with NULL to none. It is kept. */
 void rig_use_daemon(const char *socket, uint64_t deadline_ns);
+
+/* Likewise for the CPU's kernel. NULL is the fastest. */
+void rig_use_kernel(const char *name);
 
 /* Of the top tier. */
 int rig_set_budget(struct rig *rig, uint64_t bytes);

@@ -8,7 +8,7 @@
 
 static atomic_int next_id;
 
-static uint32_t source_layer(const struct rig_model *model, uint32_t layer)
+uint32_t shadow_source_layer(const struct rig_model *model, uint32_t layer)
 {
 	while (model->layers[layer].shares_back)
 		layer -= model->layers[layer].shares_back;
@@ -115,16 +115,35 @@ static uint32_t dim_of(const struct shadow *shadow, uint32_t layer, bool of_valu
 	return of_values ? desc->value_dim : desc->key_dim;
 }
 
-static void fill_rows(float *rows, const struct shadow *shadow, uint32_t layer, uint32_t head,
-		      bool of_values, uint32_t first, uint32_t nr_tokens)
+static void fill_stream(float *rows, const struct shadow *shadow, uint64_t stream, uint32_t dim,
+			uint32_t first, uint32_t nr_tokens)
 {
-	uint32_t dim = dim_of(shadow, layer, of_values);
-	uint64_t stream = source_layer(shadow->model, layer) << 16 | head << 1 | of_values;
-
 	for (uint32_t t = 0; t < nr_tokens; t++)
 		reference_fill(rows + (size_t)t * dim, dim,
 			       (uint64_t)shadow->ids[first + t] << 32 | stream, SHADOW_AMPLITUDE,
 			       shadow->model->dtype);
+}
+
+static void fill_rows(float *rows, const struct shadow *shadow, uint32_t layer, uint32_t head,
+		      bool of_values, uint32_t first, uint32_t nr_tokens)
+{
+	uint32_t owner = shadow->model->layers[layer].latent_dim ?
+				 layer :
+				 shadow_source_layer(shadow->model, layer);
+
+	fill_stream(rows, shadow, owner << 16 | head << 1 | of_values,
+		    dim_of(shadow, layer, of_values), first, nr_tokens);
+}
+
+float *shadow_latents(const struct shadow *shadow, uint32_t layer, uint32_t first,
+		      uint32_t nr_tokens)
+{
+	uint32_t dim = shadow->model->layers[layer].latent_dim;
+	float *latents = test_alloc((size_t)nr_tokens * dim, sizeof(*latents));
+
+	fill_stream(latents, shadow, shadow_source_layer(shadow->model, layer) << 16 | UINT16_MAX,
+		    dim, first, nr_tokens);
+	return latents;
 }
 
 float *shadow_rows(const struct shadow *shadow, uint32_t layer, uint32_t head, bool of_values,
@@ -143,8 +162,14 @@ static struct kvp_tensor layer_tensor(const struct shadow *shadow, uint32_t laye
 {
 	uint32_t nr_heads = shadow->model->layers[layer].nr_kv_heads;
 	int64_t dim = dim_of(shadow, layer, of_values);
-	float *data = test_alloc(nr_heads * dim * nr_tokens, sizeof(*data));
+	float *data;
 
+	if (shadow->model->layers[layer].latent_dim)
+		return (struct kvp_tensor){ of_values ?
+						    NULL :
+						    shadow_latents(shadow, layer, first, nr_tokens),
+					    .dtype = of_values ? KVP_DTYPE_DEFAULT : KVP_F32 };
+	data = test_alloc(nr_heads * dim * nr_tokens, sizeof(*data));
 	for (uint32_t head = 0; head < nr_heads; head++)
 		fill_rows(data + head * dim * nr_tokens, shadow, layer, head, of_values, first,
 			  nr_tokens);
@@ -170,7 +195,7 @@ int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint
 					      engine_append(model, layer, items, nr_shadows);
 	for (uint32_t i = 0; i < nr_shadows; i++) {
 		for (uint32_t reader = layer; !err && reader < model->nr_layers; reader++)
-			if (source_layer(model, reader) == layer)
+			if (shadow_source_layer(model, reader) == layer)
 				shadows[i]->layer_tokens[reader] += nr_tokens;
 		free(items[i].keys.data);
 		free(items[i].values.data);

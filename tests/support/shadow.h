@@ -41,6 +41,9 @@ int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint
 int shadow_commit(struct shadow *shadow);
 void shadow_abort(struct shadow *shadow);
 
+/* The layer whose streams @layer reads. */
+uint32_t shadow_source_layer(const struct rig_model *model, uint32_t layer);
+
 /* Follows a call that went to the sequence itself. */
 void shadow_set_length(struct shadow *shadow, uint32_t nr_tokens);
 
@@ -53,6 +56,13 @@ struct shadow *shadow_of_length(const struct rig_model *model, uint32_t nr_token
 /* Dense [@nr_tokens][dim] keys or values of one head. The caller frees them. */
 float *shadow_rows(const struct shadow *shadow, uint32_t layer, uint32_t head, bool of_values,
 		   uint32_t first, uint32_t nr_tokens);
+
+/*
+ * Dense [@nr_tokens][latent_dim], which a layer that has one is given in place of its
+ * rows. Those then differ even between layers that share. The caller frees them.
+ */
+float *shadow_latents(const struct shadow *shadow, uint32_t layer, uint32_t first,
+		      uint32_t nr_tokens);
 
 /* Reads tokens back and fails the test if a bit differs. Passes the pager's error on. */
 int shadow_check_read(const struct shadow *shadow, uint32_t layer, uint32_t first,

@@ -146,6 +146,30 @@ static void validate_recall(const struct kvp_seq *seq)
 	}
 }
 
+static void validate_latent(const struct kvp_seq *seq)
+{
+	const struct kvp_seq *inner = seq->latent;
+	const uint32_t nr_sinks = kvp_min(seq->policy->spec.sinks, inner->nr_tokens);
+
+	require(inner->outer == seq && inner->model->is_inner && !inner->busy);
+	require_msg(inner->nr_tokens <= seq->nr_tokens && !inner->step_tokens, "Z1");
+	for (uint32_t i = 0; !seq->step_failed && i < seq->model->nr_streams; i++) {
+		const struct kvp_table *table = &seq->tables[i];
+		uint32_t nr_older = 0;
+
+		for (uint32_t slot = 0; slot < table->nr_slots; slot++) {
+			uint32_t position = table->ledger->positions[slot];
+
+			require_msg(position < nr_sinks || position >= inner->nr_tokens, "Z2");
+			nr_older += position < nr_sinks;
+		}
+		require_msg(table->ledger->nr_tokens - nr_older ==
+				    table->nr_tokens - inner->nr_tokens,
+			    "Z2");
+		require_msg(nr_older == nr_sinks || seq->model->streams[i].window, "Z2");
+	}
+}
+
 static void count_block(const struct kvp_block *block, double weight, struct totals *totals)
 {
 	for (uint32_t i = 0; i < block->model->nr_streams; i++)
@@ -242,6 +266,9 @@ static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 	require(!seq->owner || seq->owner->recall->archive == seq);
 	if (seq->recall)
 		validate_recall(seq);
+	require(!seq->outer || seq->outer->latent == seq);
+	if (seq->latent)
+		validate_latent(seq);
 	if (seq->lineage)
 		validate_lineage(seq, totals);
 	require(nr_mapped == seq->nr_mapped);
