@@ -65,12 +65,11 @@ KVP_TEMPLATE void kvp_rope_turn_pair(uint32_t angle, float *x, float *y)
 }
 
 /* For kvp_rope_rotate(). Backward has the same cosine, so the angle's own error cancels. */
-KVP_TEMPLATE void kvp_rope_phase(struct kvp_rope_rate rate, uint32_t position, bool backward,
-				 float *cos, float *sin)
+KVP_TEMPLATE void kvp_rope_phase(uint32_t angle, bool backward, float *cos, float *sin)
 {
 	float x = 1, y = 0;
 
-	kvp_rope_turn_pair(kvp_rope_angle(rate, position), &x, &y);
+	kvp_rope_turn_pair(angle, &x, &y);
 	*cos = x;
 	*sin = backward ? -y : y;
 }

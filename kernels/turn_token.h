@@ -17,10 +17,13 @@ static inline void kvp_turn_token(const struct kvp_turning *turning, uint32_t to
 	const struct kvp_rope *rope = turning->rope;
 	const size_t nr_pairs = rope->nr_pairs;
 	float cosines[KVP_LAYOUT_MAX_DIM / 2], sines[KVP_LAYOUT_MAX_DIM / 2];
+	uint32_t angles[KVP_LAYOUT_MAX_DIM / 2];
 
+	/* GCC cannot vectorize the reading of rates, which would hold back a single loop. */
 	for (size_t i = 0; i < nr_pairs; i++)
-		kvp_rope_phase(rope->rates[i], turning->position + token, turning->backward,
-			       &cosines[i], &sines[i]);
+		angles[i] = kvp_rope_angle(rope->rates[i], turning->position + token);
+	for (size_t i = 0; i < nr_pairs; i++)
+		kvp_rope_phase(angles[i], turning->backward, &cosines[i], &sines[i]);
 	for (uint32_t head = 0; head < turning->nr_heads; head++) {
 		float *key = kvp_float_row(turning->keys, token, head);
 

@@ -44,13 +44,19 @@ static inline void store(float *to, size_t half, size_t count, __m256 v)
 static void pack(const struct kvp_patch *patch, struct slab *slab)
 {
 	const size_t nr_columns = patch->nr_columns, depth = slab->depth, pitch = patch->pitch;
-	const float *from = patch->matrix + slab->first * pitch;
 
-	for (size_t k = 0; k < depth; k++)
-		for (size_t c = 0; c < nr_columns; c += STRIP)
+	for (size_t k = 0; k < depth; k++) {
+		const float *from = patch->matrix + (slab->first + k) * pitch;
+		size_t c = 0;
+
+		for (; c + STRIP <= nr_columns; c += STRIP)
 			for (size_t half = 0; half < 2; half++)
 				_mm256_store_ps(slab->strips[c / STRIP][k] + 8 * half,
-						load(from + k * pitch + c, half, nr_columns - c));
+						load(from + c, half, STRIP));
+		for (size_t half = 0; c < nr_columns && half < 2; half++)
+			_mm256_store_ps(slab->strips[c / STRIP][k] + 8 * half,
+					load(from + c, half, nr_columns - c));
+	}
 }
 
 KVP_TEMPLATE void multiply_tile(const struct kvp_patch *patch, const struct slab *slab, size_t row,
@@ -68,6 +74,7 @@ KVP_TEMPLATE void multiply_tile(const struct kvp_patch *patch, const struct slab
 		sums[r][0] = load(start, 0, count);
 		sums[r][1] = load(start, 1, count);
 	}
+	KVP_CPU_UNROLL(4)
 	for (size_t k = 0, depth = slab->depth; k < depth; k++, strip += STRIP) {
 		__m256 low = _mm256_load_ps(strip), high = _mm256_load_ps(strip + 8);
 
@@ -110,6 +117,25 @@ static void multiply_rows(const struct kvp_patch *patch, const struct slab *slab
 	}
 }
 
+/*
+ * The matrix's rows are too far apart for the CPU to foresee, so each tile fetches its
+ * share of the next slab. With 32 rows and a matrix of 32 MiB that gains a tenth or more.
+ */
+static void multiply_slab(const struct kvp_patch *patch, const struct slab *slab)
+{
+	const size_t nr_rounds = kvp_div_up(patch->nr_rows, TILE_ROWS);
+	const size_t share = nr_rounds > 1 ? kvp_div_up(SLAB_DEPTH, nr_rounds) : 0;
+	size_t next = slab->first + slab->depth;
+
+	for (size_t row = 0; row < patch->nr_rows; row += TILE_ROWS, next += share) {
+		for (size_t column = 0; column < patch->nr_columns; column += STRIP) {
+			for (size_t k = next; k < kvp_min(next + share, patch->depth); k++)
+				__builtin_prefetch(patch->matrix + k * patch->pitch + column, 0, 2);
+			multiply_rows(patch, slab, row, column, patch->nr_rows - row);
+		}
+	}
+}
+
 void kvp_multiply_avx2(const struct kvp_patch *patch)
 {
 	struct slab slab;
@@ -117,8 +143,6 @@ void kvp_multiply_avx2(const struct kvp_patch *patch)
 	for (slab.first = 0; slab.first < patch->depth; slab.first += SLAB_DEPTH) {
 		slab.depth = kvp_min(patch->depth - slab.first, SLAB_DEPTH);
 		pack(patch, &slab);
-		for (size_t row = 0; row < patch->nr_rows; row += TILE_ROWS)
-			for (size_t column = 0; column < patch->nr_columns; column += STRIP)
-				multiply_rows(patch, &slab, row, column, patch->nr_rows - row);
+		multiply_slab(patch, &slab);
 	}
 }

@@ -101,8 +101,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 	for (uint32_t pair = kvp_warp_lane(); pair < nr_pairs; pair += KVP_WARP_LANES) {
 		float cos, sin;
 
-		kvp_rope_phase(rope->rates[pair], turning.position + token, turning.backward, &cos,
-			       &sin);
+		kvp_rope_phase(kvp_rope_angle(rope->rates[pair], turning.position + token),
+			       turning.backward, &cos, &sin);
 		for (uint32_t head = 0; head < turning.nr_heads; head++) {
 			float *x = kvp_float_row(turning.keys, token, head) + pair * step;
 
