@@ -6,7 +6,8 @@
 #include "base/util.h"
 #include "kernels/floats.h"
 
-static void read_off(struct kvp_grid grid, const uint16_t *codes, float *values, size_t count)
+KVP_WIDE_LOOPS static void read_off(struct kvp_grid grid, const uint16_t *codes, float *values,
+				    size_t count)
 {
 	for (size_t i = 0; i < count; i++)
 		values[i] = grid.low + grid.step * (float)codes[i];
@@ -56,7 +57,8 @@ static void normalize(float *restrict to, const float *from, const float *offset
 		to[c] = (from[c] - offsets[c]) / scales[c];
 }
 
-static void restore(float *restrict values, const float *offsets, const float *scales, size_t count)
+KVP_WIDE_LOOPS static void restore(float *restrict values, const float *offsets,
+				   const float *scales, size_t count)
 {
 	for (size_t c = 0; c < count; c++)
 		values[c] = offsets[c] + scales[c] * values[c];

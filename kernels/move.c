@@ -3,6 +3,7 @@
 #include "kernels/codec.h"
 #include "kernels/floats.h"
 #include "kernels/kernel.h"
+#include "kernels/transpose.h"
 
 /* One of a move's two pages. */
 struct end {
@@ -72,6 +73,49 @@ static struct loss move_side(const struct kvp_move *move, uint32_t token, const 
 			      kvp_floats_dot(change, change, route->dim) };
 }
 
+/* Whether a whole tile of @slots, in order, starts at @token. */
+static bool starts_tile(const struct kvp_move *move, const uint8_t *slots, uint32_t token)
+{
+	if (slots[token] % KVP_TILE_TOKENS || move->nr_tokens - token < KVP_TILE_TOKENS)
+		return false;
+	for (uint32_t i = 1; i < KVP_TILE_TOKENS; i++)
+		if (slots[token + i] != slots[token] + i)
+			return false;
+	return true;
+}
+
+static bool widens_tile(const struct kvp_move *move, uint32_t token)
+{
+	return move->to.format == KVP_FORMAT_F32 && !move->errors &&
+	       move->from.data != move->to.data && starts_tile(move, move->to_slots, token) &&
+	       starts_tile(move, move->from_slots, token);
+}
+
+/* kvp_decode_tile() would round otherwise, and a token must read the same alone as in a tile. */
+static void widen_tile(const struct kvp_codec *to, uint32_t to_slot, const struct kvp_codec *from,
+		       uint32_t from_slot)
+{
+	const struct kvp_layout *layout = from->layout;
+	const struct kvp_side *keys = &from->sides->keys;
+	const size_t dim = layout->key_dim;
+	float *tile = kvp_key_at(layout, to->sides->keys.data, KVP_FORMAT_F32, to_slot);
+	float rows[KVP_TILE_TOKENS * KVP_LAYOUT_MAX_DIM];
+
+	if (keys->code) {
+		for (uint32_t t = 0; t < KVP_TILE_TOKENS; t++)
+			kvp_key_decode(from, from_slot + t, rows + t * dim);
+		kvp_tile_from_rows(tile, rows, (int64_t)dim, dim);
+	} else {
+		from->ops->convert(tile, KVP_FORMAT_F32,
+				   kvp_key_at(layout, keys->data, keys->type, from_slot),
+				   keys->type, KVP_TILE_TOKENS * dim);
+	}
+	for (uint32_t t = 0; t < KVP_TILE_TOKENS; t++)
+		kvp_value_decode(
+			from, from_slot + t,
+			kvp_value_at(layout, to->sides->values.data, KVP_FORMAT_F32, to_slot + t));
+}
+
 void kvp_page_move(const struct kvp_kernel *kernel, const struct kvp_layout *layout,
 		   const struct kvp_move *move)
 {
@@ -92,9 +136,15 @@ void kvp_page_move(const struct kvp_kernel *kernel, const struct kvp_layout *lay
 		read_scales(&to, &move->to);
 	}
 	for (uint32_t t = 0; t < move->nr_tokens; t++) {
-		struct loss key = move_side(move, t, &keys, &from.codec, &to.codec);
-		struct loss value = move_side(move, t, &values, &from.codec, &to.codec);
+		struct loss key, value;
 
+		if (widens_tile(move, t)) {
+			widen_tile(&to.codec, move->to_slots[t], &from.codec, move->from_slots[t]);
+			t += KVP_TILE_TOKENS - 1;
+			continue;
+		}
+		key = move_side(move, t, &keys, &from.codec, &to.codec);
+		value = move_side(move, t, &values, &from.codec, &to.codec);
 		if (move->errors)
 			move->errors[move->to_slots[t]] =
 				(struct kvp_coding_error){ key.energy, key.error, value.energy,

@@ -28,7 +28,8 @@ void add_move_tests(struct group *group);
 void add_quant_tests(struct group *group);
 void add_copy_tests(struct group *group);
 void add_algebra_tests(struct group *group);
-/* For the CPU only. */
+/* These two are for the CPU only. */
+void add_widening_tests(struct group *group);
 void add_sharing_tests(struct group *group);
 /* These two are for devices only. */
 void add_device_tests(struct group *group);

@@ -246,6 +246,49 @@ START_TEST(test_a_long_list_of_moves_packs_its_pages)
 }
 END_TEST
 
+/* Only the second of the three tiles' worth is whole and in order at both ends. */
+static void check_widening(uint8_t format, uint64_t *state)
+{
+	struct tokens tokens = tokens_random(kvp_layout_make(48, 42, 35), state);
+	const struct kvp_layout *layout = &tokens.layout;
+	struct kvp_scales *scales = tokens_fit(&tokens, kvp_format_scheme(format), NULL);
+	struct kvp_move all = { tokens_encode(move_on_cpu, &tokens, format, scales, NULL),
+				page_make(layout, KVP_FORMAT_F32, NULL), .nr_tokens = 47 };
+	struct kvp_move one = { all.from, page_make(layout, KVP_FORMAT_F32, NULL), .nr_tokens = 1 };
+
+	describe_layout(layout, "from %s", format_name(format).text);
+	for (uint32_t t = 0; t < 48; t++) {
+		all.from_slots[t] = t == 9 ? 3 : t;
+		all.to_slots[t] = (t + 16) % 48;
+	}
+	kvp_page_move(target.kernel, layout, &all);
+	for (uint32_t t = 0; t < all.nr_tokens; t++) {
+		one.from_slots[0] = all.from_slots[t];
+		one.to_slots[0] = all.to_slots[t];
+		kvp_page_move(target.kernel, layout, &one);
+	}
+	expect(!memcmp(all.to.data, one.to.data, kvp_page_bytes(layout, KVP_FORMAT_F32)));
+	free(all.from.data);
+	free(all.to.data);
+	free(one.to.data);
+	scales_free(scales);
+	tokens_free(&tokens);
+}
+
+START_TEST(test_a_token_widens_alone_as_in_a_whole_tile)
+{
+	uint64_t state = test_seed(21);
+
+	for (uint32_t i = 0; i < NR_FORMATS; i++)
+		check_widening(nth_format(i), &state);
+}
+END_TEST
+
+void add_widening_tests(struct group *group)
+{
+	add_test(group, test_a_token_widens_alone_as_in_a_whole_tile);
+}
+
 void add_move_tests(struct group *group)
 {
 	add_loop_test(group, test_every_format_is_coded_decoded_and_copied_as_on_the_cpu, NR_SEEDS);

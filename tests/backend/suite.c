@@ -35,6 +35,7 @@ static const struct {
 	{ "small", add_small_tests, "cuda eager races", ON_DEVICES },
 	{ "lanes", add_lane_tests, "cuda races", ON_ANY },
 	{ "algebra", add_algebra_tests, "cuda", ON_ANY },
+	{ "widening", add_widening_tests, NULL, ON_CPUS },
 	{ "sharing", add_sharing_tests, NULL, ON_CPUS },
 };
 

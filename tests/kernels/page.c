@@ -78,6 +78,45 @@ START_TEST(test_a_page_has_the_documented_layout_and_nothing_of_its_past)
 }
 END_TEST
 
+/* The slots are a ragged start, two whole tiles and a ragged end. */
+START_TEST(test_whole_tiles_are_copied_as_single_tokens_are)
+{
+	enum {
+		FIRST = 13,
+		NR_SLOTS = 40,
+		DIM = 23,
+		PITCH = 25,
+		PAGE_FLOATS = 64 * (DIM + 32)
+	};
+	static float rows[3][NR_SLOTS][PITCH], pages[2][PAGE_FLOATS];
+	const struct kvp_layout layout = kvp_layout_make(64, DIM, DIM);
+	const struct kvp_rows given = { rows[2], PITCH, 0, KVP_FORMAT_F32, false };
+	struct kvp_page_io all = { pages[0], _i, FIRST, NR_SLOTS, given, given }, one;
+	uint64_t state = test_seed(_i);
+
+	for (size_t i = 0; i < sizeof(rows[2]); i++)
+		((uint8_t *)rows[2])[i] = kvp_random(&state);
+	kvp_page_store(&layout, &all);
+	all.keys.data = rows[0];
+	all.values.data = NULL;
+	kvp_page_load(&layout, &all);
+	for (uint32_t t = 0; t < NR_SLOTS; t++) {
+		one = (struct kvp_page_io){ pages[1],
+					    _i,
+					    FIRST + t,
+					    1,
+					    kvp_rows_at(given, t, 0),
+					    kvp_rows_at(given, t, 0) };
+		kvp_page_store(&layout, &one);
+		one.keys.data = rows[1][t];
+		one.values.data = NULL;
+		kvp_page_load(&layout, &one);
+	}
+	ck_assert_mem_eq(pages[0], pages[1], sizeof(pages[0]));
+	ck_assert_mem_eq(rows[0], rows[1], sizeof(rows[0]));
+}
+END_TEST
+
 START_TEST(test_pages_have_no_slack)
 {
 	struct kvp_layout layout = kvp_layout_make(32, 64, 64);
@@ -103,6 +142,8 @@ Suite *kvp_page_suite(void)
 	tcase_add_loop_test(tcase, test_every_half_widens_exactly_and_narrows_to_nearest_even, 0,
 			    2);
 	tcase_add_test(tcase, test_a_page_has_the_documented_layout_and_nothing_of_its_past);
+	tcase_add_loop_test(tcase, test_whole_tiles_are_copied_as_single_tokens_are, KVP_FORMAT_F32,
+			    KVP_FORMAT_BF16 + 1);
 	tcase_add_test(tcase, test_pages_have_no_slack);
 	return suite;
 }
