@@ -229,7 +229,8 @@ START_TEST(test_too_little_ram_refuses_a_step_and_loses_nothing)
 		require_msg(err == -ENOMEM, "%d: %s", err, kvp_error_message());
 	}
 	validate_pager(scene.rig->pager);
-	ck_assert_uint_gt(fixture_check(shadow), 512);
+	ck_assert_uint_gt(shadow->nr_tokens, 512);
+	ck_assert_uint_eq(fixture_check(shadow), (shadow->nr_tokens - 28) / 32 * 32);
 	require_ok(fixture_attend(&shadow, 1, 0, 2, NULL));
 	require_ok(shadow_truncate(shadow, 100));
 	scene_grow(shadow, 160);

@@ -110,17 +110,29 @@ static void follow_batches(struct judge *judge, uint32_t limit)
 	}
 }
 
+static void require_nested(const struct player *player)
+{
+	struct kept before = kept_of(player, 0, 0);
+
+	for_each_head(player, layer, head) {
+		struct kept got = kept_of(player, layer, head);
+
+		for (uint32_t at = 0; at < got.nr_seen; at++)
+			require_msg(got.has[at] == before.has[at] || (!head && before.has[at]),
+				    "layer %u, head %u differs from the one before at position %u",
+				    layer, head, at);
+		before = got;
+	}
+}
+
 static void require_held(const struct judge *judge)
 {
 	for_each_head(&judge->player, layer, head) {
 		struct kept got = kept_of(&judge->player, layer, head);
 
 		require_same_kept(&got, &judge->held[layer]);
-		for (uint32_t at = 0; layer && at < got.nr_seen; at++)
-			require_msg(!got.has[at] || judge->held[layer - 1].has[at],
-				    "layer %u has position %u, which the layer before lacks", layer,
-				    at);
 	}
+	require_nested(&judge->player);
 }
 
 /* Returns how many tokens it ran. Without @selects, that is all of them. */
@@ -504,6 +516,63 @@ START_TEST(test_a_prompt_larger_than_ram_is_pruned_and_quantized)
 }
 END_TEST
 
+START_TEST(test_random_turns_follow_the_rules)
+{
+	struct judge *judge = (open_stage(_i, 3, 520), judge_start(judges, &steep));
+	uint64_t state = test_seed(1000 + _i);
+
+	while (judge->player.nr_tokens < 360) {
+		uint32_t nr_tokens =
+			1 + kvp_random_below(&state, kvp_random(&state) % 2 ? 160 : 20);
+		uint32_t nr_chunks = 1 + kvp_random_below(&state, 2);
+
+		play(judge, nr_tokens, kvp_div_up(nr_tokens, nr_chunks),
+		     kvp_random_below(&state, 3));
+	}
+}
+END_TEST
+
+/* Its steps are aborted, cut short or left uncompressed, and its prompts may never end. */
+static void take_unruly_step(struct player *player, uint64_t *state)
+{
+	const uint32_t start = player->nr_tokens, ending = kvp_random_below(state, 6);
+	const uint32_t nr_tokens = 1 + kvp_random_below(state, kvp_random(state) % 2 ? 160 : 20);
+	const uint32_t last_selecting = kvp_random_below(state, 4);
+	int err;
+
+	if (!kvp_random_below(state, 4))
+		require_ok(
+			kvp_seq_expect_prompt(player->seq, start + kvp_random_below(state, 250)));
+	require_ok(player_begin(player, nr_tokens));
+	for (uint32_t layer = 0; layer < stage.model.nr_layers; layer++)
+		run_layer(player, layer, layer <= last_selecting, NULL);
+	(!ending ? player_abort : ending < 3 ? player_commit_deferred : player_commit)(player);
+	if (ending != 2 && ending != 3)
+		return;
+	err = player_truncate(player, start + kvp_random_below(state, nr_tokens));
+	require_msg(!err || err == -ERANGE, "%d: %s", err, kvp_error_message());
+}
+
+START_TEST(test_layers_stay_nested_whatever_an_engine_does)
+{
+	uint64_t state = test_seed(1010 + _i);
+	struct player player;
+
+	stage_open_on(rig_open(_i, MIB, 0), stage_model(4), 560);
+	player = stage_player("pyramidinfer:keep=0.3,window=8%s", _i % 2 ? ",quant=int8" : "");
+	while (player.nr_tokens < 400) {
+		take_unruly_step(&player, &state);
+		validate_pager(stage.rig->pager);
+		if (!kvp_random_below(&state, 4))
+			require_ok(kvp_seq_advise(player.seq, KVP_ADVICE_PAGEOUT));
+	}
+	require_ok(kvp_seq_expect_prompt(player.seq, 0));
+	require_ok(kvp_seq_compress(player.seq));
+	require_nested(&player);
+	require_faithful(&player);
+}
+END_TEST
+
 START_TEST(test_models_with_windows_or_shared_kv_are_refused)
 {
 	struct kvp_seq_options options = KVP_INIT(kvp_seq_options, .policy = "pyramidinfer");
@@ -527,6 +596,7 @@ void add_pyramid_tests(TCase *tcase)
 		test_a_step_that_has_selected_can_be_aborted,
 		test_forks_of_a_pruned_sequence_go_their_own_ways,
 		test_a_prompt_larger_than_ram_is_pruned_and_quantized,
+		test_layers_stay_nested_whatever_an_engine_does,
 	};
 
 	tcase_add_test(tcase, test_by_default_a_prompts_layers_shrink_by_the_recurrence);
@@ -543,5 +613,6 @@ void add_pyramid_tests(TCase *tcase)
 	tcase_add_test(tcase, test_misuse_of_a_selection_is_refused_and_harms_nothing);
 	tcase_add_test(tcase, test_other_policies_select_every_token);
 	tcase_add_test(tcase, test_a_pruned_sequence_never_publishes);
+	tcase_add_test(tcase, test_random_turns_follow_the_rules);
 	tcase_add_test(tcase, test_models_with_windows_or_shared_kv_are_refused);
 }

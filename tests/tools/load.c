@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/util.h"
+#include "tests/latent/fixture.h"
 #include "tests/suites.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/child.h"
@@ -248,6 +249,26 @@ START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
 }
 END_TEST
 
+START_TEST(test_a_policy_that_projects_stays_correct_on_disk)
+{
+	struct rig_model tiny = fixture_model(2, KVP_F16);
+	struct projections *made = projections_create(&tiny, "cskv", 32, 24);
+	char options[PATH_MAX + 512];
+
+	snprintf(options, sizeof(options),
+		 "--policy %s --model tiny --sequences 5 --context 300 --output 8 --turns 2 "
+		 "--follow-up 40 --think 1ms --fork-rate 0.5 --truncate-rate 0.3 --chunk 128 "
+		 "--verify-rate 0.2 --threads 2 --workers 2 --ram 768K --disk DIR "
+		 "--idle-advice pageout",
+		 fixture_policy(made, ",quant=int8").text);
+	load_until("sequences_finished", 3, options);
+	projections_free(made);
+	ck_assert_double_gt(number("pages_quantized"), 0);
+	ck_assert_double_gt(number("pages_faulted"), 0);
+	ck_assert_double_eq(number("tokens_evicted") + number("compressions_failed"), 0);
+}
+END_TEST
+
 START_TEST(test_recall_loses_no_token_and_refuses_no_truncation)
 {
 	static const char *const setups[] = {
@@ -421,6 +442,7 @@ TCase *kvp_load_case(void)
 	tcase_add_loop_test(tcase,
 			    test_lossy_policy_stays_correct_through_turns_forks_and_truncations, 0,
 			    ARRAY_SIZE(lossy_policies));
+	tcase_add_test(tcase, test_a_policy_that_projects_stays_correct_on_disk);
 	tcase_add_loop_test(tcase, test_recall_loses_no_token_and_refuses_no_truncation, 0, 3);
 	tcase_add_loop_test(tcase, test_refused_truncations_become_speculative_steps, 0, 2);
 	tcase_add_loop_test(tcase, test_lossy_policy_holds_more_than_ram_without_a_disk, 0, 3);
