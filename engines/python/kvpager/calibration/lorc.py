@@ -8,11 +8,13 @@ from .factors import Factors, balance, truncate
 from .ranks import allot
 from .sites import Site
 
-# Both are shares of the room that a mean rank leaves; docs/calibrate.md has the measurements.
-# What values get above the mean, and keys below it.
-_VALUE_BONUS = 0.4
-# The first layer's rank less the last one's.
+# docs/calibrate.md has the measurements behind these three.
+# What keys give to values: the lesser of these shares, of what is kept and of what is not.
+_GIFT = 0.4, 0.8
+# The first layer's rank less the last one's, as a share of the lesser of those two.
 _SPREAD = 0.5
+# Values stay whole in the layers whose weight is within this times `keep` of the first layer's.
+_WHOLE = 0.4
 # Of a matrix that is singular.
 _MAX_CONDITION = 1e8
 
@@ -54,10 +56,13 @@ def _depth_weights(sites: list[Site], progress: Progress) -> dict[int, float]:
 
 def _worths(sites: list[Site], keep: float, weights: dict[int, float]) -> dict[Site, torch.Tensor]:
     """A latent is worth its distance below the rank that its site should have."""
-    room = min(keep, 1 - keep)
+    gift = min(_GIFT[0] * keep, _GIFT[1] * (1 - keep))
+    spread = _SPREAD * min(keep, 1 - keep)
+    threshold = max(weights.values()) - _WHOLE * keep
     worths = {}
     for site in sites:
-        bonus = _VALUE_BONUS if site.side == "values" else -_VALUE_BONUS
-        share = keep + room * (bonus + _SPREAD * weights[site.layer])
+        share = keep + (gift if site.side == "values" else -gift) + spread * weights[site.layer]
+        if site.side == "values" and weights[site.layer] > threshold:
+            share += 1
         worths[site] = share - torch.arange(site.width, dtype=torch.float64) / site.width
     return worths
