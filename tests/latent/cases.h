@@ -14,11 +14,20 @@ void add_goldfinch_tests(TCase *tcase);
 void add_latent_stress_tests(TCase *tcase);
 void add_latent_thread_tests(TCase *tcase);
 
-/* On the fastest kernel, and on the deferring backend with device tensors. */
+static inline void add_on(TCase *tcase, const TTest *test, enum setup setup)
+{
+	tcase_add_loop_test(tcase, test, setup, setup + 1);
+}
+
 static inline void add_on_cpu_and_device(TCase *tcase, const TTest *test)
 {
-	tcase_add_loop_test(tcase, test, SETUP_CPU, SETUP_CPU + 1);
-	tcase_add_loop_test(tcase, test, SETUP_DEVICE, SETUP_DEVICE + 1);
+	add_on(tcase, test, SETUP_CPU);
+	add_on(tcase, test, SETUP_DEVICE);
+}
+
+static inline void add_on_cuda(const TTest *test)
+{
+	rig_add_cuda(test, SETUP_DEVICE, SETUP_DEVICE + 1);
 }
 
 #endif

@@ -81,27 +81,6 @@ static void check_inputs(const struct shadow *shadow, const struct kvp_expansion
 	free(latents);
 }
 
-/* [nr_tokens][nr_kv_heads][dim]. */
-static float *rows_for(const struct shadow *shadow, const struct kvp_expansion *expansion,
-		       bool of_values)
-{
-	const struct kvp_layer_desc *desc = &shadow->model->layers[expansion->layer];
-	const size_t dim = of_values ? desc->value_dim : desc->key_dim,
-		     nr_heads = desc->nr_kv_heads;
-	float *all = test_alloc(expansion->nr_tokens * nr_heads * dim, sizeof(*all));
-
-	for (size_t head = 0; head < nr_heads; head++) {
-		float *rows = shadow_rows(shadow, expansion->layer, head, of_values,
-					  expansion->position, expansion->nr_tokens);
-
-		for (size_t t = 0; t < expansion->nr_tokens; t++)
-			memcpy(all + (t * nr_heads + head) * dim, rows + t * dim,
-			       dim * sizeof(*all));
-		free(rows);
-	}
-	return all;
-}
-
 int expander_expand(void *context, const struct kvp_expansion *expansion)
 {
 	struct expander *expander = context;
@@ -118,8 +97,10 @@ int expander_expand(void *context, const struct kvp_expansion *expansion)
 	if (!expander->nr_calls++ || expansion->position < expander->lowest_position)
 		expander->lowest_position = expansion->position;
 	check_inputs(shadow, expansion);
-	keys = rows_for(shadow, expansion, false);
-	values = rows_for(shadow, expansion, true);
+	keys = shadow_tokens(shadow, expansion->layer, false, expansion->position,
+			     expansion->nr_tokens);
+	values = shadow_tokens(shadow, expansion->layer, true, expansion->position,
+			       expansion->nr_tokens);
 	expansion_answer(shadow->model, expansion, keys, values);
 	free(keys);
 	free(values);

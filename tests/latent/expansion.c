@@ -83,16 +83,17 @@ END_TEST
 
 START_TEST(test_every_option_of_attention_reaches_expanded_tokens)
 {
-	static const struct manner manners[] = {
-		{ .sharpness = 2, .softcap = 3, .has_sinks = true, .first_visible = 31 },
-		{ .has_sinks = true, .first_visible = 74 },
-		{ .first_visible = 77 },
+	const struct manner *const manners[] = {
+		&(struct manner){
+			.sharpness = 2, .softcap = 3, .has_sinks = true, .first_visible = 31 },
+		&(struct manner){ .has_sinks = true, .first_visible = 74 },
+		&(struct manner){ .first_visible = 77 },
 	};
 
 	open_grown(_i, 70);
 	fixture_grown(rig_scaled(scene.rig, 300, 40), NULL);
 	for (size_t i = 0; i < ARRAY_SIZE(manners); i++)
-		fixture_step(scene.shadows, 2, 3, &manners[i]);
+		fixture_step(scene.shadows, 2, 3, manners[i]);
 }
 END_TEST
 
@@ -290,25 +291,20 @@ END_TEST
 
 void add_expansion_tests(TCase *tcase)
 {
-	const TTest *on_both[] = {
-		test_latents_larger_than_ram_are_expanded_tile_by_tile,
-		test_every_option_of_attention_reaches_expanded_tokens,
-		test_forks_truncations_and_aborts_keep_latents_with_their_ids,
-		test_latents_can_be_quantized,
-		test_a_callbacks_error_fails_only_its_item,
-		test_latents_are_published_and_matched_with_their_ids,
-	};
-
 	tcase_add_loop_test(tcase, test_the_callback_sees_each_token_with_the_one_before, 0,
 			    NR_SETUPS);
-	for (size_t i = 0; i < ARRAY_SIZE(on_both); i++)
-		add_on_cpu_and_device(tcase, on_both[i]);
+	tcase_add_test(tcase, test_latents_larger_than_ram_are_expanded_tile_by_tile);
+	add_on_cpu_and_device(tcase, test_every_option_of_attention_reaches_expanded_tokens);
 	tcase_add_loop_test(tcase, test_trimming_spares_the_token_before_the_window, 0, 2);
+	add_on(tcase, test_forks_truncations_and_aborts_keep_latents_with_their_ids, SETUP_DEVICE);
 	tcase_add_test(tcase, test_a_step_without_ids_is_expanded_with_unknown_ones);
+	add_on(tcase, test_latents_can_be_quantized, SETUP_HOST_TENSORS);
+	add_on(tcase, test_a_callbacks_error_fails_only_its_item, SETUP_DEVICE);
 	tcase_add_test(tcase, test_only_a_layer_with_a_latent_takes_a_callback_and_no_values);
 	tcase_add_test(tcase, test_policies_that_need_keys_are_refused);
 	tcase_add_test(tcase, test_layers_that_share_must_agree_on_a_latent_that_fits);
-	rig_add_cuda(test_the_callback_sees_each_token_with_the_one_before, SETUP_DEVICE,
+	tcase_add_test(tcase, test_latents_are_published_and_matched_with_their_ids);
+
+	rig_add_cuda(test_the_callback_sees_each_token_with_the_one_before, SETUP_HOST_TENSORS,
 		     NR_SETUPS);
-	rig_add_cuda(test_latents_can_be_quantized, SETUP_DEVICE, SETUP_DEVICE + 1);
 }

@@ -217,8 +217,9 @@ static void attend(struct finch *finch, uint32_t layer, float hidden[WIDTH])
 	float query[WIDTH], output[WIDTH] = { 0 };
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer, .expand = expand,
 					       .expand_context = finch);
-	struct kvp_attend_item item = KVP_INIT(kvp_attend_item, .nr_queries = 1, .seq = finch->seq,
-					       .queries = { query }, .output = { output });
+	struct kvp_attend_item item =
+		KVP_INIT(kvp_attend_item, .nr_queries = 1, .seq = finch->seq,
+			 .queries = { .data = query }, .output = { .data = output });
 
 	reference_multiply(query, hidden, *finch->weights.attention[layer].query, WIDTH, WIDTH);
 	rotate(finch, query, finch->nr_tokens - 1);
@@ -236,7 +237,7 @@ void finch_forward(struct finch *finch, const int32_t *ids, uint32_t nr_tokens,
 {
 	float hidden[WIDTH], latents[FINCH_MAX_TOKENS][FINCH_LATENT_DIM];
 	struct kvp_append_item item = KVP_INIT(kvp_append_item, .nr_tokens = nr_tokens,
-					       .seq = finch->seq, .keys = { latents });
+					       .seq = finch->seq, .keys = { .data = latents });
 
 	require(nr_tokens && finch->nr_tokens + nr_tokens <= FINCH_MAX_TOKENS);
 	for (uint32_t t = 0; t < nr_tokens; t++, finch->nr_tokens++) {

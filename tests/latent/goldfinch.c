@@ -98,6 +98,5 @@ void add_goldfinch_tests(TCase *tcase)
 {
 	add_on_cpu_and_device(tcase, test_it_decodes_through_spilled_pages_as_it_does_densely);
 	tcase_add_test(tcase, test_its_bytes_per_token_do_not_depend_on_the_number_of_layers);
-	rig_add_cuda(test_it_decodes_through_spilled_pages_as_it_does_densely, SETUP_DEVICE,
-		     SETUP_DEVICE + 1);
+	add_on_cuda(test_it_decodes_through_spilled_pages_as_it_does_densely);
 }

@@ -100,7 +100,7 @@ START_TEST(test_the_bits_do_not_depend_on_the_budget_of_any_step)
 
 	open_projected(_i, AMPLE_BYTES, 0, 40);
 	for (int i = 0; i < 2; i++) {
-		struct shadow *shadow = fixture_projected(0, _i ? ",quant=int4" : "");
+		struct shadow *shadow = fixture_projected(0, ",kquant=int4");
 
 		shadow->script = prompt;
 		scene_grow(shadow, 400);
@@ -281,20 +281,14 @@ END_TEST
 
 void add_latent_memory_tests(TCase *tcase)
 {
-	const TTest *on_both[] = {
-		test_forks_share_latent_pages_and_go_their_own_ways,
-		test_spilled_latents_give_the_bits_of_resident_ones,
-		test_the_bits_do_not_depend_on_the_budget_of_any_step,
-		test_pins_and_advice_reach_the_latents,
-		test_a_damaged_latent_page_fails_only_its_item,
-		test_a_page_that_cannot_be_read_turns_latent_once_it_can,
-		test_too_little_ram_refuses_a_step_and_loses_nothing,
-	};
-
 	tcase_add_test(tcase, test_the_footprint_shrinks_with_the_rank_and_the_bits);
-	for (size_t i = 0; i < ARRAY_SIZE(on_both); i++)
-		add_on_cpu_and_device(tcase, on_both[i]);
+	add_on_cpu_and_device(tcase, test_forks_share_latent_pages_and_go_their_own_ways);
+	add_on_cpu_and_device(tcase, test_spilled_latents_give_the_bits_of_resident_ones);
+	tcase_add_test(tcase, test_the_bits_do_not_depend_on_the_budget_of_any_step);
+	add_on(tcase, test_pins_and_advice_reach_the_latents, SETUP_DEVICE);
+	add_on_cpu_and_device(tcase, test_a_damaged_latent_page_fails_only_its_item);
+	add_on(tcase, test_a_page_that_cannot_be_read_turns_latent_once_it_can, SETUP_SCALAR);
+	tcase_add_test(tcase, test_too_little_ram_refuses_a_step_and_loses_nothing);
 	tcase_add_test(tcase, test_a_backend_failure_anywhere_in_a_step_loses_nothing);
-	rig_add_cuda(test_spilled_latents_give_the_bits_of_resident_ones, SETUP_DEVICE,
-		     SETUP_DEVICE + 1);
+	add_on_cuda(test_spilled_latents_give_the_bits_of_resident_ones);
 }

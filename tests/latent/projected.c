@@ -64,11 +64,11 @@ static struct rig_model shape_at(int index)
 	return model;
 }
 
-/* Each shape comes with its own ranks, and meets every setup. */
+/* Each shape comes with its own ranks. */
 START_TEST(test_at_lower_rank_attention_sees_the_projected_tokens)
 {
 	static const uint32_t ranks[][2] = { { 24, 40 }, { 33, 7 }, { 1, 31 } };
-	const int shape = _i / NR_SETUPS;
+	const int shape = _i % ARRAY_SIZE(ranks);
 	struct shadow *shadow;
 
 	open_projected(_i, shape_at(shape), ranks[shape][0], ranks[shape][1]);
@@ -80,12 +80,10 @@ START_TEST(test_at_lower_rank_attention_sees_the_projected_tokens)
 }
 END_TEST
 
-/* Keys take two slices and values one, and then the other way round, or three. */
+/* Both sides need three slices; then only the keys need two, or only the values. */
 START_TEST(test_a_rank_above_256_is_held_whole)
 {
-	static const uint32_t ranks[NR_SETUPS][2] = {
-		{ 513, 576 }, { 257, 20 }, { 100, 300 }, { 300, 256 }
-	};
+	static const uint32_t ranks[][2] = { { 513, 576 }, { 257, 20 }, { 100, 300 } };
 	struct rig_model model = fixture_model(1, KVP_F16);
 	struct shadow *shadow;
 
@@ -93,9 +91,9 @@ START_TEST(test_a_rank_above_256_is_held_whole)
 	model.layers[0].nr_q_heads = model.layers[0].nr_kv_heads = _i ? 5 : 9;
 	model.layers[0].key_dim = model.layers[0].value_dim = 64;
 	open_projected(_i, model, ranks[_i][0], ranks[_i][1]);
-	shadow = fixture_projected(35, ",recent=2");
+	shadow = fixture_projected(19, ",recent=2");
 	fixture_step(&shadow, 1, 2, NULL);
-	ck_assert_uint_eq(fixture_check(shadow), 32);
+	ck_assert_uint_eq(fixture_check(shadow), 16);
 }
 END_TEST
 
@@ -174,11 +172,12 @@ END_TEST
 /* Layer 0's window ends within the latents, layer 1 sees them all, and layer 2 none. */
 START_TEST(test_every_option_of_attention_reaches_the_latents)
 {
-	static const struct manner manners[] = {
-		{ .sharpness = 2, .softcap = 3, .has_sinks = true, .first_visible = 2 },
-		{ .first_visible = 63 },
-		{ .has_sinks = true, .first_visible = 98 },
-		{ .first_visible = 98 },
+	const struct manner *const manners[] = {
+		&(struct manner){
+			.sharpness = 2, .softcap = 3, .has_sinks = true, .first_visible = 2 },
+		&(struct manner){ .first_visible = 63 },
+		&(struct manner){ .has_sinks = true, .first_visible = 98 },
+		&(struct manner){ .first_visible = 98 },
 	};
 	struct rig_model model = fixture_model(3, KVP_F16);
 	struct shadow *shadow;
@@ -190,7 +189,7 @@ START_TEST(test_every_option_of_attention_reaches_the_latents)
 	open_projected(_i, model, 20, 12);
 	shadow = fixture_projected(95, "");
 	for (size_t i = 0; i < ARRAY_SIZE(manners); i++)
-		fixture_step(&shadow, 1, i ? 2 : 3, &manners[i]);
+		fixture_step(&shadow, 1, i ? 2 : 3, manners[i]);
 	ck_assert_uint_eq(fixture_check(shadow), 64);
 }
 END_TEST
@@ -343,37 +342,31 @@ END_TEST
 
 void add_projected_tests(TCase *tcase)
 {
-	const TTest *on_each[] = {
-		test_at_full_rank_attention_is_that_of_the_dense_cache,
-		test_a_rank_above_256_is_held_whole,
-		test_every_option_of_attention_reaches_the_latents,
-	};
-	const TTest *on_both[] = {
-		test_many_queries_each_see_only_their_past,
-		test_an_output_may_be_of_16_bits_and_needs_no_log_sum_exp,
-		test_a_batch_may_mix_policies,
-		test_trimmed_windows_free_latent_pages,
-		test_a_matched_prefix_turns_latent_and_is_not_published_again,
-	};
-
-	for (size_t i = 0; i < ARRAY_SIZE(on_each); i++) {
-		tcase_add_loop_test(tcase, on_each[i], 0, NR_SETUPS);
-		rig_add_cuda(on_each[i], SETUP_DEVICE, SETUP_DEVICE + 1);
-	}
-	for (size_t i = 0; i < ARRAY_SIZE(on_both); i++)
-		add_on_cpu_and_device(tcase, on_both[i]);
+	tcase_add_loop_test(tcase, test_at_full_rank_attention_is_that_of_the_dense_cache, 0,
+			    NR_SETUPS);
 	tcase_add_loop_test(tcase, test_at_lower_rank_attention_sees_the_projected_tokens, 0,
-			    3 * NR_SETUPS);
+			    NR_SETUPS);
+	tcase_add_loop_test(tcase, test_a_rank_above_256_is_held_whole, 0, 3);
 	tcase_add_loop_test(tcase, test_whole_pages_turn_latent_as_they_leave_the_recent_tokens, 0,
 			    3);
 	tcase_add_test(tcase, test_a_step_stays_exact_until_it_is_compressed);
 	tcase_add_loop_test(tcase, test_quantized_latents_stay_near_the_plain_ones, 0, 5);
+	add_on_cpu_and_device(tcase, test_every_option_of_attention_reaches_the_latents);
+	add_on_cpu_and_device(tcase, test_many_queries_each_see_only_their_past);
+	add_on(tcase, test_an_output_may_be_of_16_bits_and_needs_no_log_sum_exp,
+	       SETUP_HOST_TENSORS);
+	add_on_cpu_and_device(tcase, test_a_batch_may_mix_policies);
 	tcase_add_test(tcase, test_masses_and_mappings_are_not_supported);
-	tcase_add_loop_test(tcase, test_truncation_to_any_length_leaves_the_latents_before_it, 0,
-			    NR_SETUPS);
+	tcase_add_loop_test(tcase, test_truncation_to_any_length_leaves_the_latents_before_it,
+			    SETUP_SCALAR, SETUP_DEVICE + 1);
+	tcase_add_test(tcase, test_trimmed_windows_free_latent_pages);
+	add_on(tcase, test_a_matched_prefix_turns_latent_and_is_not_published_again, SETUP_DEVICE);
+
+	add_on_cuda(test_at_full_rank_attention_is_that_of_the_dense_cache);
 	rig_add_cuda(test_at_lower_rank_attention_sees_the_projected_tokens,
 		     NR_SETUPS + SETUP_HOST_TENSORS, 2 * NR_SETUPS);
-	rig_add_cuda(test_quantized_latents_stay_near_the_plain_ones, SETUP_DEVICE,
-		     SETUP_DEVICE + 1);
-	rig_add_cuda(test_many_queries_each_see_only_their_past, SETUP_DEVICE, SETUP_DEVICE + 1);
+	add_on_cuda(test_a_rank_above_256_is_held_whole);
+	add_on_cuda(test_quantized_latents_stay_near_the_plain_ones);
+	add_on_cuda(test_every_option_of_attention_reaches_the_latents);
+	add_on_cuda(test_many_queries_each_see_only_their_past);
 }

@@ -17,23 +17,19 @@ static struct projection make_projection(uint32_t width, uint32_t rank, uint64_t
 	struct projection made = { width, rank, test_alloc(width * rank, sizeof(float)),
 				   test_alloc(width * rank, sizeof(float)),
 				   test_alloc(width, sizeof(float)) };
-	const uint32_t first_wave = kvp_mix64(seed) % width;
 	float signs[MAX_WIDTH], lengths[MAX_WIDTH];
-	double cosines[4 * MAX_WIDTH];
 
 	require(width && width <= MAX_WIDTH);
 	reference_fill(made.offset, width, seed, 0.5f, KVP_FORMAT_F32);
 	reference_fill(signs, width, seed + 1, 1, KVP_FORMAT_F32);
 	reference_fill(lengths, width, seed + 2, 0.3f, KVP_FORMAT_F32);
-	for (uint32_t i = 0; i < 4 * width; i++)
-		cosines[i] = cos(M_PI * i / (2 * width));
 	for (uint32_t j = 0; j < rank; j++) {
-		const uint32_t wave = (first_wave + j) % width;
+		const uint32_t wave = kvp_min(seed, width - rank) + j;
 		const double norm = sqrt((wave ? 2.0 : 1.0) / width), length = 1.0 + lengths[j];
 
 		for (uint32_t i = 0; i < width; i++) {
-			double entry = copysign(norm, signs[i]) *
-				       cosines[(2 * i + 1) * wave % (4 * width)];
+			double entry =
+				copysign(norm, signs[i]) * cos(M_PI * (i + 0.5) * wave / width);
 
 			made.down[i * rank + j] = (float)(entry * length);
 			made.up[j * width + i] = (float)(entry / length);

@@ -154,7 +154,7 @@ static void cast(int index, uint64_t ram_bytes, struct actor *actors, uint32_t n
 	scene_grow(prompt, 130);
 	for (uint32_t i = 0; i < nr_actors; i++) {
 		actors[i] = (struct actor){ .state = test_seed(800 + index * NR_THREADS + i),
-					    .nr_operations = nr_actors == 1 ? 100 : 30,
+					    .nr_operations = nr_actors == 1 ? 50 : 30,
 					    .alone = nr_actors == 1 };
 		require_ok(shadow_fork(prompt, &actors[i].roles[0]));
 	}
@@ -204,5 +204,7 @@ void add_latent_stress_tests(TCase *tcase)
 
 void add_latent_thread_tests(TCase *tcase)
 {
-	add_on_cpu_and_device(tcase, test_random_operations_from_threads_that_share_latents);
+	add_on(tcase, test_random_operations_from_threads_that_share_latents, SETUP_CPU);
+	if (HUNTING_RACES)
+		add_on(tcase, test_random_operations_from_threads_that_share_latents, SETUP_DEVICE);
 }

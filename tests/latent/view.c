@@ -112,22 +112,16 @@ static double project(const struct view *view, const struct projections *project
 	return norm;
 }
 
+/* @expected starts as what was appended, with all heads side by side. */
 static void check_token(const struct view *view, const struct projections *projections, int side,
-			uint32_t position)
+			uint32_t position, float *expected)
 {
 	const size_t dim = dim_of(view, side), width = desc_of(view)->nr_kv_heads * dim;
 	const bool is_latent = view->tokens[position].flags & KVP_KEPT_LATENT;
 	const uint8_t bits = bits_of(view, side, position);
 	const double norm = SHADOW_AMPLITUDE * sqrt((double)width / 3);
 	double allowed = allowed_error(view, bits) * norm, power = 0;
-	float expected[MAX_WIDTH];
 
-	for (size_t head = 0; head * dim < width; head++) {
-		float *row = shadow_rows(view->shadow, view->layer, head, side, position, 1);
-
-		memcpy(expected + head * dim, row, dim * sizeof(*row));
-		free(row);
-	}
 	/* An f32 model's token may have been rounded to bf16 before it was projected, too. */
 	if (is_latent)
 		allowed = FLOAT_ERROR * norm +
@@ -151,9 +145,14 @@ static void check_token(const struct view *view, const struct projections *proje
 
 void view_check_tokens(const struct view *view, const struct projections *projections)
 {
-	for (uint32_t position = view->first; position < view->end; position++)
-		for (int side = 0; side < 2; side++)
-			check_token(view, projections, side, position);
+	for (int side = 0; side < 2; side++) {
+		const size_t width = desc_of(view)->nr_kv_heads * dim_of(view, side);
+		float *appended = shadow_tokens(view->shadow, view->layer, side, 0, view->end);
+
+		for (uint32_t position = view->first; position < view->end; position++)
+			check_token(view, projections, side, position, appended + position * width);
+		free(appended);
+	}
 }
 
 void view_check_read(const struct view *view, uint32_t first)

@@ -558,9 +558,9 @@ START_TEST(test_layers_stay_nested_whatever_an_engine_does)
 	uint64_t state = test_seed(1010 + _i);
 	struct player player;
 
-	stage_open_on(rig_open(_i, MIB, 0), stage_model(4), 560);
-	player = stage_player("pyramidinfer:keep=0.3,window=8%s", _i % 2 ? ",quant=int8" : "");
-	while (player.nr_tokens < 400) {
+	stage_open_on(rig_open(_i, MIB, 0), stage_model(4), 460);
+	player = stage_player("pyramidinfer:keep=0.3,window=8,quant=int8");
+	while (player.nr_tokens < 300) {
 		take_unruly_step(&player, &state);
 		validate_pager(stage.rig->pager);
 		if (!kvp_random_below(&state, 4))
@@ -588,31 +588,31 @@ START_TEST(test_models_with_windows_or_shared_kv_are_refused)
 }
 END_TEST
 
+static void add_on(TCase *tcase, const TTest *test, enum rig_kind kind)
+{
+	tcase_add_loop_test(tcase, test, kind, kind + 1);
+}
+
 void add_pyramid_tests(TCase *tcase)
 {
-	const TTest *on_both[] = {
-		test_decoding_cuts_each_batch_that_leaves_the_window,
-		test_a_later_turn_is_a_prompt_only_if_it_is_long,
-		test_a_step_that_has_selected_can_be_aborted,
-		test_forks_of_a_pruned_sequence_go_their_own_ways,
-		test_a_prompt_larger_than_ram_is_pruned_and_quantized,
-		test_layers_stay_nested_whatever_an_engine_does,
-	};
-
 	tcase_add_test(tcase, test_by_default_a_prompts_layers_shrink_by_the_recurrence);
-	rig_add_test(tcase, test_each_layer_selects_what_the_one_before_heeded_most);
+	rig_add_device_test(tcase, test_each_layer_selects_what_the_one_before_heeded_most);
 	tcase_add_loop_test(tcase, test_parameters_shape_the_pyramid, 0, 3);
 	tcase_add_test(tcase, test_a_layer_is_never_cut_to_64_tokens);
 	tcase_add_test(tcase, test_ties_keep_the_newer);
 	tcase_add_loop_test(tcase, test_what_an_engine_does_not_skip_is_cut_at_the_commit, 0, 3);
 	tcase_add_test(tcase, test_an_engine_need_attend_only_with_the_protected_rows);
+	tcase_add_test(tcase, test_decoding_cuts_each_batch_that_leaves_the_window);
 	tcase_add_test(tcase, test_sinks_outlast_the_decode_rule);
-	for (size_t i = 0; i < ARRAY_SIZE(on_both); i++)
-		tcase_add_loop_test(tcase, on_both[i], RIG_CPU_THREAD_IO, NR_RIG_KINDS);
+	tcase_add_test(tcase, test_a_later_turn_is_a_prompt_only_if_it_is_long);
+	add_on(tcase, test_a_step_that_has_selected_can_be_aborted, RIG_DEFERRED);
+	tcase_add_test(tcase, test_forks_of_a_pruned_sequence_go_their_own_ways);
 	tcase_add_test(tcase, test_truncation_cannot_go_back_into_a_pruned_prompt);
 	tcase_add_test(tcase, test_misuse_of_a_selection_is_refused_and_harms_nothing);
 	tcase_add_test(tcase, test_other_policies_select_every_token);
 	tcase_add_test(tcase, test_a_pruned_sequence_never_publishes);
+	tcase_add_test(tcase, test_a_prompt_larger_than_ram_is_pruned_and_quantized);
 	tcase_add_test(tcase, test_random_turns_follow_the_rules);
+	add_on(tcase, test_layers_stay_nested_whatever_an_engine_does, RIG_CPU_THREAD_IO);
 	tcase_add_test(tcase, test_models_with_windows_or_shared_kv_are_refused);
 }

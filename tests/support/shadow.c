@@ -156,20 +156,27 @@ float *shadow_rows(const struct shadow *shadow, uint32_t layer, uint32_t head, b
 	return rows;
 }
 
+float *shadow_tokens(const struct shadow *shadow, uint32_t layer, bool of_values, uint32_t first,
+		     uint32_t nr_tokens)
+{
+	const size_t nr_heads = shadow->model->layers[layer].nr_kv_heads;
+	const size_t dim = dim_of(shadow, layer, of_values);
+	float *rows = test_alloc(nr_tokens * nr_heads * dim, sizeof(*rows));
+
+	for (size_t i = 0; i < nr_tokens * nr_heads; i++)
+		fill_rows(rows + i * dim, shadow, layer, i % nr_heads, of_values,
+			  first + i / nr_heads, 1);
+	return rows;
+}
+
 /* Head-major f32, as transformers has it, so that strides and conversion are always in play. */
 static struct kvp_tensor layer_tensor(const struct shadow *shadow, uint32_t layer, bool of_values,
 				      uint32_t first, uint32_t nr_tokens)
 {
 	uint32_t nr_heads = shadow->model->layers[layer].nr_kv_heads;
 	int64_t dim = dim_of(shadow, layer, of_values);
-	float *data;
+	float *data = test_alloc(nr_heads * dim * nr_tokens, sizeof(*data));
 
-	if (shadow->model->layers[layer].latent_dim)
-		return (struct kvp_tensor){ of_values ?
-						    NULL :
-						    shadow_latents(shadow, layer, first, nr_tokens),
-					    .dtype = of_values ? KVP_DTYPE_DEFAULT : KVP_F32 };
-	data = test_alloc(nr_heads * dim * nr_tokens, sizeof(*data));
 	for (uint32_t head = 0; head < nr_heads; head++)
 		fill_rows(data + head * dim * nr_tokens, shadow, layer, head, of_values, first,
 			  nr_tokens);
@@ -186,10 +193,15 @@ int shadow_append_batch(struct shadow *const *shadows, uint32_t nr_shadows, uint
 	for (uint32_t i = 0; i < nr_shadows; i++) {
 		uint32_t first = shadows[i]->layer_tokens[layer];
 
-		items[i] = (struct kvp_append_item)KVP_INIT(
-			kvp_append_item, .nr_tokens = nr_tokens, .seq = shadows[i]->seq,
-			.keys = layer_tensor(shadows[i], layer, false, first, nr_tokens),
-			.values = layer_tensor(shadows[i], layer, true, first, nr_tokens));
+		items[i] = (struct kvp_append_item)KVP_INIT(kvp_append_item, .nr_tokens = nr_tokens,
+							    .seq = shadows[i]->seq);
+		if (model->layers[layer].latent_dim) {
+			items[i].keys.data = shadow_latents(shadows[i], layer, first, nr_tokens);
+			items[i].keys.dtype = KVP_F32;
+			continue;
+		}
+		items[i].keys = layer_tensor(shadows[i], layer, false, first, nr_tokens);
+		items[i].values = layer_tensor(shadows[i], layer, true, first, nr_tokens);
 	}
 	err = shadows[0]->uses_host_tensors ? kvp_append(layer, items, nr_shadows) :
 					      engine_append(model, layer, items, nr_shadows);

@@ -57,6 +57,10 @@ struct shadow *shadow_of_length(const struct rig_model *model, uint32_t nr_token
 float *shadow_rows(const struct shadow *shadow, uint32_t layer, uint32_t head, bool of_values,
 		   uint32_t first, uint32_t nr_tokens);
 
+/* The same for all heads, [@nr_tokens][nr_kv_heads][dim]. */
+float *shadow_tokens(const struct shadow *shadow, uint32_t layer, bool of_values, uint32_t first,
+		     uint32_t nr_tokens);
+
 /*
  * Dense [@nr_tokens][latent_dim], which a layer that has one is given in place of its
  * rows. Those then differ even between layers that share. The caller frees them.
