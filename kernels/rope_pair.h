@@ -71,7 +71,8 @@ KVP_TEMPLATE void kvp_rope_phase(uint32_t angle, bool backward, float *cos, floa
 
 	kvp_rope_turn_pair(angle, &x, &y);
 	*cos = x;
-	*sin = backward ? -y : y;
+	/* On the bits, or loops would not vectorize. */
+	*sin = kvp_float_from_bits(kvp_float_bits(y) ^ (uint32_t)backward << 31);
 }
 
 #endif

@@ -16,6 +16,7 @@ static inline void kvp_turn_token(const struct kvp_turning *turning, uint32_t to
 {
 	const struct kvp_rope *rope = turning->rope;
 	const size_t nr_pairs = rope->nr_pairs;
+	const bool backward = turning->backward;
 	float cosines[KVP_LAYOUT_MAX_DIM / 2], sines[KVP_LAYOUT_MAX_DIM / 2];
 	uint32_t angles[KVP_LAYOUT_MAX_DIM / 2];
 
@@ -23,7 +24,7 @@ static inline void kvp_turn_token(const struct kvp_turning *turning, uint32_t to
 	for (size_t i = 0; i < nr_pairs; i++)
 		angles[i] = kvp_rope_angle(rope->rates[i], turning->position + token);
 	for (size_t i = 0; i < nr_pairs; i++)
-		kvp_rope_phase(angles[i], turning->backward, &cosines[i], &sines[i]);
+		kvp_rope_phase(angles[i], backward, &cosines[i], &sines[i]);
 	for (uint32_t head = 0; head < turning->nr_heads; head++) {
 		float *key = kvp_float_row(turning->keys, token, head);
 

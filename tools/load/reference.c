@@ -27,7 +27,10 @@
 /* Beyond this, the tokens that were read would no longer show in the output. */
 #define MAX_STAND_IN_NATS 8
 
-/* On quantized pages the kernels work in integers, and so round queries and weights. */
+/*
+ * On quantized pages the kernels work in integers, and so round queries and weights. Latents
+ * get the same: their values are as large as the projections make them, and round accordingly.
+ */
 #define QUANTIZED_TOLERANCE 2e-3
 /* Tensor cores take a float as two 16-bit parts, which in bf16 hold 16 bits of it. */
 #define DEVICE_TOLERANCE 1e-4
@@ -162,7 +165,8 @@ void kvp_reference_add_kept(struct kvp_reference *reference, const struct kvp_ke
 		for (struct kvp_reference_head *head = heads; head < heads + group; head++) {
 			attend_to_token(geometry, head, key, value);
 			head->quantized |= kvp_bits_are_quantized(token->key_bits) ||
-					   kvp_bits_are_quantized(token->value_bits);
+					   kvp_bits_are_quantized(token->value_bits) ||
+					   (token->flags & KVP_KEPT_LATENT);
 		}
 	}
 }
