@@ -150,8 +150,8 @@ static void thin_lobby(struct kvp_roster *roster)
 {
 	struct origin *most = kvp_list_first(&roster->origins, struct origin, link);
 
-	kvp_list_for_each_item(origin, &roster->origins, struct origin, link) most =
-		origin->nr_guests > most->nr_guests ? origin : most;
+	kvp_list_for_each_item(origin, &roster->origins, struct origin, link)
+		most = origin->nr_guests > most->nr_guests ? origin : most;
 	turn_out(oldest_of(most), KVP_REFUSAL_LOBBY_FULL);
 }
 
@@ -159,8 +159,7 @@ static struct origin *get_origin(struct kvp_roster *roster, const struct origin_
 {
 	struct origin *added;
 
-	kvp_list_for_each_item(origin, &roster->origins, struct origin, link)
-	{
+	kvp_list_for_each_item(origin, &roster->origins, struct origin, link) {
 		if (origin->id.family == id->family && origin->id.number == id->number)
 			return origin;
 	}

@@ -55,7 +55,9 @@ static inline struct kvp_seq *kvp_item_source(const struct kvp_attend_item *item
 static inline uint32_t kvp_batch_lanes(const struct kvp_batch *batch,
 				       const struct kvp_attn_unit *unit)
 {
-	return batch->pager->backend->ops->lanes(&batch->attn, unit, batch->executor.nr_threads);
+	/* The budget cuts such a batch's queries, and must not change the lanes by that. */
+	return batch->pager->backend->ops->lanes(&batch->attn, unit,
+						 batch->order ? 1 : batch->executor.nr_threads);
 }
 
 static inline size_t kvp_batch_state_bytes(const struct kvp_batch *batch,

@@ -91,8 +91,7 @@ bool kvp_host_shrink(struct kvp_pager *pager)
 
 	if (kvp_pool_release_one(pool, NULL))
 		return true;
-	kvp_list_for_each_item(class, &pool->classes, struct kvp_class, link)
-	{
+	kvp_list_for_each_item(class, &pool->classes, struct kvp_class, link) {
 		struct kvp_arena *arena =
 			class->nr_free >= KVP_ARENA_MIN_FRAMES ? emptiest_arena(class) : NULL;
 

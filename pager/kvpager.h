@@ -419,8 +419,9 @@ struct kvp_seq_options {
 
 /*
  * @options may be NULL. The first sequence of a model to name a file of projections reads
- * it, and fails with the system's error if it cannot, -EBADMSG if it is damaged or no such
- * file, -ENOTSUP if a later release wrote it, and -EINVAL if it suits another model or policy.
+ * it, and fails with the system's error if it cannot, -EBADMSG if it is damaged or holds
+ * something else, -ENOTSUP if a later release wrote it, and -EINVAL if it suits another model
+ * or policy.
  */
 KVP_API KVP_MUST_CHECK int kvp_seq_create(struct kvp_model *model,
 					  const struct kvp_seq_options *options,

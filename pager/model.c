@@ -190,6 +190,7 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 	if (layer->latent_dim) {
 		layer->layout = latent_layout(model->page_tokens, layer->latent_dim);
 		layer->nr_kv_heads = 1;
+		model->has_latent_dims = true;
 		model->min_scratch_bytes =
 			kvp_max(model->min_scratch_bytes, kvp_callback_least_scratch(layer));
 	}

@@ -44,6 +44,7 @@ struct kvp_model {
 	uint32_t max_kv_heads;
 	uint32_t max_group; /* query heads for one KV head */
 	bool has_windows;
+	bool has_latent_dims;
 	bool is_inner; /* it holds another model's latents, and is in no statistics */
 	char weights_id[KVP_WEIGHTS_ID_BYTES];
 	uint64_t token_bytes; /* dense KV */

@@ -65,8 +65,7 @@ static void start(struct kvp_mover *mover, struct kvp_list *batch)
 	uint64_t fence = 0;
 	int err;
 
-	kvp_list_for_each_item(haul, batch, struct kvp_haul, link)
-	{
+	kvp_list_for_each_item(haul, batch, struct kvp_haul, link) {
 		memcpy(copies + nr_copies, haul->copies, haul->nr_copies * sizeof(*copies));
 		nr_copies += haul->nr_copies;
 		fence = kvp_max(fence, haul->fence);

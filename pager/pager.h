@@ -33,6 +33,7 @@ struct kvp_plan {
 	uint64_t headroom_bytes; /* no arena takes it: metadata grows here while mappings hold them
 				    all */
 	uint64_t reserve_bytes; /* lets lossy pages be rewritten before the old ones are freed */
+	uint64_t host_scratch_bytes; /* of RAM beside a device, if anything may ask for it */
 	uint64_t dma_bytes; /* of RAM, for what policies exchange with a device */
 	uint32_t smallest_frame_bytes;
 	uint32_t largest_frame_bytes;

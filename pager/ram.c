@@ -26,8 +26,12 @@ void kvp_ram_plan(struct kvp_pager *pager)
 
 	/* The policies' weights for a step are a few times one layer's state. */
 	plan->dma_bytes = kvp_min(4 * plan->scratch_bytes, host->budget_bytes / 8);
-	kvp_list_for_each_item(model, &pager->models, struct kvp_model, link) if (model->nr_lossy)
-		plan->dma_bytes = kvp_max(plan->dma_bytes, 4 * model->lossy_scratch_bytes);
+	kvp_list_for_each_item(model, &pager->models, struct kvp_model, link) {
+		if (model->nr_lossy)
+			plan->dma_bytes = kvp_max(plan->dma_bytes, 4 * model->lossy_scratch_bytes);
+		if (model->nr_lossy || model->has_latent_dims)
+			plan->host_scratch_bytes = plan->scratch_bytes;
+	}
 	host->pool.arena_bytes = kvp_budget_arena_bytes(host->budget_bytes);
 	host->pool.fine_arena_bytes = kvp_budget_fine_arena_bytes(host->budget_bytes);
 	host->slack_bytes = host->window_bytes = 0;
@@ -47,7 +51,7 @@ uint64_t kvp_ram_resident(const struct kvp_pager *pager)
 	       pager->dma_bytes + pager->host->scratch_bytes + pager->cache_bytes;
 }
 
-/* Only policies use the host's scratch and DMA memory. */
+/* Only policies use DMA memory. */
 static uint64_t beside_frames(const struct kvp_pager *pager)
 {
 	const struct kvp_plan *plan = &pager->plan;
@@ -55,7 +59,7 @@ static uint64_t beside_frames(const struct kvp_pager *pager)
 	return pager->metadata_bytes + pager->cache_bytes +
 	       kvp_max(plan->transfer_bytes, pager->transfer_bytes) +
 	       kvp_max(pager->nr_lossy ? plan->dma_bytes : 0, pager->dma_bytes) +
-	       kvp_max(pager->nr_lossy ? plan->scratch_bytes : 0, pager->host->scratch_bytes);
+	       kvp_max(plan->host_scratch_bytes, pager->host->scratch_bytes);
 }
 
 bool kvp_ram_fits(const struct kvp_pager *pager, uint64_t len_bytes)

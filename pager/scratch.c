@@ -35,7 +35,7 @@ static void discharge_scratch(struct kvp_pager *pager, uint64_t *used_bytes,
 	pthread_cond_broadcast(&pager->progress);
 }
 
-/* RAM has an allowance of its own beside a device's, so a holder of that may wait for this. */
+/* RAM has an allowance of its own. Its holder may wait for a device's, but not the other way. */
 static uint64_t *host_count(struct kvp_pager *pager)
 {
 	return pager->host ? &pager->host->scratch_bytes : &pager->scratch_bytes;

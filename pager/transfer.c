@@ -182,8 +182,7 @@ static struct transfer *transfer_alloc(struct kvp_pager *pager, struct kvp_list 
 
 	if (!transfer)
 		return NULL;
-	kvp_list_for_each_item(frame, queue, struct kvp_frame, link)
-	{
+	kvp_list_for_each_item(frame, queue, struct kvp_frame, link) {
 		if (nr_frames == limit || (nr_frames && !follows(pager, first, frame, nr_frames)))
 			break;
 		transfer->frames[nr_frames++] = frame;

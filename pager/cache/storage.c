@@ -141,8 +141,9 @@ static int open_store(struct kvp_pager *pager)
 
 static struct kvp_namespace *first_debtor(struct kvp_cache *cache)
 {
-	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace,
-			       link) if (space->owes_tombstone) return space;
+	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace, link)
+		if (space->owes_tombstone)
+			return space;
 	return NULL;
 }
 

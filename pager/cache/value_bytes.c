@@ -40,8 +40,7 @@ static void copy(struct kvp_value *value, const struct kvp_segment *segments, bo
 		copy_stretch(short_bytes(value), left_bytes, &at, inward);
 		return;
 	}
-	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link)
-	{
+	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link) {
 		uint64_t len_bytes = kvp_min(left_bytes, kvp_extent_bytes(extent));
 
 		copy_stretch(kvp_extent_data(extent), len_bytes, &at, inward);
@@ -79,8 +78,7 @@ bool kvp_value_attach(struct kvp_value *value, struct kvp_store_req *req, struct
 		return false;
 	req->segments = vector;
 	req->nr_segments = nr_extents;
-	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link)
-	{
+	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link) {
 		*vector = (struct iovec){ kvp_extent_data(extent),
 					  kvp_min(left_bytes, kvp_extent_bytes(extent)) };
 		left_bytes -= vector++->iov_len;

@@ -144,22 +144,33 @@ static int merge(struct projected *own, const struct kvp_attn_unit *part)
 	return err;
 }
 
-/* The results are held while each half waits for the allowance, so they lie beside it. */
+/*
+ * The results are held while each half waits for the allowance, so they come from the reserve.
+ * Lowers *@most to as many queries as that has room for.
+ */
+static int get_results(struct projected *own, uint32_t *most, struct kvp_scratch *out)
+{
+	struct kvp_pager *pager = own->tiling.batch->pager;
+
+	for (*most = kvp_min(*most, MAX_PART_QUERIES);; *most = kvp_div_up(*most, 2)) {
+		struct kvp_carving results = { 0 };
+		int err;
+
+		carve_results(own, &results, *most);
+		if (*most > 1 && results.len_bytes > pager->plan.reserve_bytes / 4)
+			continue;
+		err = kvp_state_overdraw(pager, &own->tiling.order, results.len_bytes, out);
+		if (err != -ENOMEM || *most == 1)
+			return err;
+	}
+}
+
 static int attend_in_parts(struct projected *own, const struct kvp_attn_unit *whole, uint32_t most)
 {
 	struct kvp_pager *pager = own->tiling.batch->pager;
-	struct kvp_carving results;
 	struct kvp_scratch scratch;
-	int err;
+	int err = get_results(own, &most, &scratch);
 
-	for (;; most = kvp_div_up(most, 2)) {
-		results = (struct kvp_carving){ 0 };
-		carve_results(own, &results, most);
-		if (most == 1 || (most <= MAX_PART_QUERIES &&
-				  results.len_bytes <= pager->plan.reserve_bytes / 4))
-			break;
-	}
-	err = kvp_state_overdraw(pager, &own->tiling.order, results.len_bytes, &scratch);
 	if (err)
 		return err;
 	carve_results(own, &(struct kvp_carving){ scratch.data, 0 }, most);

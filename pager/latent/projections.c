@@ -110,13 +110,15 @@ static int read_file(struct kvp_model *model, struct kvp_projections *projection
 
 	pthread_mutex_unlock(&model->pager->lock);
 	err = kvp_safetensors_open(projections->path, &file);
+	if (!err) {
+		err = kvp_projection_file_survey(&file, model, projections);
+		pthread_mutex_lock(&model->pager->lock);
+		if (!err)
+			err = admit_and_fill(model, &file, projections);
+		pthread_mutex_unlock(&model->pager->lock);
+		kvp_safetensors_close(&file);
+	}
 	pthread_mutex_lock(&model->pager->lock);
-	if (err)
-		return err;
-	err = kvp_projection_file_survey(&file, model, projections);
-	if (!err)
-		err = admit_and_fill(model, &file, projections);
-	kvp_safetensors_close(&file);
 	return err;
 }
 

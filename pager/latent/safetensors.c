@@ -14,8 +14,8 @@
 #include "base/error.h"
 #include "base/util.h"
 
-/* A thousand layers take under 1 MiB. */
-#define MAX_HEADER_BYTES (16 * MIB)
+/* The most layers take two thirds of it. Parsed, a header can be eighty times as large. */
+#define MAX_HEADER_BYTES MIB
 #define METADATA "__metadata__"
 
 static int read_at(int fd, void *to, uint64_t len_bytes, uint64_t offset_bytes)

@@ -287,14 +287,14 @@ int kvp_tiling_run(struct kvp_tiling *tiling, const struct kvp_attn_unit *part)
 	set_pages(tiling, &run.unit);
 	run.state_bytes = pager->backend->ops->state_bytes(&tiling->attn, &run.unit);
 	fit_tiles(&run, &own, &hosts);
-	err = kvp_state_get(pager, &tiling->order, own.len_bytes, &state);
-	if (err)
-		return err;
-	err = hosts.len_bytes ? kvp_scratch_overdraw(pager, hosts.len_bytes, &rows) : 0;
+	err = hosts.len_bytes ? kvp_scratch_get(pager, hosts.len_bytes, &rows) : 0;
 	if (!err)
+		err = kvp_state_get(pager, &tiling->order, own.len_bytes, &state);
+	if (!err) {
 		err = run_in_scratch(&run, state.data, rows.data);
+		kvp_state_put(pager, &tiling->order, &state);
+	}
 	if (rows.data)
 		kvp_scratch_put(pager, &rows);
-	kvp_state_put(pager, &tiling->order, &state);
 	return err;
 }

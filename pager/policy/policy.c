@@ -204,6 +204,10 @@ void kvp_policy_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	history->expected_end = 0;
 	history->classified_at = kvp_min(history->classified_at, nr_tokens);
 	history->judged_end = kvp_min(history->judged_end, nr_tokens);
+	if (nr_tokens <= history->prompt_first) {
+		history->local_window = history->earlier_window;
+		history->prompt_end = 0;
+	}
 	history->prompt_first = kvp_min(history->prompt_first, nr_tokens);
 	history->prompt_end = kvp_min(history->prompt_end, nr_tokens);
 	history->step_start = kvp_min(history->step_start, nr_tokens);

@@ -26,7 +26,8 @@ struct kvp_history {
 	uint32_t judged_end;
 	uint32_t prompt_first;
 	uint32_t prompt_end;
-	uint32_t selected_layer; /* the layers up to it were cut while that prompt was computed */
+	uint32_t uncut_layer; /* the first that has yet to cut that prompt */
+	uint32_t earlier_window; /* the local window before it */
 	bool has_lost; /* or may have: all that it computes from now on is inexact too */
 	bool has_planned; /* auto */
 	bool deferred; /* the caller may yet truncate the latest step */

@@ -119,12 +119,19 @@ void kvp_pyramid_commit(struct kvp_seq *seq, uint32_t selected_layer)
 	struct kvp_history *history = &seq->policy->history;
 	uint32_t end = kvp_pyramid_prompt_end(seq);
 
-	if (end == history->span_start)
+	if (history->span_start && end == history->span_start)
 		return;
+	if (history->prompt_first != history->span_start) {
+		/* An earlier prompt that no compression has met stays as it is. */
+		history->judged_end = kvp_max(history->judged_end, history->prompt_end);
+		history->earlier_window = history->local_window;
+	}
 	history->prompt_first = history->span_start;
 	history->prompt_end = kvp_min(end, kvp_step_end(seq));
 	history->local_window = history->span_end - end;
-	history->selected_layer = selected_layer;
+	/* Before its end it has no scores, and it may yet be withdrawn. */
+	history->uncut_layer =
+		kvp_step_end(seq) < history->span_end ? seq->model->nr_layers : selected_layer + 1;
 }
 
 static void evict_losers(struct kvp_pass *pass, struct kvp_table *tables, uint32_t nr_tables,
@@ -175,12 +182,14 @@ void kvp_evict_pyramid(struct kvp_pass *pass, struct kvp_table *tables, uint32_t
 	const uint32_t layer = tables->ledger->layer - seq->model->layers;
 	uint32_t judged_end = history->judged_end;
 
+	if (seq->nr_tokens < history->expected_end)
+		return;
 	if (history->prompt_end > judged_end) {
 		struct kvp_ballot prompt =
 			ballot_of(pass, history->prompt_first, history->prompt_end);
 
 		cut_batches(pass, tables, judged_end, prompt.first);
-		if (layer > history->selected_layer) {
+		if (layer >= history->uncut_layer) {
 			kvp_pyramid_pass_on(seq, layer - 1, &prompt);
 			evict_losers(pass, tables, nr_tables, &prompt);
 		}

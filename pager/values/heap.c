@@ -152,8 +152,7 @@ bool kvp_heap_grow(struct kvp_heap *heap, uint64_t len_bytes, uint32_t nr_sharin
 static struct kvp_chunk *emptiest_unpinned(struct kvp_heap *heap)
 {
 	for (size_t i = 0; heap->nr_unpinned_chunks && i < ARRAY_SIZE(heap->chunks); i++) {
-		kvp_list_for_each_item(chunk, &heap->chunks[i], struct kvp_chunk, link)
-		{
+		kvp_list_for_each_item(chunk, &heap->chunks[i], struct kvp_chunk, link) {
 			if (chunk->nr_pins)
 				continue;
 			kvp_list_remove(&chunk->link);

@@ -100,8 +100,7 @@ uint32_t kvp_loan_parts(struct kvp_value *loan, uint64_t offset_bytes, struct io
 					 left_bytes };
 		return 1;
 	}
-	kvp_list_for_each_item(extent, &loan->extents, struct kvp_extent, link)
-	{
+	kvp_list_for_each_item(extent, &loan->extents, struct kvp_extent, link) {
 		uint64_t len_bytes =
 			kvp_min(left_bytes, kvp_excess(kvp_extent_bytes(extent), offset_bytes));
 

@@ -161,8 +161,7 @@ static uint32_t gather(struct kvp_block_queue *queue, struct kvp_job **jobs)
 {
 	uint32_t nr_jobs = 0, nr_items = 0;
 
-	kvp_list_for_each_item(task, &queue->issuing, struct task, link)
-	{
+	kvp_list_for_each_item(task, &queue->issuing, struct task, link) {
 		if (nr_jobs == MAX_MERGED_TASKS ||
 		    (nr_jobs && !kvp_client_may_merge(jobs[0], &task->job, nr_items)))
 			break;

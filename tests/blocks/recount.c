@@ -25,8 +25,7 @@ static void recount_value(struct kvp_pager *pager, const struct kvp_extent *slab
 	totals->idle_bytes += value->entry.len_bytes;
 	if (value->entry.len_bytes < KVP_HEAP_PAGE_BYTES)
 		return;
-	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link)
-	{
+	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link) {
 		require(extent->kind == KVP_EXTENT_DATA);
 		require((uintptr_t)kvp_extent_data(extent) % KVP_STORE_ALIGN_BYTES == 0);
 		nr_pages += extent->nr_pages;
@@ -85,8 +84,7 @@ static void recount_heap(struct kvp_pager *pager, const struct kvp_values *value
 		kvp_list_for_each_item(chunk, &heap->chunks[i], struct kvp_chunk, link)
 			recount_chunk(pager, chunk, &totals);
 	for (size_t i = 0; i < ARRAY_SIZE(heap->free); i++)
-		kvp_list_for_each_item(extent, &heap->free[i], struct kvp_extent, link)
-		{
+		kvp_list_for_each_item(extent, &heap->free[i], struct kvp_extent, link) {
 			nr_listed += extent->nr_pages;
 		}
 	for (size_t i = 0; i < ARRAY_SIZE(heap->classes); i++)

@@ -289,6 +289,20 @@ START_TEST(test_latents_are_published_and_matched_with_their_ids)
 }
 END_TEST
 
+START_TEST(test_a_full_device_can_still_expand_into_the_hosts_memory)
+{
+	struct rig_model model = rig_default_model();
+	struct shadow *shadow;
+
+	model.nr_layers = 1;
+	model.layers[0].latent_dim = 128;
+	fixture_open(SETUP_HOST_TENSORS, model, MIB, RIG_NO_DISK);
+	for (shadow = fixture_grown(0, NULL); !shadow_grow(shadow, 32);)
+		;
+	require_ok(fixture_attend(&shadow, 1, 0, 1, NULL));
+}
+END_TEST
+
 void add_expansion_tests(TCase *tcase)
 {
 	tcase_add_loop_test(tcase, test_the_callback_sees_each_token_with_the_one_before, 0,
@@ -301,6 +315,7 @@ void add_expansion_tests(TCase *tcase)
 	add_on(tcase, test_latents_can_be_quantized, SETUP_HOST_TENSORS);
 	add_on(tcase, test_a_callbacks_error_fails_only_its_item, SETUP_DEVICE);
 	tcase_add_test(tcase, test_only_a_layer_with_a_latent_takes_a_callback_and_no_values);
+	tcase_add_test(tcase, test_a_full_device_can_still_expand_into_the_hosts_memory);
 	tcase_add_test(tcase, test_policies_that_need_keys_are_refused);
 	tcase_add_test(tcase, test_layers_that_share_must_agree_on_a_latent_that_fits);
 	tcase_add_test(tcase, test_latents_are_published_and_matched_with_their_ids);

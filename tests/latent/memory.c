@@ -279,12 +279,55 @@ START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
 }
 END_TEST
 
+START_TEST(test_the_bits_do_not_depend_on_how_the_budget_cuts_the_queries)
+{
+	struct shadow *shadow;
+	uint64_t ample;
+
+	fixture_open(SETUP_CPU, fixture_model(1, KVP_F16), 64 * MIB, 0);
+	fixture_project(40, 40);
+	shadow = fixture_projected(1400, ",recent=1200");
+	ample = fixture_digest(&shadow, 1, 31);
+	require_ok(rig_set_budget(scene.rig, 640 * KIB));
+	ck_assert_uint_eq(fixture_digest(&shadow, 1, 31), ample);
+}
+END_TEST
+
+START_TEST(test_a_step_can_attend_after_forks_have_used_the_reserve_up)
+{
+	struct shadow *forks[40], *stepping, *parent, *filler;
+
+	fixture_open(SETUP_CPU, fixture_model(2, KVP_F16), 4 * MIB, RIG_NO_DISK);
+	fixture_project(48, 48);
+	stepping = fixture_projected(300, "");
+	parent = fixture_projected(0, "");
+	require_ok(fixture_forward(&parent, 1, 64, NULL));
+	require_ok(kvp_step_commit_deferred(parent->seq));
+	shadow_set_length(parent, 64);
+	for (size_t i = 0; i < ARRAY_SIZE(forks); i++)
+		require_ok(shadow_fork(parent, &forks[i]));
+	require_ok(shadow_begin(stepping, 64));
+	require_ok(shadow_append(stepping, 0, 64));
+	for (filler = fixture_grown(0, NULL); !shadow_grow(filler, 32);)
+		;
+	for (size_t i = 0; i + 1 < ARRAY_SIZE(forks); i++)
+		(void)!kvp_seq_compress(forks[i]->seq);
+	require_error(kvp_seq_compress(forks[ARRAY_SIZE(forks) - 1]->seq), -ENOMEM, "budget");
+	require_ok(fixture_attend(&stepping, 1, 0, 64, NULL));
+	shadow_abort(stepping);
+	for (size_t i = 0; i < ARRAY_SIZE(forks); i++)
+		shadow_free(forks[i]);
+}
+END_TEST
+
 void add_latent_memory_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_the_footprint_shrinks_with_the_rank_and_the_bits);
 	add_on_cpu_and_device(tcase, test_forks_share_latent_pages_and_go_their_own_ways);
 	add_on_cpu_and_device(tcase, test_spilled_latents_give_the_bits_of_resident_ones);
 	tcase_add_test(tcase, test_the_bits_do_not_depend_on_the_budget_of_any_step);
+	tcase_add_test(tcase, test_the_bits_do_not_depend_on_how_the_budget_cuts_the_queries);
+	tcase_add_test(tcase, test_a_step_can_attend_after_forks_have_used_the_reserve_up);
 	add_on(tcase, test_pins_and_advice_reach_the_latents, SETUP_DEVICE);
 	add_on_cpu_and_device(tcase, test_a_damaged_latent_page_fails_only_its_item);
 	add_on(tcase, test_a_page_that_cannot_be_read_turns_latent_once_it_can, SETUP_SCALAR);

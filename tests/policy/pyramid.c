@@ -593,6 +593,68 @@ static void add_on(TCase *tcase, const TTest *test, enum rig_kind kind)
 	tcase_add_loop_test(tcase, test, kind, kind + 1);
 }
 
+static uint32_t nr_deepest_before(const struct player *player, uint32_t end)
+{
+	const struct kept kept = kept_of(player, stage.model.nr_layers - 1, 0);
+
+	return part_of(&kept, 0, end).count;
+}
+
+START_TEST(test_a_prompt_that_misses_its_compression_stays_whole)
+{
+	struct player player = (open_stage(RIG_CPU, 3, 300), stage_player("pyramidinfer"));
+
+	if (_i)
+		require_ok(kvp_seq_expect_prompt(player.seq, 290));
+	require_ok(player_forward(&player, 150));
+	player_commit_deferred(&player);
+	if (_i == 1)
+		require_ok(kvp_seq_expect_prompt(player.seq, 300));
+	if (_i == 2)
+		require_ok(kvp_seq_expect_prompt(player.seq, 0));
+	player_step(&player, _i == 2 ? 1 : 150);
+	ck_assert_uint_eq(nr_deepest_before(&player, 119), 119);
+}
+END_TEST
+
+START_TEST(test_a_prompt_that_is_all_recent_is_all_protected)
+{
+	struct player player = (open_stage(RIG_CPU, 3, 160), stage_player("pyramidinfer:recent=1"));
+
+	player_step(&player, 150);
+	player_decode(&player, 10);
+	ck_assert_uint_eq(nr_deepest_before(&player, 160), 160);
+}
+END_TEST
+
+START_TEST(test_a_prompt_that_is_taken_back_leaves_the_window_as_it_was)
+{
+	struct player player = (open_stage(RIG_CPU, 3, 300), stage_player("pyramidinfer:window=1"));
+	uint32_t nr_before;
+
+	player_step(&player, 200);
+	nr_before = nr_deepest_before(&player, 200);
+	require_ok(player_forward(&player, 90));
+	player_commit_deferred(&player);
+	require_ok(player_truncate(&player, 200));
+	player_step(&player, 1);
+	ck_assert_uint_eq(nr_deepest_before(&player, 200), nr_before);
+}
+END_TEST
+
+START_TEST(test_pressure_cuts_no_prompt_before_its_scores_exist)
+{
+	struct player player = (open_stage(RIG_CPU, 3, 300), stage_player("pyramidinfer:keep=0.3"));
+	struct kvp_seq *greedy;
+
+	require_ok(kvp_seq_expect_prompt(player.seq, 300));
+	player_step(&player, 200);
+	require_ok(kvp_seq_create(stage.model.handle, NULL, &greedy));
+	require_error(kvp_step_begin(greedy, 1 << 20, NULL), -ENOMEM, "budget");
+	ck_assert_uint_eq(nr_deepest_before(&player, 200), 200);
+}
+END_TEST
+
 void add_pyramid_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_by_default_a_prompts_layers_shrink_by_the_recurrence);
@@ -612,6 +674,10 @@ void add_pyramid_tests(TCase *tcase)
 	tcase_add_test(tcase, test_other_policies_select_every_token);
 	tcase_add_test(tcase, test_a_pruned_sequence_never_publishes);
 	tcase_add_test(tcase, test_a_prompt_larger_than_ram_is_pruned_and_quantized);
+	tcase_add_loop_test(tcase, test_a_prompt_that_misses_its_compression_stays_whole, 0, 3);
+	tcase_add_test(tcase, test_a_prompt_that_is_all_recent_is_all_protected);
+	tcase_add_test(tcase, test_a_prompt_that_is_taken_back_leaves_the_window_as_it_was);
+	tcase_add_test(tcase, test_pressure_cuts_no_prompt_before_its_scores_exist);
 	tcase_add_test(tcase, test_random_turns_follow_the_rules);
 	add_on(tcase, test_layers_stay_nested_whatever_an_engine_does, RIG_CPU_THREAD_IO);
 	tcase_add_test(tcase, test_models_with_windows_or_shared_kv_are_refused);

@@ -202,8 +202,7 @@ static uint64_t validate_idle_entries(struct kvp_list *entries, struct totals *t
 {
 	uint64_t idle_bytes = 0;
 
-	kvp_list_for_each_item(entry, entries, struct kvp_entry, link)
-	{
+	kvp_list_for_each_item(entry, entries, struct kvp_entry, link) {
 		const struct kvp_block *block = kvp_block_of(entry);
 
 		require(entry->indexed);
@@ -225,8 +224,8 @@ static void validate_cache(struct kvp_cache *cache, struct totals *totals)
 {
 	uint64_t idle_bytes = validate_idle_entries(&cache->stale, totals);
 
-	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace, link) idle_bytes +=
-		validate_idle_entries(&space->entries, totals);
+	kvp_list_for_each_item(space, &cache->spaces, struct kvp_namespace, link)
+		idle_bytes += validate_idle_entries(&space->entries, totals);
 	require_msg(idle_bytes == cache->idle_bytes, "C1");
 	require(totals->idle_page_bytes == cache->idle_page_bytes && !cache->carried_bytes);
 }
