@@ -291,7 +291,7 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise ImportError(
             f"kvpager cannot load its C library: {error}. `pip install .` builds the library, "
-            "and it needs the liburing2 and libsodium23 packages at run time."
+            "and it needs the liburing2, libsodium23 and libjansson4 packages at run time."
         ) from None
     for name, (result, *arguments) in _PROTOTYPES.items():
         function = getattr(library, name)
