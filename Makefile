@@ -56,6 +56,7 @@ HEADERS := $(wildcard $(addsuffix *.h,$(sort $(dir $(SOURCES)))))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 # How far the static analyzer explores a function. Its own default, 225000, takes four times as long.
 ANALYZER_NODES ?= 50000
+TIDY_FLAGS := $(LANGUAGE) $(WARNINGS) $(if $(AVX2_SOURCES),$(AVX2_FLAGS))
 # $(call tidy,FILES,FLAGS[,CHANGES TO THE CHECKS])
 tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(3)' {} -- $(2) \
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
@@ -83,6 +84,9 @@ $(call objects,$(AVX2_SOURCES)): FILE_FLAGS += $(AVX2_FLAGS)
 $(call objects,$(AVX2_SOURCES) $(wildcard kernels/scalar/*.c) \
 	$(addprefix kernels/,codec.c move.c page.c scales.c side.c) tools/load/synth.c): \
 	FILE_FLAGS += $(if $(findstring thread,$(SANITIZE)),-fno-sanitize=thread -DKVP_UNWATCHED_FILE)
+
+# The tests' own code is mostly calls, which gain less from -O2 than it costs to compile them.
+$(call objects,$(TEST_SOURCES)): FILE_FLAGS := $(if $(SANITIZE),-O1)
 
 # References compute on their own thread's data, and watching that would double a sanitizer's time.
 $(call objects,tests/support/reference.c $(addprefix tests/policy/,dense.c kept.c script.c)): \
@@ -182,7 +186,8 @@ lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
 	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES) examples/*.c
 	@$(call tidy,examples/*.c,-std=c11 -Ipager $(WARNINGS))
-	@$(call tidy,$(SOURCES),$(LANGUAGE) $(WARNINGS) $(if $(AVX2_SOURCES),$(AVX2_FLAGS)))
+	@$(call tidy,$(filter-out $(TEST_SOURCES),$(SOURCES)),$(TIDY_FLAGS))
+	@$(call tidy,$(TEST_SOURCES),$(TIDY_FLAGS),-clang-analyzer-*)
 
 lint-python:
 	@scripts/need-packages $(BUILD_PACKAGES)

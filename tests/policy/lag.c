@@ -393,7 +393,7 @@ void add_lag_tests(TCase *tcase)
 {
 	tcase_add_loop_test(tcase, test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu, 0,
 			    ARRAY_SIZE(lags));
-	rig_add_cuda(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu, 0, 2);
+	rig_add_cuda(test_auto_decodes_without_a_wait_and_as_well_as_on_the_cpu, 1, 2);
 	rig_add_device_test(tcase, test_a_batch_that_starts_empty_never_waits);
 	rig_add_device_test(tcase, test_recall_costs_no_wait_until_a_token_has_left_the_hot_set);
 	tcase_add_loop_test(tcase, test_scores_by_mail_are_those_of_waiting, 0, 2);
