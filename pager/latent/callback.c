@@ -57,7 +57,7 @@ static int read_predecessor(struct expander *own, uint32_t position)
 		return read_latents(own, 0, position - 1, 1);
 	if (own->on_device)
 		return backend->ops->copy(backend, &own->tiling.order, &row, 1);
-	if (row.from)
+	if (position)
 		memcpy(row.to, row.from, row.len_bytes);
 	else
 		memset(row.to, 0, row.len_bytes);

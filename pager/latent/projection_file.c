@@ -148,8 +148,8 @@ int kvp_projection_file_survey(const struct kvp_safetensors *file, const struct 
 }
 
 struct reader {
-	const struct kvp_safetensors *file;
 	crypto_generichash_state checksum;
+	const struct kvp_safetensors *file;
 	bool is_finite;
 };
 

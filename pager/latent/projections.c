@@ -1,6 +1,7 @@
 /* projections.c - keep a model's projections in the backend's memory, within the budget. */
 #include "pager/latent/projections.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "pager/abi.h"
@@ -160,6 +161,7 @@ static int make_inner_model(const struct kvp_model *model, struct kvp_projection
 	for (uint32_t i = 0; i < model->nr_layers; i++) {
 		const struct kvp_layer_projection *layer = &projections->layers[i];
 
+		assert(layer->nr_slices);
 		layers[i] = (struct kvp_layer_desc)KVP_INIT(
 			kvp_layer_desc, .nr_q_heads = layer->nr_slices,
 			.key_dim = layer->halves[KVP_KEYS].rank / layer->nr_slices,

@@ -72,7 +72,7 @@ void kvp_pruning_commit(struct kvp_seq *seq)
 	struct kvp_history *history = &seq->policy->history;
 
 	kvp_pyramid_commit(seq, pruning ? pruning->layer : 0);
-	if (!gaps_of(seq))
+	if (!pruning || !pruning->nr_pruned)
 		return;
 	history->lowest_evicted = kvp_min(history->lowest_evicted, pruning->lowest_pruned);
 	history->evicted_at = kvp_step_end(seq);

@@ -104,8 +104,8 @@ static const char *const with_ids[] = {
 	WITH_IDS("\"0xab\"", "\"0xAB\"", "\"9f\"", "\"1e5\"", "\"\xc3\xa9\"", "\"a b\""),
 	/* Ids of a block's own tokens: the prefix tells them apart. */
 	WITH_IDS("1", "1", "1", "2", "2", "1"),
-	"timestamp,input_length,output_length,hash_ids\n0,1300,5,\"[7, 8, 9]\"\n"
-	"1500,1024,60,[7 3]\n4000,2000,0,\"['7', '8',\n '4', '5']\"\n",
+	("timestamp,input_length,output_length,hash_ids\n0,1300,5,\"[7, 8, 9]\"\n"
+	 "1500,1024,60,[7 3]\n4000,2000,0,\"['7', '8',\n '4', '5']\"\n"),
 };
 
 START_TEST(test_spellings_of_a_mooncake_trace_read_alike)
@@ -155,8 +155,8 @@ static const char *const without_ids[] = {
 	AT_TIMES("1700179198.25", "1700179199.75", "1700179202.25"),
 	AT_TIMES("1700179198250", "1700179199750", "1700179202250"),
 	AT_TIMES("1700179198250000000", "1700179199750000000", "1700179202250000000"),
-	"Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,1300,5,1305\n"
-	"6.5,b,1024,60,1084\n9,a,2000,0,2000\n",
+	("Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,1300,5,1305\n"
+	 "6.5,b,1024,60,1084\n9,a,2000,0,2000\n"),
 };
 // NOLINTEND(bugprone-suspicious-missing-comma,clang-diagnostic-string-concatenation)
 
