@@ -221,6 +221,14 @@ static int add_layer(struct kvp_model *model, const struct kvp_model_desc *model
 	return 0;
 }
 
+/* As a window. An expansion also sees the token before it. */
+static uint32_t tokens_read(const struct kvp_layer *layer)
+{
+	if (!layer->window || !layer->latent_dim)
+		return layer->window;
+	return kvp_min((uint64_t)layer->window + 1, UINT32_MAX);
+}
+
 /* Needs the lock, for the size classes. */
 static int add_streams(struct kvp_model *model, uint32_t index)
 {
@@ -228,8 +236,7 @@ static int add_streams(struct kvp_model *model, uint32_t index)
 	const struct kvp_layer *layer = &model->layers[index];
 	/* Each rank is a page size, and large arenas for them all would take the budget. */
 	struct kvp_class *class = kvp_layer_class(pager, layer, model->format, model->is_inner);
-	/* An expansion also sees the token before. */
-	uint32_t window = layer->window + (layer->latent_dim && layer->window % UINT32_MAX);
+	uint32_t window = tokens_read(layer);
 
 	if (!class)
 		return kvp_fail(-ENOMEM, "the system refused memory for a size class");
@@ -330,20 +337,30 @@ static int build_model(const struct kvp_model_desc *desc, struct kvp_model **out
 	return err;
 }
 
-int kvp_model_create(struct kvp_pager *pager, const struct kvp_model_desc *given,
-		     struct kvp_model **out)
+/* Needs no lock. */
+static int prepare_model(struct kvp_pager *pager, const struct kvp_model_desc *given,
+			 struct kvp_model **out)
 {
 	struct kvp_model_desc desc;
+	int err = import_model(given, &desc);
+
+	if (!err)
+		err = build_model(&desc, out);
+	if (!err)
+		(*out)->pager = pager;
+	return err;
+}
+
+int kvp_model_create(struct kvp_pager *pager, const struct kvp_model_desc *desc,
+		     struct kvp_model **out)
+{
 	struct kvp_model *model;
 	int err = kvp_abi_require(out, "out");
 
 	if (!err)
-		err = import_model(given, &desc);
-	if (!err)
-		err = build_model(&desc, &model);
+		err = prepare_model(pager, desc, &model);
 	if (err)
 		return err;
-	model->pager = pager;
 	err = kvp_pager_enter(pager);
 	if (!err) {
 		err = register_model(model);
@@ -356,18 +373,14 @@ int kvp_model_create(struct kvp_pager *pager, const struct kvp_model_desc *given
 	return err;
 }
 
-int kvp_model_create_inner(struct kvp_pager *pager, const struct kvp_model_desc *given,
+int kvp_model_create_inner(struct kvp_pager *pager, const struct kvp_model_desc *desc,
 			   uint64_t scratch_bytes, struct kvp_model **out)
 {
-	struct kvp_model_desc desc;
 	struct kvp_model *model;
-	int err = import_model(given, &desc);
+	int err = prepare_model(pager, desc, &model);
 
-	if (!err)
-		err = build_model(&desc, &model);
 	if (err)
 		return err;
-	model->pager = pager;
 	model->is_inner = true;
 	model->min_scratch_bytes = scratch_bytes;
 	err = register_model(model);

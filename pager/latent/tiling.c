@@ -1,6 +1,8 @@
 /* tiling.c - attend to keys and values that exist only a tile at a time. */
 #include "pager/latent/tiling.h"
 
+#include "kernels/kernel.h"
+
 /* Units whose pages of a tile exist together. Sharing values multiplies them by the heads. */
 #define GROUP_UNITS 16
 #define BATCH_PAGES 128
@@ -27,7 +29,8 @@ static uint64_t page_room(const struct kvp_layout *layout)
 
 uint64_t kvp_tiling_least_scratch(const struct kvp_layout *layout, uint32_t nr_rows)
 {
-	return page_room(layout) + (uint64_t)nr_rows * (layout->value_pitch + 16) * sizeof(float);
+	return page_room(layout) +
+	       (uint64_t)nr_rows * (layout->value_pitch + KVP_STATE_EXTRA) * sizeof(float);
 }
 
 static uint32_t count_units(const struct kvp_tiling *tiling)

@@ -197,29 +197,21 @@ int listing_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t 
 	return err;
 }
 
+static int attend_in_manner(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+			    uint32_t nr_queries, void *manner)
+{
+	return listing_attend(shadows, nr_shadows, layer, nr_queries, manner);
+}
+
 int listing_forward(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
 		    struct manner *manner)
 {
-	const struct rig_model *model = shadows[0]->model;
-	int err = 0;
-
-	for (uint32_t i = 0; !err && i < nr_shadows; i++)
-		err = shadow_begin(shadows[i], nr_tokens);
-	for (uint32_t layer = 0; !err && layer < model->nr_layers; layer++) {
-		if (!model->layers[layer].shares_back)
-			err = shadow_append_batch(shadows, nr_shadows, layer, nr_tokens);
-		if (!err)
-			err = listing_attend(shadows, nr_shadows, layer, nr_tokens, manner);
-	}
-	for (uint32_t i = 0; err && i < nr_shadows; i++)
-		shadow_abort(shadows[i]);
-	return err;
+	return probe_forward(shadows, nr_shadows, nr_tokens, attend_in_manner, manner);
 }
 
 void listing_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
 		  struct manner *manner)
 {
 	require_ok(listing_forward(shadows, nr_shadows, nr_tokens, manner));
-	for (uint32_t i = 0; i < nr_shadows; i++)
-		require_ok(shadow_commit(shadows[i]));
+	probe_commit(shadows, nr_shadows);
 }

@@ -130,7 +130,8 @@ int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t lay
 	return err;
 }
 
-int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens)
+int probe_forward(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
+		  probe_layer_fn *attend, void *context)
 {
 	const struct rig_model *model = shadows[0]->model;
 	int err = 0;
@@ -141,14 +142,32 @@ int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_t
 		if (!model->layers[layer].shares_back)
 			err = shadow_append_batch(shadows, nr_shadows, layer, nr_tokens);
 		if (!err)
-			err = probe_layer(shadows, nr_shadows, layer, nr_tokens);
+			err = attend(shadows, nr_shadows, layer, nr_tokens, context);
 	}
-	for (uint32_t i = 0; i < nr_shadows; i++) {
-		if (err)
-			shadow_abort(shadows[i]);
-		else
-			require_ok(shadow_commit(shadows[i]));
-	}
+	for (uint32_t i = 0; err && i < nr_shadows; i++)
+		shadow_abort(shadows[i]);
+	return err;
+}
+
+void probe_commit(struct shadow *const *shadows, uint32_t nr_shadows)
+{
+	for (uint32_t i = 0; i < nr_shadows; i++)
+		require_ok(shadow_commit(shadows[i]));
+}
+
+static int attend_plainly(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+			  uint32_t nr_queries, void *unused)
+{
+	(void)unused;
+	return probe_layer(shadows, nr_shadows, layer, nr_queries);
+}
+
+int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens)
+{
+	int err = probe_forward(shadows, nr_shadows, nr_tokens, attend_plainly, NULL);
+
+	if (!err)
+		probe_commit(shadows, nr_shadows);
 	return err;
 }
 

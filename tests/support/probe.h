@@ -23,6 +23,14 @@ int probe_attend(const struct shadow *first, const struct kvp_attend_call *call,
 int probe_layer(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		uint32_t nr_queries);
 
+typedef int probe_layer_fn(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
+			   uint32_t nr_queries, void *context);
+
+/* Every layer of a batched step, which it leaves open. After an error it has been aborted. */
+int probe_forward(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens,
+		  probe_layer_fn *attend, void *context);
+void probe_commit(struct shadow *const *shadows, uint32_t nr_shadows);
+
 /* A whole batched step as an engine takes it, checking each layer. Aborted on error. */
 int probe_step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens);
 
