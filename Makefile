@@ -70,6 +70,7 @@ lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
 include cuda.mk
 include serving.mk
 include install.mk
+-include fuzz.mk stress.mk coverage.mk
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)

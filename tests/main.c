@@ -53,6 +53,8 @@ int main(int argc, char **argv)
 	srunner_add_suite(runner, kvp_policy_suite());
 	srunner_add_suite(runner, kvp_recall_suite());
 	srunner_add_suite(runner, kvp_latent_suite());
+	srunner_add_suite(runner, kvp_faults_suite());
+	srunner_add_suite(runner, kvp_scale_suite());
 	srunner_add_suite(runner, kvp_tools_suite());
 	srunner_add_suite(runner, kvp_daemon_suite());
 	srunner_add_suite(runner, kvp_resp_suite());

@@ -44,6 +44,8 @@ Suite *kvp_cuda_suite(void);
 Suite *kvp_policy_suite(void);
 Suite *kvp_recall_suite(void);
 Suite *kvp_latent_suite(void);
+Suite *kvp_faults_suite(void);
+Suite *kvp_scale_suite(void);
 Suite *kvp_tools_suite(void);
 Suite *kvp_daemon_suite(void);
 Suite *kvp_resp_suite(void);
