@@ -30,12 +30,63 @@ START_TEST(test_rows_name_their_baseline_ratio_and_target)
 }
 END_TEST
 
-START_TEST(test_streaming_is_measured_on_the_given_disk)
+START_TEST(test_swap_races_fio_or_says_that_it_is_missing)
+{
+	static const char *const names[] = { "swap spill", "swap restore", "swap streaming" };
+	const char *obstacle = kvp_fio_obstacle();
+	struct kvp_child child = { 0 };
+	char command[128];
+	json_t *report, *row;
+
+	snprintf(command, sizeof(command),
+		 "bench --json --rounds 1 --working-set 1M --disk DIR --only %s",
+		 names[_i] + strlen("swap "));
+	kvp_child_run(&child, 0, command);
+	report = kvp_child_json(&child);
+	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 1);
+	row = json_array_get(json_object_get(report, "rows"), 0);
+	assert_contains(kvp_json_text(row, "name"), names[_i]);
+	assert_contains(kvp_json_text(row, "baseline"), "fio");
+	if (obstacle) {
+		ck_assert_str_eq(kvp_json_text(row, "skipped"), obstacle);
+	} else {
+		ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+		assert_contains(kvp_json_text(row, "note"), "at depth");
+	}
+	json_decref(report);
+}
+END_TEST
+
+/* The rows fail unless others were spilled and the running sequence was not. */
+START_TEST(test_a_running_sequence_is_timed_beside_spills)
 {
 	struct kvp_child child = { 0 };
+	json_t *report, *rows, *row;
+	size_t index;
 
-	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only streaming --disk DIR");
-	assert_contains(child.out, "raw sequential read");
+	kvp_child_run(&child, 0, "bench --json --rounds 1 --working-set 1M --only p99 --disk DIR");
+	report = kvp_child_json(&child);
+	rows = json_object_get(report, "rows");
+	ck_assert_uint_eq(json_array_size(rows), 4);
+	json_array_foreach(rows, index, row) {
+		ck_assert_str_eq(kvp_json_text(row, "baseline"), "undisturbed p99");
+		ck_assert_double_eq(kvp_json_number(row, "target"), 0.5);
+		ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+		assert_contains(kvp_json_text(row, "note"), "100 steps, spills at");
+	}
+	json_decref(report);
+}
+END_TEST
+
+START_TEST(test_a_row_that_needs_a_disk_says_so)
+{
+	static const char *const commands[] = { "bench --only swap", "bench --only recall",
+						"bench --only store" };
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 0, commands[_i]);
+	assert_contains(child.out, "skipped: it needs --disk");
+	ck_assert_ptr_null(strstr(child.err, "measuring"));
 }
 END_TEST
 
@@ -173,8 +224,8 @@ START_TEST(test_bad_usage_names_the_choices)
 {
 	struct kvp_child child = { 0 };
 
-	kvp_child_run(&child, 2, "bench --only streaming");
-	assert_contains(child.err, "needs --disk");
+	kvp_child_run(&child, 2, "bench --only nothing");
+	assert_contains(child.err, "names begin with decode");
 	kvp_child_run(&child, 2, "bench --working-set 1M --kernel neon");
 	assert_contains(child.err, "auto, scalar or avx2");
 	kvp_child_run(&child, 2, "bench --only ggml --ggml DIR");
@@ -187,7 +238,9 @@ TCase *kvp_bench_case(void)
 	TCase *tcase = tcase_create("bench");
 
 	tcase_add_test(tcase, test_rows_name_their_baseline_ratio_and_target);
-	tcase_add_test(tcase, test_streaming_is_measured_on_the_given_disk);
+	tcase_add_loop_test(tcase, test_swap_races_fio_or_says_that_it_is_missing, 0, 3);
+	tcase_add_test(tcase, test_a_running_sequence_is_timed_beside_spills);
+	tcase_add_loop_test(tcase, test_a_row_that_needs_a_disk_says_so, 0, 3);
 	tcase_add_test(tcase, test_recall_races_exact_streaming);
 	tcase_add_loop_test(tcase, test_the_store_races_fio_or_says_that_it_is_missing, 0, 2);
 	tcase_add_test(tcase, test_reopening_is_measured_on_a_store_of_its_own);

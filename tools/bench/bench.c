@@ -110,7 +110,9 @@ static int run_on_cpu(struct kvp_bench *bench)
 	if (!err)
 		err = kvp_bench_scoring(bench);
 	if (!err)
-		err = kvp_bench_streaming(bench);
+		err = kvp_bench_swap_transfers(bench);
+	if (!err)
+		err = kvp_bench_swap_latency(bench);
 	if (!err)
 		err = kvp_bench_recall(bench);
 	if (!err)
@@ -147,13 +149,9 @@ static int conclude(const struct kvp_bench *bench, int err, bool json)
 		return kvp_usage_error("bench", "no row matches --only; names begin with decode, "
 						"quantized, host, prefill, steps or transfer");
 	if (!bench->nr_rows)
-		return kvp_usage_error(
-			"bench",
-			"no row matches --only; names look like \"decode f16 "
-			"4k, 1 thread\", \"steps exact\" or \"daemon get 2M\"; "
-			"\"quantized int4 4k / "
-			"ggml\" needs --ggml, and \"exact streaming\", \"recall\" or \"store "
-			"read 1M\" needs --disk");
+		return kvp_usage_error("bench",
+				       "no row matches --only; names begin with decode, prefill, "
+				       "RAM, quantized, steps, swap, recall, daemon or store");
 	if (json)
 		return print_json(bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
 	print_table(bench);
@@ -171,7 +169,7 @@ int kvp_bench_main(int argc, char **argv)
 		{ "device", "NAME", "measure a GPU instead of the CPU: cuda or cuda:N",
 		  .string = &config->device },
 		{ "disk", "DIR",
-		  "also measure streaming, recall and a temporary store, on this folder's disk",
+		  "also measure swap, recall and a temporary store, on this folder's disk",
 		  .string = &config->disk_dir },
 		{ "ggml", "DIR", "also race the libggml-cpu.so in this folder",
 		  .string = &config->ggml_dir },

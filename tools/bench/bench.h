@@ -60,6 +60,25 @@ int kvp_bench_check_interrupt(void);
 
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row);
 
+/* Adds @row as skipped for @reason, unless that is NULL. Returns whether it did. */
+bool kvp_bench_skip(struct kvp_bench *bench, struct kvp_bench_row row, const char *reason);
+
+/* Whether to measure a row that needs the disk. Without one, a wanted row is skipped. */
+bool kvp_bench_wants_disk(struct kvp_bench *bench, const struct kvp_bench_row *row);
+
+#define KVP_BENCH_MAX_SETTINGS 16
+
+/* The ways in which a contender can be set up. */
+struct kvp_settings {
+	void (*apply)(void *context, uint32_t index);
+	void *context;
+	uint32_t count;
+};
+
+/* Leaves @contender with the fastest of @settings. All have a trial, and the better ones more. */
+int kvp_bench_choose(const struct kvp_bench *bench, struct kvp_contender contender,
+		     struct kvp_settings settings);
+
 /*
  * Alternates bursts of the two and adds @row with the median of the rounds'
  * ratios, which holds still while the machine's speed drifts, or with the
@@ -74,7 +93,8 @@ int kvp_bench_quantized(struct kvp_bench *bench);
 int kvp_bench_blocks(struct kvp_bench *bench);
 int kvp_bench_daemon(struct kvp_bench *bench);
 int kvp_bench_scoring(struct kvp_bench *bench);
-int kvp_bench_streaming(struct kvp_bench *bench);
+int kvp_bench_swap_transfers(struct kvp_bench *bench);
+int kvp_bench_swap_latency(struct kvp_bench *bench);
 int kvp_bench_recall(struct kvp_bench *bench);
 int kvp_bench_store_transfers(struct kvp_bench *bench);
 int kvp_bench_store_reopen(struct kvp_bench *bench);

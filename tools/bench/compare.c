@@ -6,8 +6,11 @@
 #include <time.h>
 
 #include "base/error.h"
+#include "base/util.h"
 #include "tools/bench/bench.h"
 #include "tools/load/interrupt.h"
+
+#define MAX_TRIALS 3
 
 uint64_t kvp_bench_cpu_ns(void)
 {
@@ -25,6 +28,21 @@ int kvp_bench_check_interrupt(void)
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row)
 {
 	return !bench->config.only || strstr(row->name, bench->config.only);
+}
+
+bool kvp_bench_skip(struct kvp_bench *bench, struct kvp_bench_row row, const char *reason)
+{
+	row.skipped = reason;
+	row.call_bytes = 0;
+	if (reason)
+		bench->rows[bench->nr_rows++] = row;
+	return reason;
+}
+
+bool kvp_bench_wants_disk(struct kvp_bench *bench, const struct kvp_bench_row *row)
+{
+	return kvp_bench_wants(bench, row) &&
+	       !kvp_bench_skip(bench, *row, bench->config.disk_dir ? NULL : "it needs --disk");
 }
 
 static int by_value(const void *a, const void *b)
@@ -58,6 +76,43 @@ static int measure(struct kvp_contender contender, double *gb_s)
 	if (!err)
 		*gb_s = (double)bytes / (double)elapsed_ns;
 	return err;
+}
+
+struct candidate {
+	double summed_gb_s;
+	uint32_t setting;
+};
+
+static int fastest_first(const void *a, const void *b)
+{
+	return by_value(&((const struct candidate *)b)->summed_gb_s,
+			&((const struct candidate *)a)->summed_gb_s);
+}
+
+int kvp_bench_choose(const struct kvp_bench *bench, struct kvp_contender contender,
+		     struct kvp_settings settings)
+{
+	struct candidate candidates[KVP_BENCH_MAX_SETTINGS] = { 0 };
+	uint32_t nr_left = settings.count;
+
+	for (uint32_t i = 0; i < nr_left; i++)
+		candidates[i].setting = i;
+	for (uint32_t trial = 0; trial < kvp_min(bench->config.nr_rounds, MAX_TRIALS); trial++) {
+		for (uint32_t i = 0; i < nr_left; i++) {
+			double gb_s;
+			int err;
+
+			settings.apply(settings.context, candidates[i].setting);
+			err = measure(contender, &gb_s);
+			if (err)
+				return err;
+			candidates[i].summed_gb_s += gb_s;
+		}
+		qsort(candidates, nr_left, sizeof(*candidates), fastest_first);
+		nr_left = kvp_min(nr_left, nr_left / 2 + 1);
+	}
+	settings.apply(settings.context, candidates[0].setting);
+	return 0;
 }
 
 int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct kvp_contender ours,

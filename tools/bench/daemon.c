@@ -295,18 +295,12 @@ static int run_group(struct kvp_bench *bench, const struct group *group)
 			.baseline = obstacle ? "Redis" : race.servers.redis_name,
 			.target = group->native ? 2 : 1,
 			.call_bytes = alone ? group->len_bytes : 0,
-			.skipped = obstacle,
 		};
 
 		snprintf(row.name, sizeof(row.name), "daemon %s%s %s", group->native ? "" : "RESP ",
 			 puts ? "set" : "get", shape->name);
-		if (!kvp_bench_wants(bench, &row))
+		if (!kvp_bench_wants(bench, &row) || kvp_bench_skip(bench, row, obstacle))
 			continue;
-		if (obstacle) {
-			row.call_bytes = 0;
-			bench->rows[bench->nr_rows++] = row;
-			continue;
-		}
 		if (!race.values.buffers)
 			kvp_first_error_note(&failure,
 					     race_open(&race, bench->config.working_set_bytes));

@@ -69,8 +69,10 @@ static void describe(const struct kvp_fio_job *job, struct words *words)
 	for (size_t i = 0; i < ARRAY_SIZE(common); i++)
 		add(words, "%s", common[i]);
 	/* Only a job that may write touches its buffers before its clock starts. */
-	add(words, "--rw=%s", job->write ? "write" : "randrw");
-	add(words, "%s", job->write ? "--end_fsync=1" : "--rwmixread=100");
+	add(words, "--rw=%s%s", job->shuffled ? "rand" : "", job->write ? "write" : "rw");
+	if (!job->write)
+		add(words, "--rwmixread=100");
+	add(words, "--end_fsync=%d", job->sync);
 	add(words, "--offset=%" PRIu64, job->offset_bytes);
 	add(words, "--size=%" PRIu64, job->span_bytes);
 	add(words, "--io_size=%" PRIu64, job->total_bytes);

@@ -5,10 +5,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Direct I/O through io_uring: reads in random order, or writes in order and then a sync. */
+/* Direct I/O through io_uring. */
 struct kvp_fio_job {
 	int fd; /* the file needs no name */
 	bool write;
+	bool shuffled; /* the blocks come in random order, each once */
+	bool sync; /* the writes end with one */
 	uint64_t offset_bytes, span_bytes; /* the part of the file to use */
 	uint64_t total_bytes;
 	uint32_t block_bytes;

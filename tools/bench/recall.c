@@ -152,7 +152,7 @@ int kvp_bench_recall(struct kvp_bench *bench)
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
 		snprintf(rows[i].name, sizeof(rows[i].name), "recall %s 10x %uk",
 			 rows[i].by_totals ? "steps" : "attention", config.context / 1024);
-		is_wanted |= kvp_bench_wants(bench, &rows[i]);
+		is_wanted |= kvp_bench_wants_disk(bench, &rows[i]);
 	}
-	return config.disk_dir && is_wanted ? measure(bench, &config, rows, ARRAY_SIZE(rows)) : 0;
+	return is_wanted ? measure(bench, &config, rows, ARRAY_SIZE(rows)) : 0;
 }

@@ -185,7 +185,7 @@ int kvp_bench_store_reopen(struct kvp_bench *bench)
 	struct race race = { 0 };
 	int err;
 
-	if (!bench->config.disk_dir || !kvp_bench_wants(bench, &row))
+	if (!kvp_bench_wants_disk(bench, &row))
 		return 0;
 	fprintf(stderr, "preparing %s\n", row.name);
 	snprintf(row.note, sizeof(row.note), "%" PRIu64 " blocks of 4 KiB", nr_blocks);

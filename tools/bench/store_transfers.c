@@ -1,48 +1,29 @@
 /* store_transfers.c - the rows for the store's reads and writes, against fio. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "base/random.h"
 #include "base/util.h"
-#include "blockstore/file.h"
-#include "tools/bench/fio.h"
+#include "tools/bench/fio_peer.h"
 #include "tools/bench/store_client.h"
 
 #define TARGET 0.85
-/* fio gives its time in whole milliseconds, and a burst of writes pays for a sync. */
-#define MAX_BURST_BYTES (256 * MIB)
-#define MIN_SPAN_BYTES (8 * MIB)
-#define MAX_FLIGHT_BYTES (64 * MIB)
-#define MAX_TRIALS 3
 
 static const uint32_t block_sizes[] = { 64 * KIB, 256 * KIB, MIB, 2 * MIB };
-static const uint32_t depths[] = { 2, 8, 32, 128 };
 
 /* Reads go over the span. Writes go round files of twice that, which have been written before. */
 struct race {
 	bool write;
 	uint32_t block_bytes;
 	uint64_t span_bytes, burst_bytes;
+	uint32_t depths[KVP_FIO_MAX_DEPTHS], nr_depths;
 	struct kvp_store_client client;
 	uint32_t *order; /* [span / block] */
 	uint64_t seed;
-	struct kvp_fio_job job;
+	struct kvp_fio_peer fio;
 };
-
-static uint32_t max_depth(const struct race *race)
-{
-	uint32_t depth = depths[0];
-
-	for (size_t i = 1; i < ARRAY_SIZE(depths); i++)
-		if ((uint64_t)depths[i] * race->block_bytes <=
-		    kvp_min(MAX_FLIGHT_BYTES, race->burst_bytes))
-			depth = depths[i];
-	return depth;
-}
 
 /* No block comes twice in a burst, as in fio's. */
 static void shuffle(struct race *race)
@@ -70,49 +51,18 @@ static int our_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 	return err;
 }
 
-static int fio_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
+static void apply_depth(void *context, uint32_t index)
 {
 	struct race *race = context;
-	struct kvp_fio_job *job = &race->job;
 
-	if (race->write) {
-		job->offset_bytes += race->burst_bytes;
-		if (job->offset_bytes + race->burst_bytes > 2 * race->span_bytes)
-			job->offset_bytes = 0;
-	}
-	return kvp_fio_run(job, bytes, elapsed_ns);
-}
-
-/* Sets *@depth, which @burst goes by, to the one with the most bytes a second over the trials. */
-static int choose_depth(struct race *race, int (*burst)(void *, uint64_t *, uint64_t *),
-			uint32_t *depth, uint32_t nr_trials)
-{
-	double speeds[ARRAY_SIZE(depths)] = { 0 };
-	size_t best = 0;
-
-	for (uint32_t trial = 0; trial < nr_trials; trial++) {
-		for (size_t i = 0; i < ARRAY_SIZE(depths) && depths[i] <= max_depth(race); i++) {
-			uint64_t bytes, elapsed_ns;
-			int err;
-
-			*depth = depths[i];
-			err = burst(race, &bytes, &elapsed_ns);
-			if (err)
-				return err;
-			speeds[i] += (double)bytes / (double)elapsed_ns;
-		}
-	}
-	for (size_t i = 1; i < ARRAY_SIZE(depths); i++)
-		best = speeds[i] > speeds[best] ? i : best;
-	*depth = depths[best];
-	return 0;
+	race->client.depth = race->depths[index];
 }
 
 static int prepare_store(struct race *race, const char *dir)
 {
 	uint32_t nr_blocks = race->span_bytes / race->block_bytes;
 	int err = kvp_store_client_open(&race->client, dir, 2 * race->span_bytes, race->block_bytes,
-					max_depth(race));
+					race->depths[race->nr_depths - 1]);
 
 	if (err)
 		return err;
@@ -127,64 +77,46 @@ static int prepare_store(struct race *race, const char *dir)
 
 static int prepare_fio(struct race *race)
 {
-	uint64_t file_bytes = race->write ? 2 * race->span_bytes : race->span_bytes, bytes, ns;
-	struct kvp_fio_job *job = &race->job, fill;
-	int err = kvp_file_open_private(race->client.dir, &job->fd);
+	int err = kvp_fio_peer_open(&race->fio, race->client.dir,
+				    race->write ? 2 * race->span_bytes : race->span_bytes,
+				    race->burst_bytes);
 
-	if (err)
-		return err;
-	err = -posix_fallocate(job->fd, 0, (off_t)file_bytes);
-	if (err)
-		return kvp_fail(err, "cannot set %s aside for fio: %s",
-				kvp_size_format(file_bytes).text, kvp_strerror(err));
-	job->write = race->write;
-	job->span_bytes = race->write ? race->burst_bytes : race->span_bytes;
-	job->total_bytes = race->burst_bytes;
-	job->block_bytes = race->block_bytes;
-	job->depth = max_depth(race);
-	fill = *job;
-	fill.write = true;
-	fill.span_bytes = fill.total_bytes = file_bytes;
-	return kvp_fio_run(&fill, &bytes, &ns);
+	race->fio.job.write = race->fio.job.sync = race->write;
+	race->fio.job.shuffled = !race->write;
+	return err;
 }
 
-static int tune(struct race *race, uint32_t nr_trials, struct kvp_bench_row *row)
+static int tune(struct race *race, const struct kvp_bench *bench, struct kvp_bench_row *row)
 {
-	bool huge = false;
-	int err = choose_depth(race, fio_burst, &race->job.depth, nr_trials);
+	int err = kvp_fio_peer_tune(&race->fio, bench, &race->block_bytes, 1);
 
 	if (!err)
-		err = choose_depth(race, our_burst, &race->client.depth, nr_trials);
-	if (!err)
-		err = kvp_fio_gets_huge_pages(&race->job, &huge);
+		err = kvp_bench_choose(bench, (struct kvp_contender){ our_burst, race },
+				       (struct kvp_settings){ apply_depth, race, race->nr_depths });
 	snprintf(row->note, sizeof(row->note), "depth %u, fio's %u", race->client.depth,
-		 race->job.depth);
-	row->baseline = huge ? "fio, huge pages" : "fio, small pages";
-	/* Beating a hampered peer meets no target. */
-	row->target = huge ? TARGET : 0;
-	return err;
+		 race->fio.job.depth);
+	return err ? err : kvp_fio_peer_vet(&race->fio, row);
 }
 
 static int run_row(struct kvp_bench *bench, struct kvp_bench_row row, bool write,
 		   uint32_t block_bytes)
 {
-	uint64_t span_bytes =
-		kvp_round_up(kvp_max(bench->config.working_set_bytes, MIN_SPAN_BYTES), 4 * MIB);
-	struct race race = { write, block_bytes, span_bytes,
-			     kvp_min(span_bytes / 2, MAX_BURST_BYTES), .job.fd = -1 };
+	struct race race = { .write = write, .block_bytes = block_bytes };
 	int err;
 
+	race.burst_bytes = kvp_fio_burst_bytes(bench->config.working_set_bytes);
+	race.span_bytes = kvp_round_up(bench->config.working_set_bytes, 2 * race.burst_bytes);
+	race.nr_depths = kvp_fio_depths(block_bytes, race.burst_bytes, race.depths);
 	fprintf(stderr, "preparing %s\n", row.name);
 	err = prepare_store(&race, bench->config.disk_dir);
 	if (!err)
 		err = prepare_fio(&race);
 	if (!err)
-		err = tune(&race, kvp_min(bench->config.nr_rounds, MAX_TRIALS), &row);
+		err = tune(&race, bench, &row);
 	if (!err)
 		err = kvp_bench_compare(bench, row, (struct kvp_contender){ our_burst, &race },
-					(struct kvp_contender){ fio_burst, &race });
-	if (race.job.fd >= 0)
-		close(race.job.fd);
+					(struct kvp_contender){ kvp_fio_peer_burst, &race.fio });
+	kvp_fio_peer_close(&race.fio);
 	free(race.order);
 	kvp_store_client_close(&race.client);
 	return err;
@@ -194,7 +126,7 @@ int kvp_bench_store_transfers(struct kvp_bench *bench)
 {
 	int err = 0;
 
-	for (size_t i = 0; !err && bench->config.disk_dir && i < 2 * ARRAY_SIZE(block_sizes); i++) {
+	for (size_t i = 0; !err && i < 2 * ARRAY_SIZE(block_sizes); i++) {
 		struct kvp_bench_row row = { .baseline = "fio", .target = TARGET };
 		uint32_t block_bytes = block_sizes[i % ARRAY_SIZE(block_sizes)];
 		bool write = i >= ARRAY_SIZE(block_sizes);
@@ -202,12 +134,8 @@ int kvp_bench_store_transfers(struct kvp_bench *bench)
 		snprintf(row.name, sizeof(row.name), "store %s %u%c", write ? "write" : "read",
 			 block_bytes >> (block_bytes < MIB ? 10 : 20),
 			 block_bytes < MIB ? 'K' : 'M');
-		if (!kvp_bench_wants(bench, &row))
-			continue;
-		row.skipped = kvp_fio_obstacle();
-		if (row.skipped)
-			bench->rows[bench->nr_rows++] = row;
-		else
+		if (kvp_bench_wants_disk(bench, &row) &&
+		    !kvp_bench_skip(bench, row, kvp_fio_obstacle()))
 			err = run_row(bench, row, write, block_bytes);
 	}
 	return err;
