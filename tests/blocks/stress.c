@@ -262,13 +262,13 @@ static void stress(enum place place, bool store_comes_and_goes)
 	free(world);
 }
 
-START_TEST(test_concurrent_users_never_see_an_ended_value)
+START_SEEDED_TEST(test_concurrent_users_never_see_an_ended_value)
 {
 	stress(_i, false);
 }
 END_TEST
 
-START_TEST(test_the_store_can_be_closed_and_opened_under_concurrent_users)
+START_SEEDED_TEST(test_the_store_can_be_closed_and_opened_under_concurrent_users)
 {
 	stress(PLACE_URING, true);
 }
@@ -276,6 +276,7 @@ END_TEST
 
 void add_block_stress_tests(TCase *tcase)
 {
-	add_everywhere(tcase, test_concurrent_users_never_see_an_ended_value);
-	tcase_add_test(tcase, test_the_store_can_be_closed_and_opened_under_concurrent_users);
+	test_add_seeded(tcase, test_concurrent_users_never_see_an_ended_value, 0, NR_PLACES);
+	test_add_seeded(tcase, test_the_store_can_be_closed_and_opened_under_concurrent_users, 0,
+			1);
 }

@@ -171,7 +171,7 @@ static void require_nothing_left(void)
 			  0);
 }
 
-START_TEST(test_random_operations_keep_every_invariant)
+START_SEEDED_TEST(test_random_operations_keep_every_invariant)
 {
 	struct actor actor;
 
@@ -181,7 +181,7 @@ START_TEST(test_random_operations_keep_every_invariant)
 }
 END_TEST
 
-START_TEST(test_random_operations_from_threads_that_share_latents)
+START_SEEDED_TEST(test_random_operations_from_threads_that_share_latents)
 {
 	struct actor actors[NR_THREADS];
 	pthread_t threads[NR_THREADS];
@@ -198,13 +198,15 @@ END_TEST
 
 void add_latent_stress_tests(TCase *tcase)
 {
-	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, SETUP_SCALAR,
-			    SETUP_DEVICE + 1);
+	test_add_seeded(tcase, test_random_operations_keep_every_invariant, SETUP_SCALAR,
+			SETUP_DEVICE + 1);
 }
 
 void add_latent_thread_tests(TCase *tcase)
 {
-	add_on(tcase, test_random_operations_from_threads_that_share_latents, SETUP_CPU);
+	test_add_seeded(tcase, test_random_operations_from_threads_that_share_latents, SETUP_CPU,
+			SETUP_CPU + 1);
 	if (HUNTING_RACES)
-		add_on(tcase, test_random_operations_from_threads_that_share_latents, SETUP_DEVICE);
+		test_add_seeded(tcase, test_random_operations_from_threads_that_share_latents,
+				SETUP_DEVICE, SETUP_DEVICE + 1);
 }

@@ -182,7 +182,7 @@ static void act_alone(struct rig *rig, const struct setup *setup, uint64_t seed)
 	require_nothing_left(rig);
 }
 
-START_TEST(test_random_operations_keep_every_invariant)
+START_SEEDED_TEST(test_random_operations_keep_every_invariant)
 {
 	const struct setup *setup = &setups[_i / NR_RIG_KINDS];
 
@@ -190,7 +190,7 @@ START_TEST(test_random_operations_keep_every_invariant)
 }
 END_TEST
 
-START_TEST(test_random_operations_on_three_tiers_keep_every_invariant)
+START_SEEDED_TEST(test_random_operations_on_three_tiers_keep_every_invariant)
 {
 	act_alone(rig_open_tiers(RIG_DEFERRED, 400 * KIB, 400 * KIB, setups[_i].disk_bytes),
 		  &setups[_i], test_seed(50 + _i));
@@ -220,13 +220,13 @@ static void act_together(struct rig *rig, int first_seed)
 	require_nothing_left(rig);
 }
 
-START_TEST(test_random_operations_from_threads_that_share_pages)
+START_SEEDED_TEST(test_random_operations_from_threads_that_share_pages)
 {
 	act_together(rig_open(_i, 512 * KIB, 0), 100 + _i * NR_THREADS);
 }
 END_TEST
 
-START_TEST(test_random_operations_from_threads_on_three_tiers)
+START_SEEDED_TEST(test_random_operations_from_threads_on_three_tiers)
 {
 	act_together(rig_open_tiers(_i, 512 * KIB, 640 * KIB, 0), 200 + _i * NR_THREADS);
 }
@@ -337,20 +337,31 @@ START_TEST(test_the_budget_drops_below_the_scratch_of_a_running_prefill)
 }
 END_TEST
 
+/* As rig_add_loop(). */
+static void add_seeded(TCase *tcase, const TTest *test, int nr_variants)
+{
+	test_add_seeded(tcase, test, 0, nr_variants * NR_RIG_KINDS);
+	for (int index = RIG_DEFERRED; index < nr_variants * NR_RIG_KINDS; index += NR_RIG_KINDS)
+		rig_add_cuda(test, index, index + 1);
+}
+
 Suite *kvp_stress_suite(void)
 {
 	Suite *suite = suite_create("stress");
 	TCase *tcase = rig_case(suite, "stress", NULL);
 
-	rig_add_loop(tcase, test_random_operations_keep_every_invariant, ARRAY_SIZE(setups));
-	rig_add_test(tcase, test_random_operations_from_threads_that_share_pages);
+	add_seeded(tcase, test_random_operations_keep_every_invariant, ARRAY_SIZE(setups));
+	add_seeded(tcase, test_random_operations_from_threads_that_share_pages, 1);
 	rig_add_test(tcase, test_concurrent_batches_that_need_more_than_all_frames_finish);
 	rig_add_test(tcase, test_batches_that_overlap_in_opposite_orders_take_turns);
-	tcase_add_loop_test(tcase, test_random_operations_on_three_tiers_keep_every_invariant, 0,
-			    ARRAY_SIZE(setups));
+	test_add_seeded(tcase, test_random_operations_on_three_tiers_keep_every_invariant, 0,
+			ARRAY_SIZE(setups));
 	rig_add_cuda(test_random_operations_on_three_tiers_keep_every_invariant, 0,
 		     ARRAY_SIZE(setups));
-	rig_add_device_test(tcase, test_random_operations_from_threads_on_three_tiers);
+	test_add_seeded(tcase, test_random_operations_from_threads_on_three_tiers, RIG_DEFERRED,
+			RIG_DEFERRED + 1);
+	rig_add_cuda(test_random_operations_from_threads_on_three_tiers, RIG_DEFERRED,
+		     RIG_DEFERRED + 1);
 	/* A device has no use for an executor. */
 	tcase_add_loop_test(tcase, test_the_budget_drops_below_the_scratch_of_a_running_prefill, 0,
 			    RIG_DEFERRED);

@@ -254,7 +254,7 @@ static void require_nothing_left(void)
 	ck_assert_uint_le(stats.resident_peak_bytes, stats.budget_bytes);
 }
 
-START_TEST(test_random_operations_keep_every_invariant)
+START_SEEDED_TEST(test_random_operations_keep_every_invariant)
 {
 	struct player prompt = open_stage(_i, 512 * KIB);
 	struct actor actor;
@@ -285,14 +285,14 @@ static void act_together(struct player prompt, int first_seed, bool changes_budg
 	kvp_seq_free(prompt.seq);
 }
 
-START_TEST(test_random_operations_from_threads_that_share_pages)
+START_SEEDED_TEST(test_random_operations_from_threads_that_share_pages)
 {
 	act_together(open_stage(_i, 900 * KIB), 300 + _i * NR_THREADS, false);
 	require_nothing_left();
 }
 END_TEST
 
-START_TEST(test_random_operations_on_a_host_tier_while_both_budgets_change)
+START_SEEDED_TEST(test_random_operations_on_a_host_tier_while_both_budgets_change)
 {
 	struct rig *rig = rig_open_tiers(RIG_DEFERRED, MIB, 2 * MIB, _i ? 0 : RIG_NO_DISK);
 
@@ -306,12 +306,11 @@ END_TEST
 
 void add_stress_tests(TCase *tcase)
 {
-	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
-			    2 * NR_RIG_KINDS);
-	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_pages, 0,
-			    2 * NR_RIG_KINDS);
-	tcase_add_loop_test(tcase, test_random_operations_on_a_host_tier_while_both_budgets_change,
-			    0, 2);
+	test_add_seeded(tcase, test_random_operations_keep_every_invariant, 0, 2 * NR_RIG_KINDS);
+	test_add_seeded(tcase, test_random_operations_from_threads_that_share_pages, 0,
+			2 * NR_RIG_KINDS);
+	test_add_seeded(tcase, test_random_operations_on_a_host_tier_while_both_budgets_change, 0,
+			2);
 	rig_add_cuda(test_random_operations_keep_every_invariant, RIG_DEFERRED, RIG_DEFERRED + 1);
 	rig_add_cuda(test_random_operations_from_threads_that_share_pages, 2 * NR_RIG_KINDS - 1,
 		     2 * NR_RIG_KINDS);

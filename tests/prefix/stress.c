@@ -110,7 +110,7 @@ static void *run_client(void *arg)
 }
 
 /* The variants: a disk or none; and, on a device, a host tier or none. */
-START_TEST(test_every_match_is_right_whatever_else_goes_on)
+START_SEEDED_TEST(test_every_match_is_right_whatever_else_goes_on)
 {
 	uint32_t variant = _i / 2;
 	struct rig *rig =
@@ -133,7 +133,7 @@ START_TEST(test_every_match_is_right_whatever_else_goes_on)
 END_TEST
 
 /* Each thread has a pager of its own, but for the last two, which share one. */
-START_TEST(test_every_match_is_right_while_the_daemon_comes_and_goes)
+START_SEEDED_TEST(test_every_match_is_right_while_the_daemon_comes_and_goes)
 {
 	static const char flags[] = "--disk DISK --disk-size 16M";
 	struct test_daemon *daemon = prefix_use_daemon(flags, 500000000);
@@ -165,6 +165,6 @@ void add_prefix_stress_tests(Suite *suite)
 {
 	TCase *tcase = rig_case(suite, "prefix-stress", prefix_teardown);
 
-	tcase_add_loop_test(tcase, test_every_match_is_right_whatever_else_goes_on, 0, 8);
-	tcase_add_loop_test(tcase, test_every_match_is_right_while_the_daemon_comes_and_goes, 0, 2);
+	test_add_seeded(tcase, test_every_match_is_right_whatever_else_goes_on, 0, 8);
+	test_add_seeded(tcase, test_every_match_is_right_while_the_daemon_comes_and_goes, 0, 2);
 }

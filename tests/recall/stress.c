@@ -198,7 +198,7 @@ static void require_nothing_left(struct tally tally)
 			  0);
 }
 
-START_TEST(test_random_operations_keep_every_invariant)
+START_SEEDED_TEST(test_random_operations_keep_every_invariant)
 {
 	struct shadow *prompt = open_scene(_i, MIB);
 	struct actor actor;
@@ -211,7 +211,7 @@ START_TEST(test_random_operations_keep_every_invariant)
 }
 END_TEST
 
-START_TEST(test_random_operations_from_threads_that_share_an_archive)
+START_SEEDED_TEST(test_random_operations_from_threads_that_share_an_archive)
 {
 	struct shadow *prompt = open_scene(_i, 2 * MIB);
 	struct actor actors[NR_THREADS];
@@ -235,13 +235,12 @@ END_TEST
 
 void add_recall_stress_tests(TCase *tcase)
 {
-	tcase_add_loop_test(tcase, test_random_operations_keep_every_invariant, 0,
-			    NR_RIG_KINDS + 1);
+	test_add_seeded(tcase, test_random_operations_keep_every_invariant, 0, NR_RIG_KINDS + 1);
 	rig_add_cuda(test_random_operations_keep_every_invariant, NR_RIG_KINDS, NR_RIG_KINDS + 1);
 }
 
 void add_recall_thread_tests(TCase *tcase)
 {
-	tcase_add_loop_test(tcase, test_random_operations_from_threads_that_share_an_archive, 0,
-			    NR_RIG_KINDS + 1);
+	test_add_seeded(tcase, test_random_operations_from_threads_that_share_an_archive, 0,
+			NR_RIG_KINDS + 1);
 }
