@@ -14,8 +14,8 @@ static const struct format {
 	const char *peer_name;
 	double target;
 } formats[] = {
-	{ "keep:quant=int8", 8, KVP_GGML_Q8_0, "ggml flash q8_0", 8 },
-	{ "keep:quant=int4", 4, KVP_GGML_Q4_0, "ggml flash q4_0", 15 },
+	{ "keep:quant=int8", 8, KVP_GGML_Q8_0, "ggml flash q8_0", 11 },
+	{ "keep:quant=int4", 4, KVP_GGML_Q4_0, "ggml flash q4_0", 25 },
 	{ "keep:quant=int2", 2, KVP_GGML_Q4_0, "ggml flash q4_0", 0 },
 };
 
@@ -45,6 +45,9 @@ static int meet_ggml(struct kvp_bench *bench, const struct format *format, uint3
 		     struct kvp_decoder *ours)
 {
 	struct kvp_bench_row row = { .baseline = format->peer_name, .target = format->target };
+	const struct kvp_ggml_spec spec = {
+		format->peer, false, nr_tokens, 1, bench->config.working_set_bytes, kvp_bench_cpu_ns
+	};
 	struct kvp_ggml *ggml;
 	int err;
 
@@ -52,8 +55,7 @@ static int meet_ggml(struct kvp_bench *bench, const struct format *format, uint3
 		 nr_tokens / 1024);
 	if (!bench->config.ggml_dir || !kvp_bench_wants(bench, &row))
 		return 0;
-	err = kvp_ggml_open(bench->config.ggml_dir, format->peer, nr_tokens,
-			    bench->config.working_set_bytes, &ggml);
+	err = kvp_ggml_open(bench->config.ggml_dir, &spec, &ggml);
 	if (err)
 		return err;
 	err = need(ours, bench, nr_tokens, format->policy, format->bits);

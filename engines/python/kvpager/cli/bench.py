@@ -1,4 +1,4 @@
-"""Measure decoding, prefix reuse and pruning beside torch's SDPA and transformers' DynamicCache."""
+"""Measure attention, prefix reuse and pruning beside torch's SDPA and transformers' DynamicCache."""
 
 import argparse
 import json
@@ -12,10 +12,12 @@ from .common import DEFAULT_MODEL, count, device, note, plain_memory_errors
 from .timing import Row
 
 _ATTENTION_TOKENS = (4096, 32768)
-_MODEL_TARGETS = {128: 1.0, 8192: 1.5}
+_MODEL_TARGETS = {128: 1.0, 8192: 2.0}
 _PREFIX_TOKENS = 4096
 _PRUNED_TOKENS = 2048
-_BURSTS_PER_PRUNED_ROUND = 3
+_PREFILL_TOKENS = 4096
+# A round of either kind of prefill takes seconds.
+_BURSTS_PER_PREFILL_ROUND = 3
 _RECALL_TOKENS = (4096, 8000)
 # One of its rounds computes that prompt three times.
 _BURSTS_PER_PREFIX_ROUND = 5
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--only",
-        choices=("prefix", "attention", "model", "recall", "pruning"),
+        choices=("prefix", "attention", "prefill", "model", "recall", "pruning"),
         help="run one of the parts",
     )
     add(
@@ -124,7 +126,7 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
     if not args.quick:
         # Pins both contenders' threads. OpenMP reads this when torch is imported.
         os.environ.setdefault("OMP_PROC_BIND", "true")
-    from .bench_attention import attention_rows
+    from .bench_attention import attention_rows, prefill_rows
     from .bench_model import model_rows
     from .bench_pruning import pruning_rows
     from .bench_recall import recall_rows
@@ -132,8 +134,12 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
     if args.only in (None, "attention"):
         for nr_tokens in (256,) if args.quick else _ATTENTION_TOKENS:
             rotation_bytes = 2 << 20 if args.quick else _ROTATION_BYTES
-            target = None if args.quick else 2.0
+            target = None if args.quick else 3.0
             yield from attention_rows(nr_tokens, rotation_bytes, thread_counts, args.rounds, target)
+    if args.only == "prefill" or not (args.only or args.quick):
+        nr_tokens, target = (128, None) if args.quick else (_PREFILL_TOKENS, 1.0)
+        nr_rounds = -(-args.rounds // _BURSTS_PER_PREFILL_ROUND)
+        yield from prefill_rows(nr_tokens, thread_counts[-1], nr_rounds, target)
     if args.only in (None, "model"):
         targets = {32: None} if args.quick else _MODEL_TARGETS
         yield from model_rows(args.model, targets, thread_counts[-1], args.rounds)
@@ -142,7 +148,7 @@ def _measure_cpu(args: argparse.Namespace) -> Iterator[Row]:
         yield from recall_rows(args.model, lengths, thread_counts[-1], args.rounds)
     if args.only == "pruning" or not (args.only or args.quick):
         nr_tokens = 256 if args.quick else _PRUNED_TOKENS
-        nr_rounds = -(-args.rounds // _BURSTS_PER_PRUNED_ROUND)
+        nr_rounds = -(-args.rounds // _BURSTS_PER_PREFILL_ROUND)
         try:
             yield from pruning_rows(
                 args.model, args.pruner, nr_tokens, thread_counts[-1], nr_rounds, not args.quick

@@ -1,4 +1,4 @@
-"""Our side of the attention benchmarks: one decode step's kvp_attend, on any device."""
+"""Our side of the attention benchmarks: one kvp_attend, on any device."""
 
 import functools
 import math
@@ -19,11 +19,11 @@ _TOLERANCE = 0.02
 
 
 def draw_inputs(
-    nr_rows: int, nr_tokens: int, device: torch.device = HOST
+    nr_rows: int, nr_tokens: int, device: torch.device = HOST, nr_queries: int = 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Queries [row, head, 1, dim], and keys and values [2, row, head, token, dim]."""
+    """Queries [row, head, query, dim], and keys and values [2, row, head, token, dim]."""
     generator = torch.Generator().manual_seed(0)
-    query = torch.randn(nr_rows, Q_HEADS, 1, DIM, generator=generator)
+    query = torch.randn(nr_rows, Q_HEADS, nr_queries, DIM, generator=generator)
     kv = torch.randn(2, nr_rows, KV_HEADS, nr_tokens, DIM, generator=generator)
     return query.to(device), kv.to(device)
 
@@ -68,7 +68,9 @@ class PagedDecode:
                 self._fill(seq, keys, values)
         self._items = (_abi.AttendItem * len(query))(
             *(
-                _abi.AttendItem(seq=seq, nr_queries=1, queries=_view(q), output=_view(output))
+                _abi.AttendItem(
+                    seq=seq, nr_queries=q.shape[1], queries=_view(q), output=_view(output)
+                )
                 for seq, q, output in zip(self.batch.seqs, self._query, self.output, strict=True)
             )
         )

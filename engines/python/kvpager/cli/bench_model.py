@@ -1,10 +1,13 @@
-"""A whole model's decode step with a PagedCache in RAM, against DynamicCache."""
+"""A whole model's decode step with a PagedCache in RAM, against DynamicCache and the floor."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import functools
+import mmap
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache
+from transformers import AttentionInterface, Cache, DynamicCache
 
 from ..errors import InvalidArgumentError, PagerError
 from ..transformers import PagedCache
@@ -13,6 +16,9 @@ from .timing import Row, compare, time_each
 
 _BURST_TOKENS = 4
 _CHUNK_TOKENS = 512
+_NO_ATTENTION = "kvpager_none"
+# A step may take 15% longer than the floor.
+_FLOOR_TARGET = 1 / 1.15
 
 
 class _Decoder:
@@ -36,6 +42,46 @@ class _Decoder:
         return seconds
 
 
+def _attend_to_nothing(module: object, query: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, None]:
+    return query.transpose(1, 2), None
+
+
+class _Floor:
+    """What no cache can beat: a step without attention, and reading as many bytes as the KV has."""
+
+    def __init__(self, model: Any, ids: torch.Tensor, kv_bytes: int) -> None:
+        AttentionInterface.register(_NO_ATTENTION, _attend_to_nothing)
+        self._model, self._token = model, ids[:, -1:]
+        self.read_bytes = kv_bytes
+        # Huge pages, as the pager's frames have.
+        memory = mmap.mmap(-1, kv_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        data = torch.frombuffer(memory, dtype=torch.float32).fill_(1)
+        # A core reads faster from several places at once, as a matrix product has it do.
+        readers: list[Callable[[], object]] = [data.sum]
+        for width in 1 << 10, 1 << 13, 1 << 16:
+            matrix = data[: len(data) // width * width].view(-1, width)
+            readers.append(functools.partial(torch.mv, matrix, torch.ones(width)))
+        trials = [[time_each(lambda _: read(), 1) for read in readers] for _ in range(5)]  # noqa: B023
+        best = [min(times) for times in zip(*trials, strict=True)]
+        self.read_seconds = min(best)
+        self._read = readers[best.index(self.read_seconds)]
+
+    @torch.no_grad()
+    def _step(self, _: int) -> None:
+        self._model(self._token, use_cache=False, logits_to_keep=1)
+        self._read()
+
+    def burst(self) -> float:
+        config = self._model.config
+        usual, config._attn_implementation = config._attn_implementation, _NO_ATTENTION
+        try:
+            return time_each(self._step, _BURST_TOKENS)
+        finally:
+            config._attn_implementation = usual
+
+
 def model_rows(
     name: str, targets: Mapping[int, float | None], nr_threads: int, nr_rounds: int
 ) -> Iterator[Row]:
@@ -52,6 +98,9 @@ def model_rows(
             ours = _Decoder(model, cache, ids)
             peer = _Decoder(model, DynamicCache(config=model.config), ids)
             times = compare(ours.burst, peer.burst, nr_rounds)
+            if nr_tokens == max(targets):
+                floor = _Floor(model, ids, cache.stats()["cache_logical_bytes"])
+                floor_times = compare(ours.burst, floor.burst, nr_rounds)
         difference = float((ours.logits - peer.logits).abs().max())
         if not difference < 1e-2:
             raise PagerError(f"the two caches' logits differ by {difference:.3g}")
@@ -64,3 +113,13 @@ def model_rows(
             "threads": nr_threads,
             "logit_difference": difference,
         }
+        if nr_tokens == max(targets):
+            yield {
+                "name": f"model decode f32, {nr_tokens} tokens, floor",
+                "baseline": "no attention, and one read of the KV's bytes",
+                "target": target and round(_FLOOR_TARGET, 3),
+                **floor_times,
+                "model": name,
+                "threads": nr_threads,
+                "read_gb_per_s": floor.read_bytes / floor.read_seconds / 1e9,
+            }
