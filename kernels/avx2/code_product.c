@@ -4,6 +4,9 @@
  * Queries and weights are rounded to 16 bits, each row by its own largest, and
  * multiplied with the codes in place. The sums are exact: 256 terms of 255 * 32767
  * fit 31 bits. Scales, steps and offsets all go in before or after.
+ *
+ * Factors of 8 bits would make int4 a third faster, and err 250 times as much:
+ * too much for a check of the output to notice one wrong token.
  */
 #include "base/util.h"
 #include "kernels/avx2/product.h"
@@ -49,11 +52,11 @@ KVP_TEMPLATE void multiply_line(__m256i (*sums)[2], struct product *p, uint32_t 
 		UNROLLED(r, nr_rows) {
 			__m256i factors = kvp_vec_pair(p->left + r * p->left_pitch + 2 * pair);
 
-			UNROLLED(v, 2)
-				if (starts && !pair)
+			if (!starts || pair)
+				kvp_vec_accumulate_pairs(sums[r], factors, codes);
+			else
+				UNROLLED(v, 2)
 					sums[r][v] = _mm256_madd_epi16(factors, codes[v]);
-				else
-					kvp_vec_accumulate_pairs(&sums[r][v], factors, codes[v]);
 		}
 	}
 	p->left += 32 / bits;
@@ -193,6 +196,8 @@ struct coded_weights {
 	__m256 masses[KVP_CODED_BLOCK_ROWS];
 };
 
+_Static_assert(KVP_CODED_BLOCK_ROWS <= 4, "a reduction holds all rows");
+
 /* A slot without weight may have a step or a low that is not finite. */
 static inline __m256 times_if_seen(__m256 weights, __m256 factors)
 {
@@ -209,8 +214,8 @@ KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t n
 	const __m256 mid = _mm256_set1_ps((float)kvp_code_top(values->bits) / 2);
 	const float *weights = block->weights;
 	float scaled[KVP_CODED_BLOCK_ROWS][KVP_BLOCK_PITCH];
-	__m256 peaks[KVP_CODED_BLOCK_ROWS], sums[KVP_CODED_BLOCK_ROWS],
-		factors[KVP_CODED_BLOCK_ROWS];
+	__m256 peaks[KVP_CODED_BLOCK_ROWS], sums[KVP_CODED_BLOCK_ROWS];
+	__m256 masses, units, factors, biases;
 
 	UNROLLED(r, nr_rows)
 		peaks[r] = sums[r] = _mm256_setzero_ps();
@@ -226,19 +231,19 @@ KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t n
 			sums[r] = _mm256_add_ps(sums[r], weight);
 		}
 	}
-	UNROLLED(r, nr_rows) {
-		out->masses[r] = kvp_vec_sum(sums[r]);
-		out->units[r] = unit_for(kvp_vec_peak(peaks[r]));
-		factors[r] = _mm256_div_ps(_mm256_set1_ps(1), out->units[r]);
+	masses = kvp_vec_row_sums(sums, nr_rows);
+	units = unit_for(kvp_vec_row_peaks(peaks, nr_rows));
+	factors = _mm256_div_ps(_mm256_set1_ps(1), units);
+	UNROLLED(r, nr_rows)
 		sums[r] = _mm256_setzero_ps();
-	}
 	for (size_t slot = first; slot < end; slot += KVP_TILE_TOKENS)
 		UNROLLED(r, nr_rows)
-			sums[r] = _mm256_sub_ps(sums[r], round_row(out->elements[r] + slot,
-								   scaled[r] + slot, factors[r]));
+			sums[r] = _mm256_sub_ps(sums[r],
+						round_row(out->elements[r] + slot, scaled[r] + slot,
+							  kvp_vec_of_row(factors, r)));
 	/* Codes count from their middle here too. */
 	UNROLLED(r, nr_rows)
-		sums[r] = _mm256_mul_ps(sums[r], _mm256_mul_ps(mid, out->units[r]));
+		sums[r] = _mm256_mul_ps(sums[r], kvp_vec_of_row(_mm256_mul_ps(mid, units), r));
 	for (size_t slot = first; values->lows && slot < end; slot += 8) {
 		__m256 middles = _mm256_fmadd_ps(kvp_vec_halves(values->steps + base + slot), mid,
 						 kvp_vec_halves(values->lows + base + slot));
@@ -249,8 +254,12 @@ KVP_TEMPLATE void code_rows(const struct kvp_block *block, size_t span, size_t n
 			sums[r] = _mm256_add_ps(sums[r], times_if_seen(weight, middles));
 		}
 	}
-	UNROLLED(r, nr_rows)
-		out->biases[r] = kvp_vec_sum(sums[r]);
+	biases = kvp_vec_row_sums(sums, nr_rows);
+	UNROLLED(r, nr_rows) {
+		out->masses[r] = kvp_vec_of_row(masses, r);
+		out->units[r] = kvp_vec_of_row(units, r);
+		out->biases[r] = kvp_vec_of_row(biases, r);
+	}
 }
 
 static __attribute__((noinline)) void code_weights(const struct kvp_block *block, size_t span,

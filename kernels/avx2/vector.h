@@ -69,15 +69,17 @@ static inline void kvp_vec_accumulate(__m256 *sum, __m256 a, __m256 b)
 	*sum = result;
 }
 
-/* The same for 16-bit integers: each of the eight sums gains two neighbouring products. */
-static inline void kvp_vec_accumulate_pairs(__m256i *sum, __m256i a, __m256i b)
+/* The same for 16-bit integers and two vectors: each sum gains two neighbouring products. */
+static inline void kvp_vec_accumulate_pairs(__m256i *sums, __m256i a, const __m256i *b)
 {
-	__m256i result = *sum, products;
+	__m256i first = sums[0], second = sums[1], products;
 
-	__asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-			 : "+x"(result), "=&x"(products)
-			 : "x"(a), "x"(b));
-	*sum = result;
+	__asm__ volatile("vpmaddwd %4, %3, %2\n\tvpaddd %2, %0, %0\n\t"
+			 "vpmaddwd %5, %3, %2\n\tvpaddd %2, %1, %1"
+			 : "+x"(first), "+x"(second), "=&x"(products)
+			 : "x"(a), "x"(b[0]), "x"(b[1]));
+	sums[0] = first;
+	sums[1] = second;
 }
 
 /* Two 16-bit integers, in every element. */
@@ -111,6 +113,28 @@ static inline __m256 kvp_vec_larger(__m256 a, __m256 b)
 DEFINE_REDUCTION(kvp_vec_max, _mm256_max_ps)
 DEFINE_REDUCTION(kvp_vec_peak, kvp_vec_larger)
 DEFINE_REDUCTION(kvp_vec_sum, _mm256_add_ps)
+
+/* Defines a function whose element r, of four, puts @rows[r] together, in one order for any r. */
+#define DEFINE_ROW_REDUCTION(name, combine) \
+	static inline __m256 name(const __m256 *rows, size_t nr_rows) \
+	{ \
+		__m256 a = rows[0], b = rows[1 % nr_rows]; \
+		__m256 c = rows[2 % nr_rows], d = rows[3 % nr_rows]; \
+\
+		a = combine(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b)); \
+		c = combine(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d)); \
+		a = combine(_mm256_shuffle_ps(a, c, 0x44), _mm256_shuffle_ps(a, c, 0xee)); \
+		return combine(a, _mm256_permute2f128_ps(a, a, 1)); \
+	}
+
+DEFINE_ROW_REDUCTION(kvp_vec_row_sums, _mm256_add_ps)
+DEFINE_ROW_REDUCTION(kvp_vec_row_peaks, kvp_vec_larger)
+
+/* Element @row of such a reduction, in every element. */
+static inline __m256 kvp_vec_of_row(__m256 reduction, size_t row)
+{
+	return _mm256_permutevar_ps(reduction, _mm256_set1_epi32((int)row));
+}
 
 /* 2^x for x <= 0, within 3e-7. Below 2^-100 it gives 0: denormals are slow. NaN stays NaN. */
 static inline __m256 kvp_vec_exp2(__m256 x)
