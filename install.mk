@@ -13,7 +13,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 INSTALL ?= install
 
 MAN_PAGES := $(notdir $(wildcard man/*.[1-8]))
-DOC_FILES := LICENSE deploy/kvpagerd.ini deploy/kubernetes.yaml examples/sequence.c
+DOC_FILES := LICENSE deploy/kvpagerd.ini deploy/kubernetes.yaml $(wildcard examples/*.c)
 # Source, since it has to be compiled against a program's own llama.h.
 ADAPTER_FILES := $(wildcard engines/llama/*.[ch])
 man_folder = $(MANDIR)/man$(subst .,,$(suffix $(1)))

@@ -53,6 +53,7 @@ def test_the_layout_and_its_removal(tmp_path):
         f"lib64/libkvpager.so.{VERSION}",
         "lib64/pkgconfig/kvpager.pc",
         "share/doc/kvpager/LICENSE",
+        "share/doc/kvpager/blocks.c",
         "share/doc/kvpager/kubernetes.yaml",
         "share/doc/kvpager/kvpagerd.ini",
         "share/doc/kvpager/sequence.c",
@@ -99,6 +100,13 @@ def test_the_example_reuses_its_prompt_in_a_second_run(prefix, tmp_path, is_stat
     assert second[0] == "reused 992 of 1000 tokens"
     assert first[1] == second[1]
     assert 0 < float(first[1].split()[1]) < 1
+
+
+def test_the_example_of_blocks_finds_them_in_a_second_run(prefix, tmp_path):
+    source = prefix / "share/doc/kvpager/blocks.c"
+    run("cc", "-Wall", "-Werror", source, *pkg_config(prefix, "--cflags", "--libs"), cwd=tmp_path)
+    lines = [run("./a.out", cwd=tmp_path, LD_LIBRARY_PATH=prefix / "lib") for _ in range(2)]
+    assert lines == ["0 of 4 blocks were cached\n", "4 of 4 blocks were cached\n"]
 
 
 def test_the_programs_do_their_jobs(prefix, tmp_path):
