@@ -5,6 +5,7 @@
 # make run-model     a real model with most of its KV cache on disk
 # make test-engines  the Python suites
 # make test-oracle   the policies against kvpress
+# make test-docs     the manual against the product
 # make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
 # make cuda          the CUDA plug-in; cuda.mk has the other targets that need NVIDIA's toolkit
 # make install       into PREFIX; see install.mk
@@ -62,7 +63,7 @@ tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
 .PHONY: all lib run test test-asan test-tsan run-suites suites embedded-suites python-package run-model \
-	test-engines test-install test-oracle bench packages lint lint-c lint-python format clean
+	test-engines test-docs test-install test-oracle bench packages lint lint-c lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
@@ -70,6 +71,7 @@ lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
 include cuda.mk
 include serving.mk
 include install.mk
+include faults.mk
 -include fuzz.mk stress.mk coverage.mk
 
 $(BUILD)/obj/%.o: %.c Makefile
@@ -114,7 +116,7 @@ $(BUILD)/bin/kvpagerd: $(call objects,$(DAEMON_SOURCES) $(CLI_SOURCES)) $(BUILD)
 
 # The suites link the command's parts too, all but its main().
 $(BUILD)/bin/kvpager-tests: $(call objects,$(TEST_SOURCES) $(CLI_SOURCES) \
-		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager.a
+		$(filter-out tools/main.c,$(TOOL_SOURCES))) $(BUILD)/lib/libkvpager-faults.a
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(CHECK_LIBS) -lhiredis $(LIBS) -o $@
 
@@ -157,6 +159,13 @@ test-engines: python-package
 	$(if $(HAS_CUDA),@scripts/need-packages g++ && $(SUBMAKE) cuda-emulated)
 	$(if $(HAS_CUDA),KVP_TEST_EMULATED_PLUGIN=$(abspath $(EMULATED_PLUGIN))) \
 		KVP_TEST_DAEMON=$(abspath $(BUILD))/bin/kvpagerd $(VENV)/bin/python -m pytest tests/engines
+
+test-docs:
+	@scripts/need-packages $(BUILD_PACKAGES) git
+	@scripts/python-env $(VENV)
+	@$(SUBMAKE) all
+	PYTHONPATH=engines/python KVPAGER_LIBRARY=$(abspath $(BUILD))/lib/libkvpager.so \
+		$(VENV)/bin/python -m pytest --disable-plugin-autoload tests/docs
 
 test-install:
 	@scripts/need-packages $(TEST_PACKAGES) g++ git

@@ -16,11 +16,11 @@ START_TEST(test_rows_name_their_baseline_ratio_and_target)
 	kvp_child_run(&child, 0, "bench --json --rounds 1 --working-set 1M --only 4k,");
 	report = kvp_child_json(&child);
 	rows = json_object_get(report, "rows");
-	ck_assert_uint_eq(json_array_size(rows), 7);
+	ck_assert_uint_eq(json_array_size(rows), 11);
 	row = json_array_get(rows, 0);
 	ck_assert_str_eq(kvp_json_text(row, "name"), "decode f16 4k, 1 thread");
 	ck_assert_str_eq(kvp_json_text(row, "baseline"), "memory read bandwidth");
-	ck_assert_double_eq_tol(kvp_json_number(row, "target"), 2.0 / 3, 1e-3);
+	ck_assert_double_eq_tol(kvp_json_number(row, "target"), 0.8, 1e-3);
 	ck_assert_double_eq_tol(kvp_json_number(row, "ratio") *
 					kvp_json_number(row, "baseline_gb_per_s") /
 					kvp_json_number(row, "gb_per_s"),

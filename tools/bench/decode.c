@@ -26,8 +26,8 @@ static const struct variant {
 	{ "page mass", 1, KVP_MASS_PAGES, .baseline = "the same without mass" },
 	{ "token mass", 1, KVP_MASS_TOKENS, .baseline = "the same without mass" },
 	{ "1 stream", 1, .baseline = "one sequential read", .one_stream = true },
-	{ "ggml on 1", 1, .target = 3, .meets_ggml = true },
-	{ "ggml on 2", 2, .target = 3, .meets_ggml = true },
+	{ "ggml on 1", 1, .baseline = "ggml", .target = 3, .meets_ggml = true },
+	{ "ggml on 2", 2, .baseline = "ggml", .target = 3, .meets_ggml = true },
 };
 
 static const struct setup {
@@ -134,7 +134,8 @@ static int run_shape(struct kvp_bench *bench, struct kvp_memory_reader *memory,
 		snprintf(row.name, sizeof(row.name), "decode %s %uk, %s",
 			 dtype == KVP_F16 ? "f16" : "bf16", nr_tokens / 1024, variants[i].label);
 		if (!kvp_bench_wants(bench, &row) || (!row.target && dtype != KVP_F16) ||
-		    (variants[i].meets_ggml && !bench->config.ggml_dir))
+		    (variants[i].meets_ggml &&
+		     kvp_bench_skip(bench, row, bench->config.ggml_dir ? NULL : KVP_NEEDS_GGML)))
 			continue;
 		if (!memory->buffer)
 			err = kvp_memory_open(memory, total_bytes, MAX_THREADS);

@@ -27,6 +27,8 @@ struct kvp_ggml_spec {
 	uint64_t (*clock_ns)(void);
 };
 
+#define KVP_NEEDS_GGML "it needs --ggml"
+
 struct kvp_ggml;
 
 /* Loads libggml-cpu.so from @dir. Refuses a build that does not use this CPU's AVX2. */

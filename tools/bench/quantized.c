@@ -53,7 +53,8 @@ static int meet_ggml(struct kvp_bench *bench, const struct format *format, uint3
 
 	snprintf(row.name, sizeof(row.name), "quantized int%u %uk/ggml", format->bits,
 		 nr_tokens / 1024);
-	if (!bench->config.ggml_dir || !kvp_bench_wants(bench, &row))
+	if (!kvp_bench_wants(bench, &row) ||
+	    kvp_bench_skip(bench, row, bench->config.ggml_dir ? NULL : KVP_NEEDS_GGML))
 		return 0;
 	err = kvp_ggml_open(bench->config.ggml_dir, &spec, &ggml);
 	if (err)
