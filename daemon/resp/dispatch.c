@@ -214,8 +214,12 @@ static enum kvp_resp_stop demand_login(struct kvp_resp_session *session)
 	return KVP_RESP_GO_ON;
 }
 
-static enum kvp_resp_stop reject(struct kvp_resp_session *session, enum kvp_resp_verdict verdict)
+static enum kvp_resp_stop reject(struct kvp_resp_session *session, enum kvp_resp_verdict verdict,
+				 enum kvp_resp_verb verb)
 {
+	/* Clients take any answer to EXEC for the end of the transaction. */
+	bool aborts = verdict == KVP_RESP_UNFIT && verb == KVP_RESP_EXEC;
+
 	if (verdict == KVP_RESP_NEEDS_LOGIN)
 		return demand_login(session);
 	if (verdict == KVP_RESP_MALFORMED) {
@@ -223,7 +227,9 @@ static enum kvp_resp_stop reject(struct kvp_resp_session *session, enum kvp_resp
 		kvp_peer_blame(session->peer, KVP_OFFENCE_MALFORMED);
 		return KVP_RESP_ENDS;
 	}
-	kvp_resp_refuse(session, "ERR");
+	kvp_resp_refuse(session, aborts ? "EXECABORT" : "ERR");
+	if (aborts)
+		drop_queue(session, KVP_RESP_DIRECT);
 	if (verdict != KVP_RESP_TOO_LARGE)
 		return KVP_RESP_GO_ON;
 	kvp_peer_blame(session->peer, KVP_OFFENCE_LIMIT);
@@ -252,7 +258,7 @@ __attribute__((noinline)) static enum kvp_resp_stop run_inline(struct kvp_resp_s
 		return take(session, &request);
 	}
 	if (verdict != KVP_RESP_NOTHING)
-		stop = reject(session, verdict);
+		stop = reject(session, verdict, scan.verb);
 	if (!stop)
 		kvp_resp_finish(session, line_bytes);
 	return stop;
@@ -282,7 +288,7 @@ static enum kvp_resp_stop run_array(struct kvp_resp_session *session)
 		}
 		return KVP_RESP_WANTS_INPUT;
 	default:
-		return reject(session, verdict);
+		return reject(session, verdict, scan->verb);
 	}
 }
 

@@ -73,7 +73,11 @@ static void hello(struct kvp_resp_session *session, const struct args *args)
 	const struct kvp_bytes *user = NULL, *name = NULL;
 	int64_t version = 2 + session->speaks_resp3;
 
-	if (args->count && (!kvp_resp_integer(args->at, &version) || version < 2 || version > 3)) {
+	if (args->count && !kvp_resp_integer(args->at, &version)) {
+		kvp_resp_reply_error(session, "ERR the protocol version is not an integer");
+		return;
+	}
+	if (version < 2 || version > 3) {
 		kvp_resp_reply_error(session, "NOPROTO unsupported protocol version");
 		return;
 	}

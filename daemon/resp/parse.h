@@ -3,6 +3,7 @@
  *
  * A command stays where it arrived. A scan goes on where it stopped, and judges each length as
  * soon as it is declared, so its verdict does not depend on how the bytes were split.
+ * hiredis's reader would copy each argument, and buffer one of any length before we saw that.
  */
 #ifndef KVP_DAEMON_RESP_PARSE_H
 #define KVP_DAEMON_RESP_PARSE_H

@@ -154,7 +154,7 @@ static bool parse_options(const char *at, const char *end, uint64_t *deadline_ms
 		for (size_t i = 0; i < ARRAY_SIZE(expiries); i++)
 			named = kvp_resp_is_word(&option, expiries[i].option) ? &expiries[i] :
 										named;
-		if (!named || expiry || at == end)
+		if (!named || (expiry && expiry != named) || at == end)
 			return kvp_fail(false, "syntax error");
 		expiry = named;
 		amount = kvp_resp_next_arg(&at);
@@ -214,6 +214,12 @@ enum kvp_resp_stop kvp_resp_mset(struct kvp_resp_session *session,
 	uint32_t nr_done = 0;
 	struct puts puts;
 
+	/* Only now, so that it does not doom a transaction. */
+	if (request->nr_args % 2) {
+		kvp_resp_reply_error(session, "ERR wrong number of arguments for 'mset' command");
+		kvp_resp_finish(session, request->len_bytes);
+		return KVP_RESP_GO_ON;
+	}
 	puts.count = puts.len_bytes = 0;
 	do {
 		pair.key = kvp_resp_next_arg(&at);

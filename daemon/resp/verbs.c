@@ -57,8 +57,6 @@ bool kvp_resp_verb_takes(enum kvp_resp_verb verb, uint32_t nr_args)
 {
 	const struct kvp_resp_syntax *syntax = &kvp_resp_syntax[verb];
 
-	if (syntax->value && syntax->last_key < 0 && nr_args % 2 == 0)
-		return false;
 	return syntax->arity < 0 ? nr_args >= (uint32_t)-syntax->arity :
 				   nr_args == (uint32_t)syntax->arity;
 }

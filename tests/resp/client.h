@@ -16,6 +16,7 @@ void resp_add_storage_tests(Suite *suite);
 void resp_add_pressure_tests(Suite *suite);
 void resp_add_tenant_tests(Suite *suite);
 void resp_add_program_tests(Suite *suite);
+void resp_add_oracle_tests(Suite *suite);
 
 struct resp_client {
 	int fd;

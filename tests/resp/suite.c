@@ -11,5 +11,6 @@ Suite *kvp_resp_suite(void)
 	resp_add_pressure_tests(suite);
 	resp_add_tenant_tests(suite);
 	resp_add_program_tests(suite);
+	resp_add_oracle_tests(suite);
 	return suite;
 }
