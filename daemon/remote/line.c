@@ -19,6 +19,14 @@
 #define MAX_REPLY_BYTES (2 * KVP_PIECE_BYTES)
 /* A map of 16384 scattered slots, each with its replicas. */
 #define MAX_MAP_BYTES (8 * MIB)
+/* Four today: ranges, nodes and their metadata lie within it. Later servers may add to that. */
+#define MAX_MAP_DEPTH 6
+
+#if HIREDIS_MAJOR
+typedef size_t element_count;
+#else
+typedef int element_count;
+#endif
 
 static const char asking[] = "*1\r\n$6\r\nASKING\r\n";
 
@@ -93,6 +101,18 @@ static void *build_string(const redisReadTask *task, char *data, size_t len_byte
 	return line->own_builders->createString(task, data, len_bytes);
 }
 
+/* hiredis would allocate for any count that is declared, and go through it all to free it. */
+static void *build_array(const redisReadTask *task, element_count count)
+{
+	struct kvp_line *line = task->privdata;
+	int depth = 0;
+
+	for (const redisReadTask *at = task; at; at = at->parent)
+		depth++;
+	line->is_oversized = count > KVP_NR_SLOTS || depth > MAX_MAP_DEPTH;
+	return line->is_oversized ? NULL : line->own_builders->createArray(task, count);
+}
+
 int kvp_line_begin(struct kvp_line *line, const struct kvp_target *target,
 		   const struct kvp_greeting *greeting)
 {
@@ -117,6 +137,7 @@ int kvp_line_begin(struct kvp_line *line, const struct kvp_target *target,
 	line->own_builders = line->parser->fn;
 	line->builders = *line->own_builders;
 	line->builders.createString = build_string;
+	line->builders.createArray = build_array;
 	line->parser->fn = &line->builders;
 	line->parser->privdata = line;
 	line->parser->maxbuf = 0;
@@ -294,7 +315,9 @@ int kvp_line_next(struct kvp_line *line, struct kvp_call **call, redisReply **re
 
 		if (redisReaderGetReply(line->parser, &parsed) != REDIS_OK)
 			return kvp_fail(-EPROTO, "it does not speak RESP: %s",
-					line->parser->errstr);
+					line->is_oversized ?
+						"an array is larger than any map of slots" :
+						line->parser->errstr);
 		if (!parsed)
 			return 0;
 		line->unparsed_bytes = 0;

@@ -36,6 +36,7 @@ struct kvp_line {
 	struct kvp_call *unsent;
 	uint64_t sent_bytes; /* of that */
 	bool has_asked; /* the first call's ASKING is answered */
+	bool is_oversized; /* an array was, which is why the parser failed */
 	uint64_t unparsed_bytes; /* fed since the latest reply */
 	uint64_t moved_bytes; /* either way */
 };

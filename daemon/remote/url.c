@@ -1,4 +1,8 @@
-/* url.c - parse the remote tier's URL. */
+/*
+ * url.c - parse the remote tier's URL.
+ *
+ * evhttp_uri_parse() takes neither a list of servers nor a password that is not escaped.
+ */
 #include "daemon/remote/url.h"
 
 #include <ctype.h>

@@ -1,4 +1,8 @@
 /* outages.c - servers that hang, die, are full or are something else. */
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include "tests/remote/fleet.h"
 
 /* The server stays stopped, so a get that waited for it would never return. */
@@ -177,6 +181,29 @@ START_TEST(test_a_server_of_another_protocol_is_down)
 }
 END_TEST
 
+START_TEST(test_a_server_that_declares_a_huge_reply_is_down)
+{
+	static const char *const replies[] = { "*2000000000\r\n",
+					       "*9\r\n*9\r\n*9\r\n*9\r\n*9\r\n*9\r\n*9\r\n" };
+	struct sockaddr_un name = { .sun_family = AF_UNIX };
+	int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), fd;
+	struct machine *machine = machine_create(NULL);
+
+	snprintf(name.sun_path, sizeof(name.sun_path), "%.90s/liar", machine->daemon.dir);
+	require(!bind(listener, (struct sockaddr *)&name, sizeof(name)) && !listen(listener, 8));
+	if (!fork()) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		while ((fd = accept(listener, NULL, NULL)) >= 0)
+			send(fd, replies[_i], strlen(replies[_i]), MSG_NOSIGNAL);
+		_exit(1);
+	}
+	machine_boot(machine, name.sun_path, "");
+	daemon_await_log(&machine->daemon, "an array is larger than any map of slots");
+	ck_assert_uint_eq(fetch(machine, 0, 1), 0);
+	close(listener);
+}
+END_TEST
+
 void add_remote_outage_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_a_stopped_server_is_a_miss_until_it_goes_on);
@@ -189,4 +216,5 @@ void add_remote_outage_tests(TCase *tcase)
 	tcase_add_test(tcase, test_of_single_servers_the_first_that_answers_is_used);
 	tcase_add_test(tcase, test_a_server_may_have_a_name);
 	tcase_add_test(tcase, test_a_server_of_another_protocol_is_down);
+	tcase_add_loop_test(tcase, test_a_server_that_declares_a_huge_reply_is_down, 0, 2);
 }
