@@ -1,4 +1,9 @@
-/* options.c - parse a subcommand's command line from a table. */
+/*
+ * options.c - parse a subcommand's command line from a table.
+ *
+ * getopt_long() would take a prefix for a name and the next option for a value, and the values'
+ * types, which are most of this file, also serve the daemon's INI file.
+ */
 #include "cli/options.h"
 
 #include <ctype.h>

@@ -72,8 +72,22 @@ int kvp_text_file_read(const char *path, char **out)
 	return err;
 }
 
+/* Returns what is wrong with a password file whose first line has @len bytes, or NULL. */
+static const char *judge_password(const char *text, size_t len)
+{
+	if (!text[strspn(text, " \t\r\n")])
+		return "is empty";
+	if (text[len + strspn(text + len, " \t\r\n")])
+		return "has more than one line";
+	/* Nobody sees them, and whether they were meant is not ours to guess. */
+	if (strchr(" \t", *text) || strchr(" \t", text[len - 1]))
+		return "has a blank before or after the password; remove it";
+	return NULL;
+}
+
 int kvp_password_file_read(const char *path, char **out)
 {
+	const char *fault;
 	char *text;
 	size_t len;
 	int err = kvp_text_file_read(path, &text);
@@ -81,11 +95,11 @@ int kvp_password_file_read(const char *path, char **out)
 	if (err)
 		return err;
 	len = strcspn(text, "\r\n");
-	if (!len || text[len + strspn(text + len, "\r\n")]) {
-		err = kvp_fail(-EINVAL, "the password file \"%.300s\" %s", path,
-			       text[strspn(text, "\r\n")] ? "has more than one line" : "is empty");
+	fault = judge_password(text, len);
+	if (fault) {
+		explicit_bzero(text, strlen(text));
 		free(text);
-		return err;
+		return kvp_fail(-EINVAL, "the password file \"%.300s\" %s", path, fault);
 	}
 	text[len] = '\0';
 	*out = text;

@@ -7,7 +7,8 @@
 /* Gives it without a byte-order mark, and as UTF-8 if that said UTF-16. The caller frees *@out. */
 int kvp_text_file_read(const char *path, char **out);
 
-/* The same for a file of one line, which comes without its line ending. */
+/* The same for a file of one line, which comes without its ending and has no blank at either end.
+ */
 int kvp_password_file_read(const char *path, char **out);
 
 #endif

@@ -1,4 +1,4 @@
-/* address.c - read and write socket addresses. */
+/* address.c - read and write socket addresses. libevent's parser takes no names and no port 0. */
 #include "daemon/address.h"
 
 #include <arpa/inet.h>

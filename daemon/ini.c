@@ -27,9 +27,10 @@ struct reader {
 	int err;
 };
 
+/* All that inih takes for an indent: it would join such a line to the one before. */
 static bool is_blank(char c)
 {
-	return c == ' ' || c == '\t';
+	return isspace((unsigned char)c);
 }
 
 char *kvp_ini_trim(char *text)
@@ -55,7 +56,7 @@ static bool is_comment_mark(char c)
 static char *find_end(char *text, char closer)
 {
 	for (char *at = strchr(text, closer); at; at = strchr(at + 1, closer)) {
-		char next = at[1 + strspn(at + 1, " \t")];
+		char next = at[1 + strspn(at + 1, " \t\f\v")];
 
 		if (!next || is_comment_mark(next))
 			return at;

@@ -7,6 +7,7 @@ static const char *const spellings[] = {
 	"ram = 64M\rstall-timeout = 3",
 	"; one\n# two\n\n[kvpagerd] ; three\nram = 64M ; four\nstall-timeout = 3 # five",
 	"[ Daemon ]\n  RAM: 64 MiB  \n\t\tStall_Timeout = 3s\n",
+	"ram = '64M'\f\n\f\n\vstall-timeout = 3\n",
 	"ram = \"64mb\" # quoted\nstall timeout = '3000ms'\n",
 	"\u00a0--ram\u00a0=\u00a064M\u00a0\nstall-timeout = 3\n",
 };
@@ -40,6 +41,7 @@ static const struct {
 	{ "ram = 1G\nRAM = 2G", "line 2: ram was already set on line 1" },
 	{ "ram =", "line 1: ram has no value" },
 	{ "\nram 1G\ndisk = x", "line 2: expected KEY = VALUE" },
+	{ "ram = 1G\n\fstray", "line 2: expected KEY = VALUE" },
 	{ "[tenant a\n", "line 1: a section's heading ends with ]" },
 	{ "[tennant a]", "line 1: unknown section [tennant a]" },
 	{ "\n[tenant a]\n", "line 2: nobody could use tenant \"a\"" },
@@ -96,7 +98,7 @@ START_TEST(test_passwords_are_taken_as_typed)
 	const char *const passwords[] = { "#a;b#c=d:e", " x ; \"y\" #z", "from a file" };
 	const char *const stat = "{\"command\": \"stat\"}";
 
-	daemon_write_file(ops_format("%s/secret", ops.dir), "from a file\r\n", 13);
+	daemon_write_file(ops_format("%s/secret", ops.dir), "from a file\r\n \r\n", 16);
 	ops_configure(
 		ops_format("[tenant a]\npassword = %s\n[tenant b]\npassword = '%s' ; note\n"
 			   "[tenant c]\npassword_file = secret\n[tenant d]\npassword = %0400d",
@@ -109,6 +111,25 @@ START_TEST(test_passwords_are_taken_as_typed)
 	require_ok(ops_ask(ops_format("%0400d", 7), stat));
 	require_error(ops_ask(ops_format("%0400d", 8), stat), -EACCES, "password");
 	require_error(ops_ask("#a", stat), -EACCES, "password");
+}
+END_TEST
+
+START_TEST(test_a_password_file_in_doubt_is_refused)
+{
+	static const char *const files[][2] = {
+		{ " \n", "is empty" },
+		{ "a\nb\n", "has more than one line" },
+		{ "\na\n", "has more than one line" },
+		{ "a \n", "has a blank before or after the password" },
+		{ "\ta", "has a blank before or after the password" },
+	};
+
+	ops_configure("password-file = secret");
+	for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
+		daemon_write_file(ops_format("%s/secret", ops.dir), files[i][0],
+				  strlen(files[i][0]));
+		ops_run("--check", 2, files[i][1]);
+	}
 }
 END_TEST
 
@@ -143,6 +164,7 @@ void ops_add_settings_tests(Suite *suite)
 	tcase_add_test(tcase, test_flags_win_and_the_rest_is_shared_evenly);
 	tcase_add_test(tcase, test_paths_start_at_home_or_at_the_file);
 	tcase_add_test(tcase, test_passwords_are_taken_as_typed);
+	tcase_add_test(tcase, test_a_password_file_in_doubt_is_refused);
 	tcase_add_test(tcase, test_tcp_beyond_loopback_needs_a_password);
 	tcase_add_test(tcase, test_usage_names_the_program);
 }
