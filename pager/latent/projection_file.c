@@ -187,6 +187,7 @@ static int read_projection(struct reader *reader, const struct kvp_stored_matrix
 	for (size_t row = 0; row < projection->width; row++)
 		for (size_t i = 0; i < projection->rank; i++)
 			to.down_bias[i] -= to.up_bias[row] * to.down[row * projection->rank + i];
+	reader->is_finite &= isfinite(kvp_floats_peak(to.down_bias, projection->rank)) != 0;
 	return err;
 }
 
@@ -199,7 +200,9 @@ static int check_contents(struct reader *reader)
 	if (!says(reader->file, "checksum",
 		  sodium_bin2hex(text, sizeof(text), digest, sizeof(digest))))
 		return kvp_fail(-EBADMSG, "it is damaged: its tensors do not match its checksum");
-	return reader->is_finite ? 0 : kvp_fail(-EBADMSG, "it holds numbers that are not finite");
+	if (!reader->is_finite)
+		return kvp_fail(-EBADMSG, "its numbers, or their products, are not finite");
+	return 0;
 }
 
 int kvp_projection_file_read(const struct kvp_safetensors *file, const struct kvp_model *model,

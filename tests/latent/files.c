@@ -114,6 +114,9 @@ START_TEST(test_numbers_that_are_not_finite_and_ranks_out_of_range_are_refused)
 		require_error(try_file(small_model()), -EBADMSG, "finite");
 		*number = kept;
 	}
+	values->down[0] = values->offset[0] = 1e30f;
+	projections_write(projections, NULL, NULL);
+	require_error(try_file(small_model()), -EBADMSG, "finite");
 	free(values->down);
 	free(values->up);
 	values->down = test_alloc(4, sizeof(float[5]));
