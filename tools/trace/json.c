@@ -119,6 +119,13 @@ static int find_fields(struct parser *parser, json_t *object, json_t **values)
 					   "\"input_length\": 700, \"output_length\": 9, "
 					   "\"hash_ids\": [0, 1]}, on lines or in one array" :
 					   "");
+		/* Only a part of it would be read. */
+		if (json_is_string(values[i]) &&
+		    strnlen(json_string_value(values[i]),
+			    i == KVP_FIELD_IDS ? SIZE_MAX : VALUE_BYTES - 1) <
+			    json_string_length(values[i]))
+			return kvp_reader_fail(parser->reader, "%s is too long, or has a NUL",
+					       field_names[i]);
 		if (!parser->required[i] && values[i])
 			return kvp_reader_fail(
 				parser->reader,

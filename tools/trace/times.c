@@ -65,8 +65,8 @@ static double take_fraction(const char **text)
 	return fraction;
 }
 
-/* Returns how many seconds the zone is ahead of UTC. */
-static int take_zone(const char **text)
+/* Moves the clock to UTC. Returns false for an offset that no zone has. */
+static bool take_zone(const char **text, double *clock_s)
 {
 	const char *at;
 	int sign, hours, minutes;
@@ -75,13 +75,14 @@ static int take_zone(const char **text)
 		take_word(text, "GMT");
 	at = *text + strspn(*text, " ");
 	if ((*at != '+' && *at != '-') || !isdigit((unsigned char)at[1]))
-		return 0;
+		return true;
 	sign = *at++ == '-' ? -1 : 1;
 	hours = take_digits(&at);
 	at += *at == ':';
 	minutes = take_digits(&at);
 	*text = at;
-	return sign * (hours * HOUR_S + (minutes < 0 ? 0 : minutes * 60));
+	*clock_s -= sign * (hours * HOUR_S + (minutes < 0 ? 0 : minutes * 60));
+	return hours < 24 && minutes < 60;
 }
 
 static bool take_clock(const char **text, struct moment *moment)
@@ -102,7 +103,7 @@ static bool take_clock(const char **text, struct moment *moment)
 	if (!has_seconds && fraction >= 0) {
 		moment->clock_s = hours * 60 + minutes + fraction;
 		moment->period_s = HOUR_S;
-		return hours < 60 && minutes < 60;
+		return hours < 60 && minutes >= 0 && minutes < 60;
 	}
 	after_noon = take_word(text, "PM");
 	if (after_noon || take_word(text, "AM")) {
@@ -111,8 +112,8 @@ static bool take_clock(const char **text, struct moment *moment)
 		hours = hours % 12 + 12 * after_noon;
 	}
 	moment->clock_s = hours * HOUR_S + minutes * 60 + seconds + fmax(fraction, 0);
-	moment->clock_s -= take_zone(text);
-	return hours < 24 && minutes >= 0 && minutes < 60 && seconds >= 0 && seconds <= 60;
+	return take_zone(text, &moment->clock_s) && hours < 24 && minutes >= 0 && minutes < 60 &&
+	       seconds >= 0 && seconds <= 60;
 }
 
 static bool starts_clock(const char *text, const char *at)
