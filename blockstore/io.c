@@ -10,8 +10,8 @@ void kvp_io_init(struct kvp_io *io, const struct kvp_io_ops *ops)
 	io->ops = ops;
 	pthread_mutex_init(&io->lock, NULL);
 	pthread_cond_init(&io->submitted, NULL);
-	kvp_list_init(&io->reads);
-	kvp_list_init(&io->writes);
+	kvp_list_init(&io->waiting[false]);
+	kvp_list_init(&io->waiting[true]);
 }
 
 int kvp_io_add_thread(struct kvp_io *io, void *(*run)(void *io))
@@ -43,9 +43,13 @@ const char *kvp_io_name(struct kvp_io *io)
 	return io->uses_ring ? "io_uring" : "threads";
 }
 
-static bool is_idle_locked(const struct kvp_io *io)
+uint64_t kvp_io_bytes_left(const struct kvp_io_req *req)
 {
-	return kvp_list_empty(&io->reads) && kvp_list_empty(&io->writes);
+	uint64_t bytes = 0;
+
+	for (int i = 0; i < req->nr_iov; i++)
+		bytes += req->iov[i].iov_len;
+	return bytes;
 }
 
 void kvp_io_submit(struct kvp_io *io, struct kvp_io_req *req)
@@ -54,38 +58,40 @@ void kvp_io_submit(struct kvp_io *io, struct kvp_io_req *req)
 
 	req->nr_retries = 0;
 	pthread_mutex_lock(&io->lock);
-	must_wake = atomic_exchange(&io->wants_wake, false);
-	kvp_list_add_tail(req->write ? &io->writes : &io->reads, &req->link);
+	must_wake = io->awaited_directions & KVP_IO_DIRECTION(req->write);
+	if (must_wake)
+		io->awaited_directions = 0;
+	kvp_list_add_tail(&io->waiting[req->write], &req->link);
+	io->waiting_bytes[req->write] += kvp_io_bytes_left(req);
 	pthread_cond_signal(&io->submitted);
 	pthread_mutex_unlock(&io->lock);
 	if (must_wake && io->ops->wake)
 		io->ops->wake(io);
 }
 
-static struct kvp_io_req *dequeue(struct kvp_io *io, bool wait, bool *closing)
+static struct kvp_io_req *first_locked(struct kvp_io *io, unsigned int directions)
 {
-	struct kvp_io_req *req = NULL;
-
-	pthread_mutex_lock(&io->lock);
-	while (wait && is_idle_locked(io) && !io->closing)
-		pthread_cond_wait(&io->submitted, &io->lock);
-	if (!is_idle_locked(io)) {
-		req = kvp_list_first(kvp_list_empty(&io->reads) ? &io->writes : &io->reads,
-				     struct kvp_io_req, link);
-		kvp_list_remove(&req->link);
-	}
-	io->wants_wake = !req;
-	*closing = io->closing;
-	pthread_mutex_unlock(&io->lock);
-	return req;
+	for (unsigned int write = 0; write < 2; write++)
+		if (directions & KVP_IO_DIRECTION(write) && !kvp_list_empty(&io->waiting[write]))
+			return kvp_list_first(&io->waiting[write], struct kvp_io_req, link);
+	return NULL;
 }
 
-struct kvp_io_req *kvp_io_next(struct kvp_io *io, bool wait, bool *closing)
+struct kvp_io_req *kvp_io_next(struct kvp_io *io, unsigned int directions, bool wait, bool *closing)
 {
-	struct kvp_io_req *req = dequeue(io, wait, closing);
+	struct kvp_io_req *req;
 
-	if (req && req->prepare)
-		req->prepare(req);
+	pthread_mutex_lock(&io->lock);
+	while (wait && !first_locked(io, directions) && !io->closing)
+		pthread_cond_wait(&io->submitted, &io->lock);
+	req = first_locked(io, directions);
+	if (req) {
+		kvp_list_remove(&req->link);
+		io->waiting_bytes[req->write] -= kvp_io_bytes_left(req);
+	}
+	io->awaited_directions = req ? 0 : directions;
+	*closing = io->closing;
+	pthread_mutex_unlock(&io->lock);
 	return req;
 }
 

@@ -19,8 +19,6 @@ struct kvp_io_req {
 	uint64_t offset_bytes; /* this and the vector are used up as the transfer advances */
 	struct iovec *iov;
 	int nr_iov;
-	/* Optional. Runs on the engine's thread just before the transfer. */
-	void (*prepare)(struct kvp_io_req *req);
 	/* Hands @req back. May submit more. */
 	void (*done)(struct kvp_io_req *req, int err);
 

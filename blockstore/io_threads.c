@@ -20,7 +20,7 @@ void *kvp_io_serve(void *io)
 	struct kvp_io_req *req;
 	bool closing;
 
-	while ((req = kvp_io_next(io, true, &closing)))
+	while ((req = kvp_io_next(io, KVP_IO_BOTH_DIRECTIONS, true, &closing)))
 		kvp_io_perform(req);
 	return NULL;
 }

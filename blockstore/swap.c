@@ -117,22 +117,20 @@ int kvp_swap_extend(struct kvp_swap *swap, uint64_t from_bytes, uint64_t to_byte
 	return -ENOSPC;
 }
 
-static void prepare_cluster(struct kvp_io_req *req)
-{
-	struct kvp_cluster *cluster = container_of(req, struct kvp_cluster, req);
-
-	for (uint32_t i = 0; cluster->write && i < cluster->nr_pages; i++)
-		cluster->checksums[i] = kvp_checksum(cluster->buffers[i], cluster->page_bytes);
-}
-
+/* Pages stay as they are until done(), so those of a write are summed while the disk goes on. */
 static void finish_cluster(struct kvp_io_req *req, int err)
 {
 	struct kvp_cluster *cluster = container_of(req, struct kvp_cluster, req);
 	uint64_t damaged = 0;
 
-	for (uint32_t i = 0; !err && !cluster->write && i < cluster->nr_pages; i++)
-		if (kvp_checksum(cluster->buffers[i], cluster->page_bytes) != cluster->checksums[i])
+	for (uint32_t i = 0; !err && i < cluster->nr_pages; i++) {
+		uint64_t checksum = kvp_checksum(cluster->buffers[i], cluster->page_bytes);
+
+		if (cluster->write)
+			cluster->checksums[i] = checksum;
+		else if (checksum != cluster->checksums[i])
 			damaged |= UINT64_C(1) << i;
+	}
 	cluster->done(cluster, err, damaged);
 }
 
@@ -153,7 +151,6 @@ void kvp_swap_submit(struct kvp_swap *swap, struct kvp_cluster *cluster)
 		.offset_bytes = cluster->first_unit * swap->unit_bytes,
 		.iov = cluster->iov,
 		.nr_iov = (int)(last - cluster->iov) + 1,
-		.prepare = prepare_cluster,
 		.done = finish_cluster,
 	};
 	kvp_io_submit(swap->io, &cluster->req);

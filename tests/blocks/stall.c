@@ -20,20 +20,18 @@ struct plug {
 
 struct stall {
 	struct plug plugs[NR_PLUGS];
+	sem_t held;
 	sem_t pulled;
 	sem_t ended;
 	int fd;
 };
 
-static void hold(struct kvp_io_req *req)
+static void hold(struct kvp_io_req *req, int err)
 {
-	require(!sem_wait(&container_of(req, struct plug, req)->stall->pulled));
-}
+	struct stall *stall = container_of(req, struct plug, req)->stall;
 
-static void note_end(struct kvp_io_req *req, int err)
-{
-	require(!err);
-	sem_post(&container_of(req, struct plug, req)->stall->ended);
+	require(!err && !sem_post(&stall->held) && !sem_wait(&stall->pulled));
+	sem_post(&stall->ended);
 }
 
 struct stall *stall_begin(struct kvp_pager *pager)
@@ -41,18 +39,17 @@ struct stall *stall_begin(struct kvp_pager *pager)
 	struct stall *stall = test_alloc(0, sizeof(*stall));
 
 	stall->fd = open("/proc/self/exe", O_RDONLY);
-	require(stall->fd >= 0 && !sem_init(&stall->pulled, 0, 0) &&
-		!sem_init(&stall->ended, 0, 0));
+	require(stall->fd >= 0 && !sem_init(&stall->held, 0, 0) &&
+		!sem_init(&stall->pulled, 0, 0) && !sem_init(&stall->ended, 0, 0));
 	for (struct plug *plug = stall->plugs; plug < stall->plugs + NR_PLUGS; plug++) {
 		plug->stall = stall;
 		plug->iov = (struct iovec){ &plug->byte, 1 };
-		plug->req = (struct kvp_io_req){ .fd = stall->fd,
-						 .iov = &plug->iov,
-						 .nr_iov = 1,
-						 .prepare = hold,
-						 .done = note_end };
+		plug->req = (struct kvp_io_req){
+			.fd = stall->fd, .iov = &plug->iov, .nr_iov = 1, .done = hold
+		};
 		kvp_io_submit(pager->swap->io, &plug->req);
 	}
+	require(!sem_wait(&stall->held));
 	return stall;
 }
 

@@ -5,6 +5,8 @@
 #include <limits.h>
 #include <semaphore.h>
 #include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,6 +16,8 @@
 
 #define PAGE_BYTES 4096
 #define NR_PAGES 6
+#define NOBODY 65534
+#define RELAY_READS 16
 
 struct job {
 	struct kvp_cluster cluster;
@@ -252,6 +256,89 @@ START_TEST(test_a_ring_that_stops_working_loses_no_request)
 }
 END_TEST
 
+/* A ring is torn down in the background, some tens of milliseconds after it is closed. */
+START_TEST(test_closing_a_ring_interrupts_no_call_of_the_hosts)
+{
+	int fd = epoll_create1(0);
+	struct epoll_event event;
+
+	kvp_swap_close(open_swap(1));
+	ck_assert_int_eq(epoll_wait(fd, &event, 1, 200), 0);
+	close(fd);
+}
+END_TEST
+
+/* Writes that extend a file go to the kernel's workers, which count as threads of the process. */
+START_TEST(test_writes_go_on_when_no_more_threads_may_start)
+{
+	struct kvp_swap *swap;
+	struct rlimit limit;
+	uid_t user = getuid();
+
+	require_ok(kvp_swap_open(test_dir(), 0, engine, &swap));
+	require(!getrlimit(RLIMIT_NPROC, &limit));
+	require(!setrlimit(RLIMIT_NPROC, &(struct rlimit){ 1, limit.rlim_max }));
+	/* Root is exempt. */
+	require(user || !setresuid(NOBODY, NOBODY, 0));
+	round_trip(swap, 5, NULL);
+	require(!setresuid(user, user, user) && !setrlimit(RLIMIT_NPROC, &limit));
+	kvp_swap_close(swap);
+}
+END_TEST
+
+struct relay {
+	struct kvp_io *io;
+	struct kvp_io_req starter, reads[RELAY_READS];
+	struct iovec iov[RELAY_READS + 1];
+	volatile char *buffers;
+	sem_t finished;
+};
+
+static struct relay relay;
+
+static void start_relay(struct kvp_io_req *req, int err)
+{
+	require(req == &relay.starter && !err);
+	for (int i = 0; i < RELAY_READS; i++)
+		kvp_io_submit(relay.io, &relay.reads[i]);
+}
+
+/* The device was given half of the reads at first. This hangs unless it has been given more. */
+static void await_later_read(struct kvp_io_req *req, int err)
+{
+	require(req != &relay.starter && !err);
+	while (relay.buffers[RELAY_READS / 2 * MIB])
+		usleep(100);
+	sem_post(&relay.finished);
+}
+
+START_TEST(test_the_device_has_more_work_before_a_request_is_handed_back)
+{
+	struct kvp_swap *swap = open_swap(MIB / (NR_PAGES * PAGE_BYTES) + 1);
+	char *buffers = aligned_alloc(PAGE_BYTES, (RELAY_READS + 1) * MIB);
+
+	relay = (struct relay){ .io = swap->io, .buffers = buffers };
+	sem_init(&relay.finished, 0, 0);
+	buffers[RELAY_READS / 2 * MIB] = 1;
+	for (int i = 0; i <= RELAY_READS; i++) {
+		bool starts = i == RELAY_READS;
+
+		relay.iov[i] = (struct iovec){ buffers + i * MIB, MIB };
+		*(starts ? &relay.starter : &relay.reads[i]) = (struct kvp_io_req){
+			.fd = swap->fd,
+			.iov = &relay.iov[i],
+			.nr_iov = 1,
+			.done = starts ? start_relay : await_later_read,
+		};
+	}
+	kvp_io_submit(swap->io, &relay.starter);
+	for (int i = 0; i < RELAY_READS;)
+		i += !sem_wait(&relay.finished);
+	kvp_swap_close(swap);
+	free(buffers);
+}
+END_TEST
+
 START_TEST(test_the_folder_is_made_and_stays_empty)
 {
 	char outer[PATH_MAX / 2], inner[PATH_MAX];
@@ -295,10 +382,13 @@ Suite *kvp_swap_suite(void)
 	tcase_add_loop_test(tcase, test_the_folder_is_made_and_stays_empty, 0, 2);
 	add_engine(suite, "threads", use_threads);
 	if (!sandbox_allows_uring()) {
-		kvp_skip_tests(5, "this system refuses io_uring");
+		kvp_skip_tests(8, "this system refuses io_uring");
 		return suite;
 	}
 	tcase = add_engine(suite, "io_uring", use_uring);
 	tcase_add_test(tcase, test_a_ring_that_stops_working_loses_no_request);
+	tcase_add_test(tcase, test_closing_a_ring_interrupts_no_call_of_the_hosts);
+	tcase_add_test(tcase, test_writes_go_on_when_no_more_threads_may_start);
+	tcase_add_test(tcase, test_the_device_has_more_work_before_a_request_is_handed_back);
 	return suite;
 }
