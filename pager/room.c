@@ -132,43 +132,83 @@ static int unstick(struct waiter *waiter)
 	return kvp_swap_space_unstick(waiter->pager);
 }
 
-/* One attempt to get closer. 0: look again. */
-static int make_progress(struct waiter *waiter)
+static bool frames_are_busy(const struct kvp_pager *pager)
+{
+	return kvp_transfers_pending(pager) || pager->nr_holders;
+}
+
+/* Each remedy returns 0 to look again, an error to give up, or this to leave it to the next. */
+#define NO_HELP 1
+
+/* B4 calls for a write, which no freeing of frames can replace. */
+static int restart_writeback(struct waiter *waiter)
 {
 	struct kvp_pager *pager = waiter->pager;
-	const struct kvp_need *need = waiter->need;
-	bool frames_busy = kvp_transfers_pending(pager) || pager->nr_holders;
-	uint64_t dirty_bytes = dirty_excess(pager, need);
+	uint64_t dirty_bytes = dirty_excess(pager, waiter->need);
+	int err;
 
-	if (dirty_bytes && kvp_writeback_stuck(pager)) {
-		int err = unstick(waiter);
-
-		/* The holes that are left may fit smaller pages than those in the laundry. */
-		if (err && kvp_swap_space_has_holes(pager) && reclaim_directly(pager, dirty_bytes))
-			return 0;
-		return err;
-	}
-	if (waiter->starved) {
-		int err = kvp_compact(pager, need->class);
-
-		if (err == -EBUSY && frames_busy)
-			return sleep_as(waiter, true);
-		/* Mappings hold every arena, and evicting the rest would free none. */
-		if (err == -EBUSY && !need->class)
-			return kvp_cache_give_way(pager, NULL) ? 0 : no_room(pager);
-		if (err != -EBUSY && err != -ENOENT)
-			return err;
-	}
-	if (reclaim_directly(pager,
-			     kvp_max(dirty_bytes, waiter->starved ? need->metadata_bytes : 0)))
+	if (!dirty_bytes || !kvp_writeback_stuck(pager))
+		return NO_HELP;
+	err = unstick(waiter);
+	/* The holes that are left may fit smaller pages than those in the laundry. */
+	if (err && kvp_swap_space_has_holes(pager) && reclaim_directly(pager, dirty_bytes))
 		return 0;
-	if (frames_busy || waits_for_scratch(pager, need))
-		return sleep_as(waiter, false);
-	if (kvp_cache_give_way(pager, NULL))
-		return 0;
-	if (!kvp_writeback_stuck(pager))
-		return no_room(pager);
-	return kvp_swap_space_take_back(pager) ? 0 : unstick(waiter);
+	return err;
+}
+
+static int compact(struct waiter *waiter)
+{
+	struct kvp_pager *pager = waiter->pager;
+	int err = waiter->starved ? kvp_compact(pager, waiter->need->class) : -ENOENT;
+
+	if (err != -EBUSY)
+		return err == -ENOENT ? NO_HELP : err;
+	if (frames_are_busy(pager))
+		return sleep_as(waiter, true);
+	if (waiter->need->class)
+		return NO_HELP;
+	/* Mappings hold every arena, and evicting the rest would free none. */
+	return kvp_cache_give_way(pager, NULL) ? 0 : no_room(pager);
+}
+
+static int reclaim(struct waiter *waiter)
+{
+	uint64_t short_bytes = kvp_max(dirty_excess(waiter->pager, waiter->need),
+				       waiter->starved ? waiter->need->metadata_bytes : 0);
+
+	return reclaim_directly(waiter->pager, short_bytes) ? 0 : NO_HELP;
+}
+
+static int await_others(struct waiter *waiter)
+{
+	return frames_are_busy(waiter->pager) || waits_for_scratch(waiter->pager, waiter->need) ?
+		       sleep_as(waiter, false) :
+		       NO_HELP;
+}
+
+static int shrink_cache(struct waiter *waiter)
+{
+	return kvp_cache_give_way(waiter->pager, NULL) ? 0 : NO_HELP;
+}
+
+static int find_slots(struct waiter *waiter)
+{
+	if (!kvp_writeback_stuck(waiter->pager))
+		return NO_HELP;
+	return kvp_swap_space_take_back(waiter->pager) ? 0 : unstick(waiter);
+}
+
+/* One attempt to get closer, by the first remedy that applies. 0: look again. */
+static int make_progress(struct waiter *waiter)
+{
+	static int (*const remedies[])(struct waiter *) = {
+		restart_writeback, compact, reclaim, await_others, shrink_cache, find_slots,
+	};
+	int result = NO_HELP;
+
+	for (size_t i = 0; result == NO_HELP && i < ARRAY_SIZE(remedies); i++)
+		result = remedies[i](waiter);
+	return result == NO_HELP ? no_room(waiter->pager) : result;
 }
 
 int kvp_room_wait(struct kvp_pager *pager, const struct kvp_need *need)
