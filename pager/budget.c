@@ -24,7 +24,7 @@
 #define MAX_RESERVE_BYTES (256 * MIB)
 /* A page in the making for each format, and their sources. */
 #define MIN_RESERVE_FRAMES 8
-#define MAX_CLUSTER_BYTES (512 * KIB)
+#define MAX_CLUSTER_BYTES MIB
 #define MAX_WATERMARK_GAP_BYTES (32 * MIB)
 
 int kvp_budget_check(const char *name, uint64_t budget_bytes)

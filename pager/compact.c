@@ -10,6 +10,9 @@
 #include "pager/budget.h"
 #include "pager/table.h"
 
+/* For each frame of an arena. A break costs a virtual disk about as much as moving two pages. */
+#define TOLERATED_BREAKS 4
+
 /* Whether the arena's pages fit into the others, or into smaller ones that could be added. */
 static bool can_be_emptied(const struct kvp_pager *pager, const struct kvp_arena *arena)
 {
@@ -107,6 +110,16 @@ static int move_frame(struct kvp_pager *pager, struct kvp_frame *from)
 	return 0;
 }
 
+static int move_pages(struct kvp_pager *pager, struct kvp_arena *arena)
+{
+	int err = 0;
+
+	for (uint32_t i = 0; !err && i < arena->nr_frames; i++)
+		if (arena->frames[i].state != KVP_FRAME_FREE)
+			err = move_frame(pager, &arena->frames[i]);
+	return err;
+}
+
 static int empty_arena(struct kvp_pager *pager, struct kvp_arena *arena)
 {
 	int err = 0;
@@ -114,9 +127,8 @@ static int empty_arena(struct kvp_pager *pager, struct kvp_arena *arena)
 	while (!err && arena->class->nr_free < arena->nr_frames)
 		err = kvp_arena_add(&pager->pool, arena->class);
 	kvp_budget_note_peak(pager);
-	for (uint32_t i = 0; !err && i < arena->nr_frames; i++)
-		if (arena->frames[i].state != KVP_FRAME_FREE)
-			err = move_frame(pager, &arena->frames[i]);
+	if (!err)
+		err = move_pages(pager, arena);
 	if (!err)
 		kvp_arena_release(&pager->pool, arena);
 	return err;
@@ -171,6 +183,36 @@ void kvp_compact_fine(struct kvp_pager *pager)
 				break;
 		}
 	}
+}
+
+/* The movable arena with the most holes, if its pages fit into the other arenas' holes. */
+static struct kvp_arena *arena_for_holes(struct kvp_class *class)
+{
+	struct kvp_arena *best = NULL;
+	uint64_t nr_holes = 0;
+
+	kvp_list_for_each(at, &class->arenas[KVP_ARENAS_PARTIAL]) {
+		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
+
+		nr_holes += arena->nr_free;
+		if ((!best || arena->nr_free > best->nr_free) && !is_in_transit(arena))
+			best = arena;
+	}
+	return best && nr_holes >= best->nr_frames ? best : NULL;
+}
+
+void kvp_compact_holes(struct kvp_pager *pager, struct kvp_class *class)
+{
+	struct kvp_arena *arena;
+
+	/* Frames that are on their way are holes too, but cannot be told from pages that stay. */
+	if (class->nr_breaks < (uint64_t)TOLERATED_BREAKS * kvp_arena_frames(&pager->pool, class) ||
+	    !kvp_list_empty(&pager->claimed) || pager->window_bytes || pager->nr_starved)
+		return;
+	class->nr_breaks = 0;
+	arena = arena_for_holes(class);
+	if (arena)
+		move_pages(pager, arena);
 }
 
 int kvp_compact(struct kvp_pager *pager, const struct kvp_class *spared)

@@ -13,4 +13,10 @@ int kvp_compact(struct kvp_pager *pager, const struct kvp_class *spared);
 /* Gives back what fine classes have free, down to less than an arena each. Never sleeps. */
 void kvp_compact_fine(struct kvp_pager *pager);
 
+/*
+ * If reads have long been cut up by the holes between resident pages, fills some with an arena's
+ * pages, and keeps that arena for the reads. Never sleeps.
+ */
+void kvp_compact_holes(struct kvp_pager *pager, struct kvp_class *class);
+
 #endif

@@ -10,9 +10,13 @@
 static void queue_read(struct kvp_table *table, uint32_t index)
 {
 	struct kvp_pager *pager = table->seq->pager;
+	const struct kvp_frame *last =
+		kvp_list_empty(&pager->read_queue) ?
+			NULL :
+			container_of(pager->read_queue.prev, struct kvp_frame, link);
 
 	kvp_page_attach(pager, table->pages[index],
-			kvp_frame_take(&pager->pool, kvp_entry_class(table, index), NULL),
+			kvp_frame_take_after(&pager->pool, kvp_entry_class(table, index), last),
 			KVP_FRAME_READING);
 }
 
@@ -68,6 +72,10 @@ static int report_failure(struct kvp_table *table, uint32_t index)
 	const struct kvp_host_tier *host = table->seq->pager->host;
 
 	kvp_entry_set(table, index, KVP_ENTRY_UNMAPPED);
+	/* The page is sound, and a caller that heard -EIO would give it up. */
+	if (read_error == -ENOMEM)
+		return kvp_fail(-ENOMEM, "the system refused memory to read a page of layer %u",
+				stream->layer);
 	kvp_lineage_disown(table->seq, index);
 	if (host && read_error == KVP_HOST_FAILED)
 		return kvp_fail(-EIO, "a page of layer %u could not be brought to the device: %s",

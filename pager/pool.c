@@ -11,6 +11,7 @@
 #define SYSTEM_PAGE_BYTES 4096
 /* A fine class grows by this share of what it has in use. */
 #define FINE_GROWTH 32
+#define NR_RECENT_ARENAS 4
 #define MIN_FINE_ARENA_BYTES (32 * KIB)
 
 void kvp_pool_init(struct kvp_pool *pool, struct kvp_backend *backend)
@@ -200,31 +201,88 @@ static struct kvp_arena *arena_with_room(struct kvp_class *class, const struct k
 {
 	for (int list = KVP_ARENAS_PARTIAL; list <= KVP_ARENAS_EMPTY; list++)
 		kvp_list_for_each(at, &class->arenas[list])
-			if (container_of(at, struct kvp_arena, link) != avoided)
+			if (!avoided || at != &avoided->link)
 				return container_of(at, struct kvp_arena, link);
 	return NULL;
+}
+
+/* The frame @step places from @frame, if there is one and it is free. */
+static struct kvp_frame *free_neighbour(const struct kvp_frame *frame, int step)
+{
+	struct kvp_arena *arena = frame->arena;
+	size_t index = frame - arena->frames + step;
+
+	return index < arena->nr_frames && arena->frames[index].state == KVP_FRAME_FREE ?
+		       &arena->frames[index] :
+		       NULL;
+}
+
+/* Its successor is next in line, so that frames which are taken together lie side by side. */
+static struct kvp_frame *take(struct kvp_pool *pool, struct kvp_frame *frame)
+{
+	struct kvp_frame *next = free_neighbour(frame, 1);
+
+	kvp_list_remove(&frame->link);
+	frame->state = KVP_FRAME_TAKEN;
+	if (next) {
+		kvp_list_remove(&next->link);
+		kvp_list_add(&frame->arena->free_frames, &next->link);
+	}
+	add_free(pool, frame->arena, -1);
+	return frame;
 }
 
 struct kvp_frame *kvp_frame_take(struct kvp_pool *pool, struct kvp_class *class,
 				 const struct kvp_arena *avoided)
 {
 	struct kvp_arena *arena = arena_with_room(class, avoided);
-	struct kvp_frame *frame;
 
 	assert(arena);
-	frame = kvp_list_first(&arena->free_frames, struct kvp_frame, link);
-	kvp_list_remove(&frame->link);
-	frame->state = KVP_FRAME_TAKEN;
-	add_free(pool, arena, -1);
-	return frame;
+	return take(pool, kvp_list_first(&arena->free_frames, struct kvp_frame, link));
+}
+
+/* Those that reads pass through were full a moment ago, and so are last on their list. */
+static struct kvp_arena *roomy_arena(struct kvp_class *class)
+{
+	struct kvp_list *partial = &class->arenas[KVP_ARENAS_PARTIAL], *at = partial->prev;
+	struct kvp_arena *best = NULL;
+
+	if (!kvp_list_empty(&class->arenas[KVP_ARENAS_EMPTY]))
+		return kvp_list_first(&class->arenas[KVP_ARENAS_EMPTY], struct kvp_arena, link);
+	for (int i = 0; i < NR_RECENT_ARENAS && at != partial; i++, at = at->prev) {
+		struct kvp_arena *arena = container_of(at, struct kvp_arena, link);
+
+		if (!best || arena->nr_free > best->nr_free)
+			best = arena;
+	}
+	return best;
+}
+
+struct kvp_frame *kvp_frame_take_after(struct kvp_pool *pool, struct kvp_class *class,
+				       const struct kvp_frame *last)
+{
+	struct kvp_frame *next =
+		last && last->arena->class == class ? free_neighbour(last, 1) : NULL;
+	struct kvp_arena *arena;
+
+	if (next)
+		return take(pool, next);
+	/* Fine classes are packed after every compression, and would only have more to move. */
+	arena = class->fine ? arena_with_room(class, NULL) : roomy_arena(class);
+	assert(arena);
+	return take(pool, kvp_list_first(&arena->free_frames, struct kvp_frame, link));
 }
 
 void kvp_frame_free(struct kvp_pool *pool, struct kvp_frame *frame)
 {
+	struct kvp_frame *before = free_neighbour(frame, -1), *after = free_neighbour(frame, 1);
 	struct kvp_arena *arena = frame->arena;
 
 	*frame = (struct kvp_frame){ .arena = arena };
-	/* First in, first out: frames freed in order come back adjacent, and I/O merges them. */
-	kvp_list_add_tail(&arena->free_frames, &frame->link);
+	/* The list keeps runs of free frames together, from their first on. */
+	if (before)
+		kvp_list_add(&before->link, &frame->link);
+	else
+		kvp_list_add_tail(after ? &after->link : &arena->free_frames, &frame->link);
 	add_free(pool, arena, 1);
 }

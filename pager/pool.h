@@ -69,6 +69,7 @@ struct kvp_class {
 	bool fine;
 	uint64_t nr_frames;
 	uint64_t nr_free;
+	uint64_t nr_breaks; /* between the frames of one read, since holes were last closed */
 };
 
 struct kvp_pool {
@@ -136,6 +137,12 @@ void kvp_arena_release(struct kvp_pool *pool, struct kvp_arena *arena);
 /* The class must have a free frame outside @avoided, which may be NULL. */
 struct kvp_frame *kvp_frame_take(struct kvp_pool *pool, struct kvp_class *class,
 				 const struct kvp_arena *avoided);
+
+/* For a request that continues from @last, which may be NULL: a frame beside it, or with room after
+ * it. */
+struct kvp_frame *kvp_frame_take_after(struct kvp_pool *pool, struct kvp_class *class,
+				       const struct kvp_frame *last);
+
 void kvp_frame_free(struct kvp_pool *pool, struct kvp_frame *frame);
 
 #endif

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "pager/budget.h"
+#include "pager/compact.h"
 #include "pager/fault.h"
 #include "pager/recall/recall.h"
 #include "pager/reclaim.h"
@@ -97,6 +98,8 @@ static void read_ahead(struct walk *walk)
 	/* Topping up a little at a time would make small reads. */
 	if (!kvp_any_slot_in_use(pager) || room < kvp_min(pager->plan.cluster_bytes, share / 2))
 		return;
+	if (room > pager->plan.cluster_bytes)
+		room -= room % pager->plan.cluster_bytes;
 	if (walk->fetch.range < walk->next.range ||
 	    (walk->fetch.range == walk->next.range && walk->fetch.page < walk->next.page))
 		walk->fetch = walk->next;
@@ -297,6 +300,8 @@ int kvp_scan_run(struct kvp_scan *scan)
 	bool faulted = false;
 
 	memset(scan->errors, 0, sizeof(scan->errors));
+	if (scan->nr_ranges)
+		kvp_compact_holes(pager, scan->ranges[0].table->class);
 	pager->nr_scans++;
 	while (walk.next.range < scan->nr_ranges) {
 		uint32_t nr_runs;

@@ -46,6 +46,9 @@ int kvp_writeback_error(const struct kvp_pager *pager)
 	if (pager->host && pager->write_error == KVP_HOST_FAILED)
 		return kvp_fail(pager->host->failure.err, "pages cannot leave the device: %s",
 				pager->host->failure.message);
+	if (pager->write_error == -ENOMEM)
+		return kvp_fail(-ENOMEM,
+				"pages cannot leave %s: the system refused memory for that", place);
 	if (!pager->swap)
 		return kvp_fail(-ENOMEM, "pages cannot leave the device: RAM is full; raise its "
 					 "budget or add a disk tier");
@@ -262,6 +265,8 @@ static void submit(struct transfer *transfer)
 			kvp_frame_set_state(pager, frame, KVP_FRAME_WRITING);
 		cluster->checksums[i] = frame->page->checksum;
 		cluster->buffers[i] = kvp_frame_data(frame);
+		if (i && !cluster->write && !pager->host)
+			frame->arena->class->nr_breaks += frame != transfer->frames[i - 1] + 1;
 	}
 
 	kvp_request_begin(pager, cluster->write);

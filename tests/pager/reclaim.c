@@ -310,6 +310,46 @@ START_TEST(test_background_reclaim_ends_when_others_free_the_room)
 }
 END_TEST
 
+/* The free frames in arenas that also hold pages, as a number of arenas. */
+static double holes_in_arenas(struct rig *rig)
+{
+	double holes = 0;
+
+	pthread_mutex_lock(&rig->pager->lock);
+	kvp_list_for_each_item(class, &rig->pager->pool.classes, struct kvp_class, link)
+		kvp_list_for_each_item(arena, &class->arenas[KVP_ARENAS_PARTIAL], struct kvp_arena,
+				       link)
+			holes += (double)arena->nr_free / arena->nr_frames;
+	pthread_mutex_unlock(&rig->pager->lock);
+	return holes;
+}
+
+START_TEST(test_holes_that_keep_cutting_reads_up_are_closed)
+{
+	struct rig *rig = rig_open(RIG_CPU, 4 * MIB, 0);
+	struct shadow *visitor = shadow_of_length(&rig->model, 1200), *twins[2];
+
+	require_ok(kvp_seq_advise(visitor->seq, KVP_ADVICE_PAGEOUT));
+	for (int i = 0; i < 2; i++)
+		twins[i] = shadow_create(&rig->model, 0);
+	for (int step = 0; step < 2 * 32; step++)
+		require_ok(shadow_grow(twins[step % 2], 32));
+	shadow_free(twins[1]);
+	ck_assert_double_ge(holes_in_arenas(rig), 3);
+	for (int visit = 0; visit < 200 && holes_in_arenas(rig) >= 3; visit++) {
+		require_ok(kvp_seq_pin(visitor->seq));
+		kvp_seq_unpin(visitor->seq);
+		require_ok(kvp_seq_advise(visitor->seq, KVP_ADVICE_PAGEOUT));
+	}
+	ck_assert_double_lt(holes_in_arenas(rig), 3);
+	probe_all(twins[0]);
+	probe_all(visitor);
+	shadow_free(twins[0]);
+	shadow_free(visitor);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_reclaim_suite(void)
 {
 	Suite *suite = suite_create("reclaim");
@@ -330,5 +370,6 @@ Suite *kvp_reclaim_suite(void)
 	rig_add_test(tcase, test_a_full_pager_accepts_any_larger_budget);
 	rig_add_test(tcase, test_beams_read_their_shared_prompt_once);
 	tcase_add_test(tcase, test_background_reclaim_ends_when_others_free_the_room);
+	tcase_add_test(tcase, test_holes_that_keep_cutting_reads_up_are_closed);
 	return suite;
 }

@@ -155,6 +155,8 @@ static int prepare_fio(struct kvp_fio_peer *fio, const struct kvp_bench *bench, 
 	if (err || (fio->job.depth && fio->job.write == write))
 		return err;
 	fio->job.write = write;
+	/* Spills reuse the slots of one sequence, and a disk may favour what was just written. */
+	fio->file_bytes = write ? burst_bytes : file_bytes;
 	return kvp_fio_peer_tune(fio, bench, block_sizes, ARRAY_SIZE(block_sizes));
 }
 
