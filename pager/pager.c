@@ -58,7 +58,11 @@ int kvp_pager_enter(struct kvp_pager *pager)
 		return kvp_fail(-EINVAL, "the pager is NULL");
 	if (kvp_pager_check_process(pager))
 		return -ECHILD;
-	pthread_mutex_lock(&pager->lock);
+	if (pthread_mutex_trylock(&pager->lock)) {
+		pager->nr_entering++;
+		pthread_mutex_lock(&pager->lock);
+		pager->nr_entering--;
+	}
 	return 0;
 }
 
@@ -102,6 +106,9 @@ static struct kvp_pager *pager_alloc(struct kvp_backend *backend, const struct k
 	kvp_list_init(&pager->sequences);
 	kvp_list_init(&pager->scorers);
 	kvp_list_init(&pager->lru);
+	kvp_list_init(&pager->bulky);
+	kvp_list_init(&pager->trailing);
+	kvp_list_init(&pager->hidden);
 	kvp_list_init(&pager->prefetching);
 	kvp_list_init(&pager->claimed);
 	kvp_list_init(&pager->laundry);

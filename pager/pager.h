@@ -57,6 +57,8 @@ struct kvp_pager {
 	struct kvp_client *client; /* NULL without a daemon */
 	bool spills; /* pages that leave their frames have a tier to go to */
 
+	_Atomic uint32_t nr_entering; /* callers that wait for the lock */
+
 	pthread_mutex_t lock; /* all that follows */
 	pthread_cond_t progress; /* I/O ended, or a claim, a turn or scratch was released */
 	pthread_cond_t reclaimer_wanted;
@@ -93,6 +95,9 @@ struct kvp_pager {
 
 	/* Reclaim and compaction. */
 	struct kvp_list lru; /* unpinned sequences that map something, least recently run first */
+	struct kvp_list bulky; /* those of them that may map a full page, in that order */
+	struct kvp_list trailing; /* those of these that may map one behind a window */
+	struct kvp_list hidden; /* carriers and bulky archives, which are on neither of the two */
 	struct kvp_list prefetching; /* sequences that were advised WILLNEED */
 	struct kvp_list claimed; /* tables */
 
@@ -109,6 +114,9 @@ struct kvp_pager {
 	uint64_t unmet_bytes; /* of a refused step, for which they are to make room */
 	struct kvp_seq *refused; /* whose step that was */
 	uint64_t nr_families; /* ever started */
+	uint64_t nr_unweighed; /* demands since pressure was last weighed */
+	uint64_t unweighed_bytes; /* what they asked for */
+	uint64_t nr_stints; /* ever ended: see pace.h */
 
 	/* Swap. */
 	struct kvp_slots slots;

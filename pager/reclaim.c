@@ -3,6 +3,7 @@
 
 #include "pager/budget.h"
 #include "pager/cache/share.h"
+#include "pager/recall/recall.h"
 #include "pager/transfer.h"
 
 struct sweep {
@@ -17,8 +18,13 @@ void kvp_reclaim_note_use(struct kvp_seq *seq)
 {
 	if (seq->latent)
 		kvp_reclaim_note_use(seq->latent);
-	seq->last_used = seq->hidden ? 0 : seq->pager->clock;
+	if (seq->recall)
+		kvp_reclaim_note_use(seq->recall->archive);
+	seq->last_used = kvp_seq_is_carrier(seq) ? 0 : seq->pager->clock;
+	seq->may_trail = true;
 	kvp_list_remove(&seq->lru_link);
+	kvp_list_remove(&seq->bulky_link);
+	kvp_list_remove(&seq->trailing_link);
 	kvp_seq_update_lru(seq);
 }
 
@@ -39,13 +45,24 @@ void kvp_reclaim_note_run(struct kvp_seq *seq)
 	kvp_reclaim_note_use(seq);
 }
 
+static void move_to_front(struct kvp_list *list, struct kvp_list *link)
+{
+	if (kvp_list_empty(link))
+		return;
+	kvp_list_remove(link);
+	kvp_list_add(list, link);
+}
+
 void kvp_reclaim_note_idle(struct kvp_seq *seq)
 {
+	struct kvp_pager *pager = seq->pager;
+
 	seq->last_used = 0;
-	if (!kvp_list_empty(&seq->lru_link)) {
-		kvp_list_remove(&seq->lru_link);
-		kvp_list_add(&seq->pager->lru, &seq->lru_link);
-	}
+	move_to_front(&pager->lru, &seq->lru_link);
+	move_to_front(seq->hidden ? &pager->hidden : &pager->bulky, &seq->bulky_link);
+	move_to_front(&pager->trailing, &seq->trailing_link);
+	if (seq->recall)
+		kvp_reclaim_note_idle(seq->recall->archive);
 }
 
 /* The entries below this are fair game at @level. */
@@ -113,8 +130,11 @@ static void sweep_seq(struct kvp_seq *seq, struct sweep *sweep)
 			return;
 		seq->hand = (seq->hand + 1) % nr_streams;
 	}
-	if (sweep->level != KVP_RECLAIM_BEHIND && !sweep->skipped_any)
-		seq->may_have_bulk = false;
+	if (sweep->skipped_any)
+		return;
+	seq->may_trail = false;
+	seq->may_have_bulk &= sweep->level == KVP_RECLAIM_BEHIND;
+	kvp_seq_update_lru(seq);
 }
 
 static bool is_idle(const struct kvp_seq *seq)
@@ -122,40 +142,36 @@ static bool is_idle(const struct kvp_seq *seq)
 	return seq->last_used <= seq->pager->idle_horizon && !seq->step_tokens && !seq->busy;
 }
 
-static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
+/* @link_offset is that of the sequences' member that links @list. */
+static void sweep_list(struct kvp_list *list, size_t link_offset, struct sweep *sweep)
 {
-	kvp_list_for_each_safe(at, &pager->lru) {
-		struct kvp_seq *seq = container_of(at, struct kvp_seq, lru_link);
-		bool eligible = true;
+	kvp_list_for_each_safe(at, list) {
+		struct kvp_seq *seq = (void *)((char *)at - link_offset);
+		bool only_idle = sweep->level == KVP_RECLAIM_IDLE;
 
-		if (!sweep->wanted_bytes)
+		if (!sweep->wanted_bytes ||
+		    (only_idle && seq->last_used > seq->pager->idle_horizon))
 			return;
-		if (sweep->level == KVP_RECLAIM_IDLE) {
-			if (seq->last_used > pager->idle_horizon)
-				return;
-			eligible = is_idle(seq->owner ? seq->owner : seq->outer ? seq->outer : seq);
-		} else if (sweep->level == KVP_RECLAIM_BEHIND) {
-			eligible = seq->may_have_bulk && seq->model->has_windows;
-		} else if (sweep->level == KVP_RECLAIM_BULK) {
-			eligible = seq->may_have_bulk;
-		}
-		if (eligible)
+		if (!only_idle || is_idle(seq->owner ? seq->owner : seq->outer ? seq->outer : seq))
 			sweep_seq(seq, sweep);
 	}
 }
 
-/* Carriers and archives are first on the list, and give up pages even while they are in use. */
+static void sweep_level(struct kvp_pager *pager, struct sweep *sweep)
+{
+	if (sweep->level == KVP_RECLAIM_BEHIND)
+		sweep_list(&pager->trailing, offsetof(struct kvp_seq, trailing_link), sweep);
+	else if (sweep->level == KVP_RECLAIM_BULK)
+		sweep_list(&pager->bulky, offsetof(struct kvp_seq, bulky_link), sweep);
+	else
+		sweep_list(&pager->lru, offsetof(struct kvp_seq, lru_link), sweep);
+}
+
+/* Carriers and archives go first, and give up pages even while they are in use. */
 static void sweep_hidden(struct kvp_pager *pager, struct sweep *sweep)
 {
 	sweep->level = KVP_RECLAIM_BULK;
-	kvp_list_for_each_safe(at, &pager->lru) {
-		struct kvp_seq *seq = container_of(at, struct kvp_seq, lru_link);
-
-		if (!sweep->wanted_bytes || seq->last_used)
-			return;
-		if (seq->hidden && (seq->may_have_bulk || !seq->owner))
-			sweep_seq(seq, sweep);
-	}
+	sweep_list(&pager->hidden, offsetof(struct kvp_seq, bulky_link), sweep);
 }
 
 static bool reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclaim_level deepest,

@@ -7,6 +7,7 @@
 #include "pager/budget.h"
 #include "pager/cache/lineage.h"
 #include "pager/latent/projections.h"
+#include "pager/pace.h"
 #include "pager/pin.h"
 #include "pager/policy/policy.h"
 #include "pager/policy/pressure.h"
@@ -140,6 +141,21 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 		;
 }
 
+/* The same in stints, so it may sleep. A ledger would be walked anew for each, and gets just one.
+ */
+static void shorten(struct kvp_seq *seq, uint32_t nr_tokens)
+{
+	const struct kvp_model *model = seq->model;
+	uint32_t stint_tokens = kvp_div_up(KVP_STINT_PAGES, model->nr_streams) * model->page_tokens;
+	uint64_t nr_done = 0;
+
+	while (!seq->policy && seq->nr_tokens - nr_tokens > stint_tokens) {
+		kvp_seq_set_length(seq, seq->nr_tokens - stint_tokens);
+		kvp_pace(seq->pager, &nr_done, KVP_STINT_PAGES);
+	}
+	kvp_seq_set_length(seq, nr_tokens);
+}
+
 static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct kvp_seq **out)
 {
 	struct kvp_pager *pager = model->pager;
@@ -155,6 +171,8 @@ static int seq_init(struct kvp_model *model, const struct kvp_spec *spec, struct
 	seq->last_used = pager->clock;
 	kvp_list_init(&seq->mappings);
 	kvp_list_init(&seq->lru_link);
+	kvp_list_init(&seq->bulky_link);
+	kvp_list_init(&seq->trailing_link);
 	kvp_list_init(&seq->prefetch_link);
 	for (uint32_t i = 0; i < model->nr_streams; i++)
 		kvp_table_init(&seq->tables[i], seq, model->streams[i].class);
@@ -308,6 +326,21 @@ int kvp_seq_create(struct kvp_model *model, const struct kvp_seq_options *given,
 	return err;
 }
 
+/* Drops the bulk of its pages. Only reclaim may find it meanwhile, since its parts disagree. */
+static void empty_out(struct kvp_seq *seq)
+{
+	kvp_list_remove(&seq->link);
+	kvp_list_remove(&seq->prefetch_link);
+	kvp_pin_unmap_all(seq);
+	if (seq->policy)
+		kvp_lineage_truncate(seq, 0);
+	if (seq->recall)
+		shorten(seq->recall->archive, 0);
+	if (seq->latent)
+		empty_out(seq->latent);
+	shorten(seq, 0);
+}
+
 void kvp_seq_free(struct kvp_seq *seq)
 {
 	struct kvp_pager *pager;
@@ -315,8 +348,27 @@ void kvp_seq_free(struct kvp_seq *seq)
 	if (!seq || kvp_seq_enter(seq))
 		return;
 	pager = seq->pager;
+	empty_out(seq);
 	kvp_seq_destroy(seq);
 	kvp_pager_leave(pager);
+}
+
+/* May sleep, so it comes after all that a fork allocates. */
+static void share_tables(struct kvp_seq *child, const struct kvp_seq *parent)
+{
+	uint64_t nr_done = 0;
+
+	child->busy = true;
+	/* Beams are forked anew at every step, and still run at their parent's pace. */
+	child->has_run = parent->has_run;
+	child->last_used = parent->last_used;
+	if (parent->recall)
+		share_tables(child->recall->archive, parent->recall->archive);
+	for (uint32_t i = 0; i < parent->model->nr_streams; i++) {
+		kvp_table_share(&child->tables[i], &parent->tables[i]);
+		kvp_pace(child->pager, &nr_done, parent->tables[i].nr_pages);
+	}
+	child->busy = false;
 }
 
 static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
@@ -331,7 +383,7 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 		return err;
 	err = kvp_seq_resize_tokens(child, nr_ids);
 	for (uint32_t i = 0; !err && i < parent->model->nr_streams; i++)
-		err = kvp_table_share(&child->tables[i], &parent->tables[i]);
+		err = kvp_table_fit(&child->tables[i], &parent->tables[i]);
 	if (!err && parent->recall)
 		err = kvp_recall_share(child, parent);
 	if (!err)
@@ -340,6 +392,7 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 		kvp_seq_destroy(child);
 		return err;
 	}
+	share_tables(child, parent);
 	if (nr_ids)
 		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
 	set_logical_length(child, parent->nr_tokens);
@@ -347,9 +400,6 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	child->stream = parent->stream;
 	if (parent->policy)
 		child->policy->history = parent->policy->history;
-	/* Beams are forked anew at every step, and still run at their parent's pace. */
-	child->has_run = parent->has_run;
-	child->last_used = parent->last_used;
 	*out = child;
 	return 0;
 }
@@ -436,6 +486,6 @@ int kvp_seq_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 		return err;
 	err = check_truncation(seq, nr_tokens);
 	if (!err)
-		kvp_seq_set_length(seq, nr_tokens);
+		shorten(seq, nr_tokens);
 	return kvp_seq_leave(seq, err);
 }

@@ -38,11 +38,14 @@ struct kvp_seq {
 	bool busy; /* a call is having its turn */
 	bool has_run;
 	bool may_have_bulk; /* false once reclaim found nothing but last pages */
+	bool may_trail; /* false once it found nothing behind the windows */
 	bool stays_resident; /* its last step began with nothing to read in, and nothing has left */
 	uint32_t hand; /* the table that reclaim takes from next */
 	uint64_t nr_mapped;
 	uint64_t last_used; /* by pager->clock */
 	struct kvp_list lru_link;
+	struct kvp_list bulky_link; /* or on the list of hidden ones */
+	struct kvp_list trailing_link;
 	struct kvp_list prefetch_link;
 	uint32_t prefetch_stream;
 	uint32_t prefetch_page;
@@ -132,15 +135,39 @@ int kvp_seq_create_hidden(struct kvp_model *model, struct kvp_seq **out);
 
 void kvp_seq_destroy(struct kvp_seq *seq);
 
-/* A sequence is on the LRU list exactly while reclaim could take something from it. */
+static inline bool kvp_seq_is_carrier(const struct kvp_seq *seq)
+{
+	return seq->hidden && !seq->owner;
+}
+
+static inline void kvp_seq_enlist(struct kvp_seq *seq, struct kvp_list *list, struct kvp_list *link,
+				  bool belongs)
+{
+	if (belongs == !kvp_list_empty(link))
+		return;
+	if (!belongs)
+		kvp_list_remove(link);
+	else if (kvp_seq_is_carrier(seq))
+		kvp_list_add(list, link);
+	else
+		kvp_list_add_tail(list, link);
+}
+
+/*
+ * A sequence is on the LRU list exactly while reclaim could take something from it. It leaves the
+ * other lists once they have found nothing in it, so that reclaim does not meet it there again.
+ */
 static inline void kvp_seq_update_lru(struct kvp_seq *seq)
 {
-	if (!seq->nr_mapped || seq->pinned)
-		kvp_list_remove(&seq->lru_link);
-	else if (kvp_list_empty(&seq->lru_link) && seq->hidden)
-		kvp_list_add(&seq->pager->lru, &seq->lru_link);
-	else if (kvp_list_empty(&seq->lru_link))
-		kvp_list_add_tail(&seq->pager->lru, &seq->lru_link);
+	struct kvp_pager *pager = seq->pager;
+	bool can_give = seq->nr_mapped && !seq->pinned;
+	bool is_bulky = can_give && (seq->may_have_bulk || kvp_seq_is_carrier(seq));
+
+	kvp_seq_enlist(seq, &pager->lru, &seq->lru_link, can_give);
+	kvp_seq_enlist(seq, seq->hidden ? &pager->hidden : &pager->bulky, &seq->bulky_link,
+		       is_bulky);
+	kvp_seq_enlist(seq, &pager->trailing, &seq->trailing_link,
+		       is_bulky && seq->may_trail && !seq->hidden && seq->model->has_windows);
 }
 
 #endif

@@ -79,7 +79,7 @@ void kvp_entry_set(struct kvp_table *table, uint32_t index, enum kvp_entry_state
 	}
 	if (kvp_entry_is_kept(state)) {
 		table->lowest_kept = kvp_min(table->lowest_kept, index);
-		table->seq->may_have_bulk = true;
+		table->seq->may_have_bulk = table->seq->may_trail = true;
 	}
 	if (state == KVP_ENTRY_MAPPED)
 		lower_mapped_from(table);
@@ -116,15 +116,15 @@ int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages)
 	return err;
 }
 
-int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
+int kvp_table_fit(struct kvp_table *table, const struct kvp_table *parent)
 {
-	int err;
-
 	if (table->ledger)
 		table->ledger->nr_words = parent->ledger->nr_words;
-	err = kvp_table_resize(table, parent->nr_pages);
-	if (err)
-		return err;
+	return kvp_table_resize(table, parent->nr_pages);
+}
+
+void kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
+{
 	table->first_page = table->mapped_from = table->lowest_kept = parent->first_page;
 	table->nr_pages = parent->nr_pages;
 	table->nr_tokens = parent->nr_tokens;
@@ -147,7 +147,6 @@ int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent)
 	}
 	if (table->ledger)
 		kvp_ledger_share(table, parent);
-	return 0;
 }
 
 void kvp_table_adopt(struct kvp_table *table, struct kvp_page *page, uint32_t nr_tokens,

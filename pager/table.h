@@ -134,8 +134,11 @@ int kvp_table_place(struct kvp_table *table, uint32_t index, uint8_t format);
 /* Adds blank pages up to @nr_pages. They and the larger arrays are admitted. */
 int kvp_table_extend(struct kvp_table *table, uint32_t nr_pages);
 
-/* Makes the empty @table share all pages of @parent. Arrays of that length are admitted. */
-int kvp_table_share(struct kvp_table *table, const struct kvp_table *parent);
+/* Gives the empty @table arrays as long as @parent's, which are admitted. */
+int kvp_table_fit(struct kvp_table *table, const struct kvp_table *parent);
+
+/* Then makes it share all of @parent's pages. */
+void kvp_table_share(struct kvp_table *table, const struct kvp_table *parent);
 
 /* Appends a shared page, filled by work up to @fence, to whole ones. The arrays have room. */
 void kvp_table_adopt(struct kvp_table *table, struct kvp_page *page, uint32_t nr_tokens,

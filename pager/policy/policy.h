@@ -79,6 +79,7 @@ struct kvp_policy {
 	struct kvp_history history;
 	struct kvp_pass pass;
 	struct kvp_standing standing;
+	const struct kvp_policy *next_absent; /* also while pressure is being weighed */
 	struct kvp_pruning *pruning; /* NULL unless the open step has selected */
 	uint64_t len_bytes;
 	struct kvp_ledger ledgers[]; /* one for each stream; their heads' state follows */

@@ -10,6 +10,11 @@
 
 /* Each refusal in a row may ask others for this share of the budget. */
 #define REFUSAL_SHARE 6
+/* Pressure is weighed again after demands for this share of the budget, well within its margin. */
+#define WEIGHING_SHARE 64
+/* Or after one demand for every so many sequences. */
+#define SEQUENCES_PER_DEMAND 8
+
 /* Another thread's relief holds the turns of all that were idle. */
 static bool await_other_relief(struct kvp_pager *pager)
 {
@@ -39,6 +44,7 @@ static void size_up(struct kvp_relief *relief, const struct kvp_demand *demand)
 
 	relief->demand.page_bytes = demand->page_bytes;
 	relief->margin_base_bytes = 0;
+	pager->nr_unweighed = pager->unweighed_bytes = 0;
 	kvp_for_each_seq(seq, pager) {
 		if (!kvp_seq_is_auto(seq))
 			continue;
@@ -89,13 +95,33 @@ static bool is_pressed(struct kvp_relief *relief, const struct kvp_demand *deman
 	return kvp_relief_shortfall(relief, KVP_START_SHARE);
 }
 
+static uint64_t usable_disk_bytes(const struct kvp_pager *pager)
+{
+	return pager->spills ? kvp_spill_limit(pager) - kvp_spill_limit(pager) / KVP_START_SHARE :
+			       0;
+}
+
+/* Weighing looks at every sequence, so among many of them, demands that fit share its cost. */
+static bool may_put_off(struct kvp_pager *pager, const struct kvp_demand *demand)
+{
+	const struct kvp_relief relief = { .pager = pager,
+					   .demand = *demand,
+					   .disk_bytes = usable_disk_bytes(pager) };
+
+	pager->unweighed_bytes += demand->page_bytes + demand->metadata_bytes;
+	return ++pager->nr_unweighed < pager->nr_lossy / SEQUENCES_PER_DEMAND &&
+	       pager->unweighed_bytes <
+		       kvp_max(pager->budget_bytes, pager->committed_bytes) / WEIGHING_SHARE &&
+	       !pager->unmet_bytes && !kvp_relief_shortfall(&relief, 0);
+}
+
 bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 			  const struct kvp_demand *demand)
 {
 	struct kvp_relief relief = { .pager = pager, .own = own, .spills = pager->spills };
 	bool slept = false;
 
-	if (!pager->nr_lossy)
+	if (!pager->nr_lossy || may_put_off(pager, demand))
 		return false;
 	kvp_list_init(&relief.passes);
 	if (pager->spills) {
@@ -103,8 +129,7 @@ bool kvp_pressure_relieve(struct kvp_pager *pager, struct kvp_seq *own,
 		    is_pressed(&relief, demand, &slept))
 			slept |= kvp_relieve_by_level(&relief);
 		relief.spills = false;
-		relief.disk_bytes =
-			kvp_spill_limit(pager) - kvp_spill_limit(pager) / KVP_START_SHARE;
+		relief.disk_bytes = usable_disk_bytes(pager);
 	}
 	if (!is_pressed(&relief, demand, &slept)) {
 		pager->unmet_bytes = 0;

@@ -97,14 +97,33 @@ bool kvp_relieve_by_prompts(struct kvp_relief *relief)
 	return run_passes(relief);
 }
 
-static bool family_is_at_hand(const struct kvp_relief *relief, const struct kvp_seq *seq)
+/* The "auto" sequences that cannot be compressed now, chained by family. */
+struct absentees {
+	const struct kvp_policy *chains[1024];
+};
+
+static size_t chain_of(const struct absentees *absentees, const struct kvp_policy *policy)
 {
-	kvp_for_each_seq(other, relief->pager)
-		if (kvp_seq_is_auto(other) &&
-		    other->policy->history.family == seq->policy->history.family &&
-		    !kvp_relief_reaches(relief, other))
-			return false;
-	return true;
+	return policy->history.family % ARRAY_SIZE(absentees->chains);
+}
+
+static void find_absentees(const struct kvp_relief *relief, struct absentees *absentees)
+{
+	kvp_for_each_seq(seq, relief->pager) {
+		if (!kvp_seq_is_auto(seq) || kvp_relief_reaches(relief, seq))
+			continue;
+		seq->policy->next_absent = absentees->chains[chain_of(absentees, seq->policy)];
+		absentees->chains[chain_of(absentees, seq->policy)] = seq->policy;
+	}
+}
+
+static bool family_is_at_hand(const struct absentees *absentees, const struct kvp_policy *policy)
+{
+	const struct kvp_policy *other = absentees->chains[chain_of(absentees, policy)];
+
+	while (other && other->history.family != policy->history.family)
+		other = other->next_absent;
+	return !other;
 }
 
 /* Another thread's ledger cannot be read, so there each page that could be a twin counts as one. */
@@ -144,7 +163,7 @@ static uint64_t take_standing(const struct kvp_relief *relief, struct kvp_seq *s
 	}
 	*standing = (struct kvp_standing){ kvp_seq_full_footprint(seq), kvp_auto_floor(seq),
 					   dense_bytes, 0 };
-	if (!shared_bytes || (may_unshare && family_is_at_hand(relief, seq)))
+	if (!shared_bytes || may_unshare)
 		return standing->footprint_bytes - shared_bytes + own_share_bytes;
 	standing->frozen_bytes = shared_bytes;
 	standing->footprint_bytes -= shared_bytes;
@@ -184,10 +203,14 @@ static double find_level(const struct kvp_relief *relief, bool may_unshare)
 {
 	uint64_t held_bytes = 0, allowed_bytes;
 	double low = 0, high = HIGHEST_LEVEL;
+	struct absentees absentees = { 0 };
 
+	find_absentees(relief, &absentees);
 	kvp_for_each_seq(seq, relief->pager)
 		if (kvp_seq_is_auto(seq))
-			held_bytes += take_standing(relief, seq, may_unshare);
+			held_bytes += take_standing(
+				relief, seq,
+				may_unshare && family_is_at_hand(&absentees, seq->policy));
 	if (total_at(relief, 0) + kvp_relief_shortfall(relief, 0) > held_bytes)
 		return -1;
 	allowed_bytes = kvp_excess(

@@ -6,6 +6,7 @@
  * colder ones go only to make room for those.
  */
 #include "pager/budget.h"
+#include "pager/pace.h"
 #include "pager/policy/parts.h"
 #include "pager/ram.h"
 #include "pager/recall/recall.h"
@@ -14,6 +15,8 @@
 
 /* Heat changes slowly, and a census looks at every page. */
 #define CENSUS_INTERVAL 4
+/* Looking at so many pages takes as long as dropping one. */
+#define LOOKS_PER_PAGE 16
 
 /* Of full pages, with their frames' bookkeeping. */
 struct census {
@@ -68,8 +71,11 @@ static uint64_t allowed_bytes(const struct kvp_seq *seq, uint64_t held_bytes)
 				  kvp_footprint_with_tails(seq) + kvp_recall_fixed_bytes(seq)));
 }
 
+/* May sleep. */
 static void take_census(const struct kvp_seq *seq, struct census *census)
 {
+	uint64_t nr_done = 0;
+
 	memset(census, 0, sizeof(*census));
 	for_each_archived(table, seq) {
 		uint64_t cost = page_cost(table);
@@ -82,13 +88,14 @@ static void take_census(const struct kvp_seq *seq, struct census *census)
 			if (is_kept || heat)
 				(is_kept ? census->kept_bytes : census->absent_bytes)[heat] += cost;
 		}
+		kvp_pace(seq->pager, &nr_done, table->nr_pages / LOOKS_PER_PAGE);
 	}
 }
 
 /* Unmaps all full pages that are colder than @heat, and @partial_bytes of those that have it. */
 static uint64_t release(struct kvp_seq *seq, uint32_t heat, uint64_t partial_bytes)
 {
-	uint64_t bytes = 0;
+	uint64_t bytes = 0, nr_done = 0;
 
 	for_each_archived(table, seq) {
 		for (uint32_t i = kvp_max(table->first_page, table->lowest_kept),
@@ -101,12 +108,14 @@ static uint64_t release(struct kvp_seq *seq, uint32_t heat, uint64_t partial_byt
 				partial_bytes = kvp_excess(partial_bytes, page_cost(table));
 			bytes += page_cost(table);
 			kvp_entry_set(table, i, KVP_ENTRY_UNMAPPED);
+			nr_done++;
 		}
+		kvp_pace(seq->pager, &nr_done, table->nr_pages / LOOKS_PER_PAGE);
 	}
 	return bytes;
 }
 
-/* Returns the bytes that it let go of. */
+/* Returns the bytes that it let go of. May sleep, and reclaim may then have taken others. */
 static uint64_t rebalance(struct kvp_seq *seq, uint64_t held_bytes, uint64_t limit_bytes)
 {
 	uint64_t hottest_bytes = 0, excess_bytes = held_bytes;

@@ -78,7 +78,7 @@ int kvp_recall_share(struct kvp_seq *child, const struct kvp_seq *parent)
 	for (uint32_t i = 0; !err && i < child->model->nr_streams; i++) {
 		memcpy(recall->digests[i].mean_value, source->digests[i].mean_value,
 		       parent->tables[i].ledger->layer->layout.value_dim * sizeof(float));
-		err = kvp_table_share(&recall->archive->tables[i], &source->archive->tables[i]);
+		err = kvp_table_fit(&recall->archive->tables[i], &source->archive->tables[i]);
 		if (!err)
 			err = kvp_digest_share(child->pager, &recall->digests[i],
 					       &source->digests[i]);

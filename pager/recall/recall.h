@@ -68,6 +68,7 @@ uint64_t kvp_recall_bytes(const struct kvp_model *model, const struct kvp_seq *p
 int kvp_recall_attach(struct kvp_seq *seq);
 void kvp_recall_detach(struct kvp_seq *seq);
 
+/* All but the archive's pages, for which it only makes room in the tables. */
 int kvp_recall_share(struct kvp_seq *child, const struct kvp_seq *parent);
 
 /* Comes before the owner's own length is set. */

@@ -272,6 +272,10 @@ static void validate_seq(const struct kvp_seq *seq, struct totals *totals)
 		validate_lineage(seq, totals);
 	require(nr_mapped == seq->nr_mapped);
 	require(kvp_list_empty(&seq->lru_link) == (!nr_mapped || seq->pinned));
+	require(kvp_list_empty(&seq->bulky_link) || !kvp_list_empty(&seq->lru_link));
+	require(kvp_list_empty(&seq->trailing_link) || !kvp_list_empty(&seq->bulky_link));
+	if (nr_mapped && !seq->pinned && seq->may_have_bulk && !seq->step_tokens)
+		require_msg(!kvp_list_empty(&seq->bulky_link), "reclaim would miss its full pages");
 	totals->nr_maps += nr_mapped;
 	totals->pinned_bytes += seq->pinned_bytes;
 }
