@@ -5,7 +5,6 @@
 #include "daemon/peer.h"
 
 #define KVP_CONTROL_MAX_REQUEST_BYTES 4096
-#define KVP_CONTROL_MAX_REPLY_BYTES (1u << 20)
 
 /*
  * Answers @request, as far as @peer may see or do. An admin needs no tenant. Both texts are
