@@ -143,14 +143,17 @@ static int make_writable(struct kvp_table *table, uint32_t index)
 /* Flushes the batch before anything that may sleep. */
 static int prepare_page(struct batch *batch, struct kvp_table *table, uint32_t index)
 {
+	bool has_waited = false;
+
 	for (;;) {
 		struct kvp_need need = need_to_write(table, table->pages[index]);
-		bool has_room = kvp_room_ready(batch->pager, &need);
 		int err;
 
-		if (has_room && batch->nr_ios < BATCH_PAGES &&
+		need.is_bulk = !has_waited && table->seq->step_tokens > kvp_page_tokens(table);
+		if (kvp_room_ready(batch->pager, &need) && batch->nr_ios < BATCH_PAGES &&
 		    !(batch->nr_ios && needs_io_wait(table, index)))
 			return make_writable(table, index);
+		has_waited = !batch->nr_ios;
 		err = batch->nr_ios ? flush(batch) : kvp_room_wait(batch->pager, &need);
 		if (err)
 			return err;

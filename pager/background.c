@@ -36,7 +36,7 @@ void kvp_background_poke(struct kvp_pager *pager)
 		pthread_cond_signal(&pager->reclaimer_wanted);
 }
 
-static bool reclaim_batch(struct kvp_pager *pager)
+bool kvp_background_reclaim(struct kvp_pager *pager)
 {
 	uint64_t stop = kvp_watermark_stop(pager);
 	bool progressed;
@@ -116,7 +116,7 @@ static void *run(void *arg)
 
 	pthread_mutex_lock(&pager->lock);
 	while (!pager->closing) {
-		if (!reclaim_batch(pager) && !prefetch_batch(pager)) {
+		if (!kvp_background_reclaim(pager) && !prefetch_batch(pager)) {
 			pthread_cond_wait(&pager->reclaimer_wanted, &pager->lock);
 			continue;
 		}

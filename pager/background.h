@@ -10,4 +10,7 @@ int kvp_background_start(struct kvp_pager *pager);
 /* Wakes the thread if it has work. */
 void kvp_background_poke(struct kvp_pager *pager);
 
+/* One batch of its reclaim, on this thread. Never sleeps. Returns whether there was any. */
+bool kvp_background_reclaim(struct kvp_pager *pager);
+
 #endif

@@ -199,13 +199,13 @@ bool kvp_reclaim_patiently(struct kvp_pager *pager, uint64_t target_bytes)
 	return reclaim(pager, target_bytes, KVP_RECLAIM_TAILS, true);
 }
 
-void kvp_reclaim_seq(struct kvp_seq *seq)
+bool kvp_reclaim_seq(struct kvp_seq *seq, uint64_t target_bytes)
 {
-	struct sweep sweep = { .level = KVP_RECLAIM_WINDOWS, .wanted_bytes = UINT64_MAX };
+	struct sweep sweep = { .level = KVP_RECLAIM_WINDOWS, .wanted_bytes = target_bytes };
 
-	seq->hand = 0;
 	sweep_seq(seq, &sweep);
 	kvp_transfers_start(seq->pager);
+	return sweep.unmapped_any;
 }
 
 bool kvp_reclaim_make_way(struct kvp_pager *pager, uint32_t frame_bytes)

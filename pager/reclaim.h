@@ -30,8 +30,8 @@ bool kvp_reclaim(struct kvp_pager *pager, uint64_t target_bytes, enum kvp_reclai
 /* The same for the background, which takes no worse page because a better one is in use now. */
 bool kvp_reclaim_patiently(struct kvp_pager *pager, uint64_t target_bytes);
 
-/* Unmaps all of one sequence that is not claimed. */
-void kvp_reclaim_seq(struct kvp_seq *seq);
+/* Unmaps that much of one sequence, from its hand on, except what is claimed. The same result. */
+bool kvp_reclaim_seq(struct kvp_seq *seq, uint64_t target_bytes);
 
 /* Whether one more frame may be kept. Takes the room from idle sequences if need be. */
 bool kvp_reclaim_make_way(struct kvp_pager *pager, uint32_t frame_bytes);

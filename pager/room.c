@@ -1,6 +1,7 @@
 /* room.c - direct reclaim. */
 #include "pager/room.h"
 
+#include "pager/background.h"
 #include "pager/budget.h"
 #include "pager/cache/share.h"
 #include "pager/compact.h"
@@ -8,17 +9,34 @@
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
 
-/* By how much B4 would be broken. Without a lower tier, admission has seen to it. */
-static uint64_t dirty_excess(const struct kvp_pager *pager, const struct kvp_need *need)
+/* By how much B4 would be broken with @spare_bytes more. Without a lower tier, admission saw to it.
+ */
+static uint64_t excess_with(const struct kvp_pager *pager, const struct kvp_need *need,
+			    uint64_t spare_bytes)
 {
 	int64_t excess;
 
 	if (!pager->spills || need->may_borrow || (need->class && !need->dirty_bytes))
 		return 0;
-	excess = (int64_t)(pager->dirty_bytes + need->dirty_bytes) -
+	excess = (int64_t)(pager->dirty_bytes + need->dirty_bytes + spare_bytes) -
 		 kvp_budget_capacity(pager, need->metadata_bytes) -
 		 (int64_t)pager->plan.reserve_bytes;
 	return excess > 0 ? excess : 0;
+}
+
+/*
+ * A prompt dirties pages faster than a disk takes them, and would snatch every frame that a write
+ * frees from a step that needs just one. So it stops short of B4 by this much.
+ */
+static uint64_t left_to_others(const struct kvp_pager *pager, const struct kvp_need *need)
+{
+	return need->is_bulk && pager->spills ? kvp_watermark_gap(pager) / 2 : 0;
+}
+
+/* What is left to others counts only while a write is under way, which will wake the waiter. */
+static uint64_t dirty_excess(const struct kvp_pager *pager, const struct kvp_need *need)
+{
+	return excess_with(pager, need, pager->nr_writes ? left_to_others(pager, need) : 0);
 }
 
 /*
@@ -66,7 +84,8 @@ static int provide_memory(struct kvp_pager *pager, const struct kvp_need *need)
 
 bool kvp_room_ready(struct kvp_pager *pager, const struct kvp_need *need)
 {
-	return !dirty_excess(pager, need) && !provide_memory(pager, need);
+	return !excess_with(pager, need, left_to_others(pager, need)) &&
+	       !provide_memory(pager, need);
 }
 
 bool kvp_room_to_spare(struct kvp_pager *pager, struct kvp_class *class)
@@ -218,6 +237,9 @@ int kvp_room_wait(struct kvp_pager *pager, const struct kvp_need *need)
 
 	if (kvp_room_ready(pager, need))
 		return 0;
+	/* The background thread may not have had a turn since the watermark was passed. */
+	if (need->is_bulk && pager->spills && !pager->nr_writes)
+		kvp_background_reclaim(pager);
 	pager->stats.direct_reclaims++;
 	kvp_writeback_retry(pager);
 	while (!err) {

@@ -14,6 +14,9 @@ struct kvp_need {
 	uint32_t nr_frames; /* free ones of that class */
 	uint64_t dirty_bytes; /* about to be added, within B4 */
 	uint64_t metadata_bytes;
+	/* One of many in a row, which leaves room for small needs. A wait may end without that
+	 * room. */
+	bool is_bulk;
 	bool may_borrow; /* from the window and a former budget, so that it needs no write */
 	bool with_headroom; /* it is free, as is a first arena for each class; implied by frames */
 	bool resized_arenas; /* no arena is larger than the plan assumes */

@@ -1,5 +1,8 @@
 /* reclaim.c - which pages go to disk and when, and how the budget moves. */
+#include <unistd.h>
+
 #include "pager/pager.h"
+#include "tests/blocks/stall.h"
 #include "tests/support/probe.h"
 
 static uint64_t resident_bytes(const struct shadow *shadow)
@@ -350,6 +353,51 @@ START_TEST(test_holes_that_keep_cutting_reads_up_are_closed)
 }
 END_TEST
 
+static void *take_long_prompt(void *shadow)
+{
+	for (int step = 0; step < 24; step++)
+		require_ok(shadow_grow(shadow, 256));
+	return NULL;
+}
+
+/* The disk hangs, so a step that had to wait for a write would hang too. */
+START_TEST(test_a_prompt_that_waits_for_the_disk_leaves_room_for_decoding)
+{
+	struct rig *rig = rig_open(RIG_CPU, 6 * MIB, 0);
+	struct shadow *decoding = shadow_of_length(&rig->model, 64);
+	struct shadow *prompt = shadow_create(&rig->model, 0);
+	struct stall *stall = stall_begin(rig->pager);
+	pthread_t thread;
+
+	if (_i)
+		rig_stop_background(rig);
+	require_ok(kvp_seq_pin(decoding->seq));
+	require(!pthread_create(&thread, NULL, take_long_prompt, prompt));
+	while (!rig_stats(rig).direct_reclaims)
+		usleep(1000);
+	require_ok(probe_step(&decoding, 1, 1));
+	stall_end(stall);
+	require(!pthread_join(thread, NULL));
+	probe_all(decoding);
+	shadow_free(prompt);
+	shadow_free(decoding);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_long_sequence_is_paged_out_whole_in_several_batches)
+{
+	struct rig *rig = rig_open(RIG_CPU, 64 * MIB, 0);
+	struct shadow *shadow = shadow_of_length(&rig->model, 17000);
+
+	require_ok(kvp_seq_advise(shadow->seq, KVP_ADVICE_PAGEOUT));
+	ck_assert_uint_eq(resident_bytes(shadow), 0);
+	ck_assert_uint_eq(rig_stats(rig).disk_written_bytes, shadow_stats(shadow).page_bytes);
+	shadow_free(shadow);
+	rig_close(rig);
+}
+END_TEST
+
 Suite *kvp_reclaim_suite(void)
 {
 	Suite *suite = suite_create("reclaim");
@@ -371,5 +419,8 @@ Suite *kvp_reclaim_suite(void)
 	rig_add_test(tcase, test_beams_read_their_shared_prompt_once);
 	tcase_add_test(tcase, test_background_reclaim_ends_when_others_free_the_room);
 	tcase_add_test(tcase, test_holes_that_keep_cutting_reads_up_are_closed);
+	tcase_add_loop_test(tcase, test_a_prompt_that_waits_for_the_disk_leaves_room_for_decoding,
+			    0, 2);
+	tcase_add_test(tcase, test_a_long_sequence_is_paged_out_whole_in_several_batches);
 	return suite;
 }
