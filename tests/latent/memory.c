@@ -1,6 +1,7 @@
 /* memory.c - what latent pages take, and how they are shared, spilled and lost. */
 #include "pager/latent/feed.h"
 #include "tests/latent/cases.h"
+#include "tests/policy/runner.h"
 #include "tests/prefix/cases.h"
 #include "tests/support/deferred.h"
 #include "tests/support/sandbox.h"
@@ -250,7 +251,7 @@ START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
 	open_projected(SETUP_DEVICE, AMPLE_BYTES, RIG_NO_DISK, 16);
 	backend = scene.rig->pager->backend;
 	start = fixture_projected(63, ",recent=0");
-	for (uint32_t nth = 1, nr_pieces = 1; nth <= nr_pieces + 1; nth++) {
+	for (uint32_t nth = 1, has_failed = true; has_failed; nth++) {
 		struct kvp_attend_item item;
 		struct shadow *shadow;
 		int err;
@@ -259,13 +260,11 @@ START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
 		require_ok(shadow_begin(shadow, 1));
 		require_ok(shadow_append(shadow, 0, 1));
 		item = probe_item(shadow, 0, 1, false);
-		nr_pieces = deferred_nr_pieces(backend);
 		deferred_fail_nth(backend, nth);
 		err = probe_attend(shadow, &call, &item, 1);
 		require(!err || (err == -EIO && item.status == err));
 		require_ok(shadow_commit(shadow));
-		deferred_fail_nth(backend, 0);
-		nr_pieces = deferred_nr_pieces(backend) - nr_pieces;
+		has_failed = deferred_stop_failing(backend);
 		nr_failures += err != 0;
 		probe_free(&item);
 		validate_pager(scene.rig->pager);
@@ -320,6 +319,41 @@ START_TEST(test_a_step_can_attend_after_forks_have_used_the_reserve_up)
 }
 END_TEST
 
+/* Odd indexes are "lorc", and the last two quantize. */
+START_TEST(test_decode_waits_for_the_device_only_at_a_commit_that_quantizes)
+{
+	const bool quantizes = _i >= 2;
+	struct script *script = script_create(1, 200, 1);
+	struct player player = { .model = &scene.model, .script = script, .unchecked = true };
+	struct runner *runner;
+	uint64_t nr_latent_tokens, nr_quantizing_commits = 0;
+
+	open_projected(SETUP_DEVICE + _i % 2, AMPLE_BYTES, RIG_NO_DISK, 16);
+	player.seq = fixture_projected(0, quantizes ? ",quant=int4" : "")->seq;
+	player_step(&player, 100);
+	nr_latent_tokens = player_stats(&player).latent_tokens;
+	runner = runner_open(scene.rig, 0);
+	while (player.nr_tokens < script->nr_tokens) {
+		const uint64_t nr_syncs = runner_syncs(runner);
+		const uint64_t nr_quantized = rig_stats(scene.rig).pages_quantized;
+
+		require_ok(runner_forward(runner, &player, 1, 1));
+		require(runner_syncs(runner) == nr_syncs);
+		player_commit(&player);
+		if (rig_stats(scene.rig).pages_quantized == nr_quantized)
+			require(runner_syncs(runner) == nr_syncs);
+		else
+			nr_quantizing_commits++;
+		runner_sample(runner);
+	}
+	ck_assert_uint_gt(player_stats(&player).latent_tokens, nr_latent_tokens);
+	ck_assert_int_eq(nr_quantizing_commits > 0, quantizes);
+	ck_assert_uint_le(nr_quantizing_commits, 100 / PAGE_TOKENS + 1);
+	runner_close(runner);
+	script_free(script);
+}
+END_TEST
+
 void add_latent_memory_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_the_footprint_shrinks_with_the_rank_and_the_bits);
@@ -333,5 +367,7 @@ void add_latent_memory_tests(TCase *tcase)
 	add_on(tcase, test_a_page_that_cannot_be_read_turns_latent_once_it_can, SETUP_SCALAR);
 	tcase_add_test(tcase, test_too_little_ram_refuses_a_step_and_loses_nothing);
 	tcase_add_test(tcase, test_a_backend_failure_anywhere_in_a_step_loses_nothing);
+	tcase_add_loop_test(tcase, test_decode_waits_for_the_device_only_at_a_commit_that_quantizes,
+			    0, 4);
 	add_on_cuda(test_spilled_latents_give_the_bits_of_resident_ones);
 }

@@ -218,14 +218,14 @@ START_TEST(test_each_backend_failure_in_turn_is_an_error_that_loses_nothing)
 {
 	unsigned int nr_failed = 0;
 
-	for (unsigned int nth = 1 + _i; nth < 180; nth += 3) {
+	for (unsigned int nth = 1 + _i, has_failed = true; has_failed; nth += 3) {
 		struct rig *rig = rig_open(RIG_DEFERRED, 256 * KIB, 0);
 		struct shadow *parent = shadow_of_length(&rig->model, 150), *child;
 
 		require_ok(shadow_fork(parent, &child));
 		deferred_fail_nth(rig->pager->backend, nth);
 		nr_failed += probe_step(&child, 1, 12) != 0;
-		deferred_fail_nth(rig->pager->backend, 0);
+		has_failed = deferred_stop_failing(rig->pager->backend);
 		settle_pager(rig->pager);
 		probe_all(parent);
 		probe_all(child);

@@ -147,10 +147,24 @@ START_TEST(test_quest_attends_in_a_ram_that_it_has_filled)
 }
 END_TEST
 
-/* Each piece of a step's work fails in turn, until there is none left to fail. */
-START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
+static int attend_to_needle(struct shadow *shadow)
 {
 	struct kvp_attend_call call = KVP_INIT(kvp_attend_call);
+	struct kvp_attend_item item = needle_item(shadow, 0, 100);
+	int err = probe_attend(shadow, &call, &item, 1);
+
+	require(err ? err == -EIO && item.status == err :
+		      needle_is_in_output(shadow, 0, 100, &item));
+	probe_free(&item);
+	return err;
+}
+
+/*
+ * Each piece of a step's work fails in turn, until there is none left to fail. How many pieces
+ * attention has depends on how the pages arrive, so the commit's are counted on their own.
+ */
+START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
+{
 	struct kvp_backend *backend;
 	struct shadow *shadow;
 	uint32_t nr_failures = 0;
@@ -159,30 +173,27 @@ START_TEST(test_a_backend_failure_anywhere_in_a_step_loses_nothing)
 		      scene_model(1));
 	backend = scene.rig->pager->backend;
 	shadow = scene_grown(319, POLICY);
-	for (uint32_t nth = 1, nr_pieces = 1; nth <= nr_pieces + 1; nth++) {
-		struct kvp_attend_item item;
-		int err;
+	for (int in_commit = 0; in_commit < 2; in_commit++) {
+		for (uint32_t nth = 1, has_failed = true; has_failed; nth++) {
+			int err;
 
-		require_ok(shadow_truncate(shadow, 319));
-		scene_page_out(shadow);
-		require_ok(shadow_begin(shadow, 1));
-		require_ok(shadow_append(shadow, 0, 1));
-		item = needle_item(shadow, 0, 100);
-		nr_pieces = deferred_nr_pieces(backend);
-		deferred_fail_nth(backend, nth);
-		err = probe_attend(shadow, &call, &item, 1);
-		require(err ? err == -EIO && item.status == err :
-			      needle_is_in_output(shadow, 0, 100, &item));
-		if (err)
-			shadow_abort(shadow);
-		else
-			require_ok(shadow_commit(shadow));
-		deferred_fail_nth(backend, 0);
-		nr_pieces = deferred_nr_pieces(backend) - nr_pieces;
-		nr_failures += err != 0;
-		probe_free(&item);
-		validate_pager(scene.rig->pager);
-		require(finds_needle(shadow, 200));
+			require_ok(shadow_truncate(shadow, 319));
+			scene_page_out(shadow);
+			require_ok(shadow_begin(shadow, 1));
+			require_ok(shadow_append(shadow, 0, 1));
+			deferred_fail_nth(backend, in_commit ? 0 : nth);
+			err = attend_to_needle(shadow);
+			has_failed = deferred_stop_failing(backend);
+			deferred_fail_nth(backend, in_commit ? nth : 0);
+			if (err)
+				shadow_abort(shadow);
+			else
+				require_ok(shadow_commit(shadow));
+			has_failed &= deferred_stop_failing(backend);
+			nr_failures += err != 0;
+			validate_pager(scene.rig->pager);
+			require(finds_needle(shadow, 200));
+		}
 	}
 	ck_assert_uint_gt(nr_failures, 4);
 	ck_assert_uint_gt(rig_stats(scene.rig).compressions_failed, 0);

@@ -1,6 +1,7 @@
 /* deferred.c - a backend that is as awkward as the seam allows. */
 #include "kernels/kernel.h"
 #include "tests/support/deferred_kernels.h"
+#include "tests/support/inject.h"
 
 void *deferred_resolve(struct kvp_backend *backend, const void *address)
 {
@@ -13,6 +14,17 @@ void deferred_fail_nth(struct kvp_backend *backend, unsigned int nth)
 	device_lock();
 	deferred_of(backend)->until_failure = nth;
 	device_unlock();
+}
+
+bool deferred_stop_failing(struct kvp_backend *backend)
+{
+	bool has_failed;
+
+	device_lock();
+	has_failed = !deferred_of(backend)->until_failure;
+	deferred_of(backend)->until_failure = 0;
+	device_unlock();
+	return has_failed;
 }
 
 unsigned int deferred_nr_pieces(struct kvp_backend *backend)
@@ -52,10 +64,18 @@ static bool deferred_is_reached(struct kvp_backend *backend, uint64_t fence)
 	return device_is_reached(fence);
 }
 
+static int allocate(struct kvp_backend *backend, enum memory_kind kind, size_t len_bytes,
+		    void **out)
+{
+	if (inject_strikes(FAULT_RESOURCE))
+		return kvp_fail(-ENOMEM, "the device refused memory");
+	*out = device_alloc(kind, len_bytes, backend);
+	return 0;
+}
+
 static int deferred_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
 {
-	*out = device_alloc(MEMORY_POOL, len_bytes, backend);
-	return 0;
+	return allocate(backend, MEMORY_POOL, len_bytes, out);
 }
 
 struct free_work {
@@ -111,8 +131,7 @@ static void deferred_forget(struct kvp_backend *backend, void *copy)
 
 static int deferred_dma_alloc(struct kvp_backend *backend, size_t len_bytes, void **out)
 {
-	*out = device_alloc(MEMORY_DMA, len_bytes, backend);
-	return 0;
+	return allocate(backend, MEMORY_DMA, len_bytes, out);
 }
 
 static void deferred_dma_free(struct kvp_backend *backend, void *base, size_t len_bytes)

@@ -21,6 +21,9 @@ void *deferred_resolve(struct kvp_backend *backend, const void *address);
 /* The @nth piece of work from now, counting from 1, is refused with -EIO. 0: none. */
 void deferred_fail_nth(struct kvp_backend *backend, unsigned int nth);
 
+/* Takes that back, and says whether the piece came. A sweep ends when it does not. */
+bool deferred_stop_failing(struct kvp_backend *backend);
+
 /* How many pieces it has been given. */
 unsigned int deferred_nr_pieces(struct kvp_backend *backend);
 
