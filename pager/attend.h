@@ -85,6 +85,10 @@ int kvp_batch_get_state(const struct kvp_batch *batch, struct kvp_order *order,
 			struct kvp_attn_unit *const *units, uint32_t nr_units,
 			struct kvp_scratch *out);
 
+/* Queues the writing of the units' results. Drops the lock meanwhile. */
+int kvp_batch_finish(const struct kvp_batch *batch, struct kvp_order *order,
+		     const struct kvp_attn_unit *units, uint32_t nr_units);
+
 /* Runs checked items whose turns are held, and sets their statuses. May sleep. */
 int kvp_batch_run(const struct kvp_batch *batch);
 

@@ -53,21 +53,29 @@ static void fail_unit(const struct kvp_round *round, uint32_t unit, int err)
 		item->status = err;
 }
 
+int kvp_batch_finish(const struct kvp_batch *batch, struct kvp_order *order,
+		     const struct kvp_attn_unit *units, uint32_t nr_units)
+{
+	struct kvp_backend *backend = batch->pager->backend;
+	int err;
+
+	pthread_mutex_unlock(&batch->pager->lock);
+	err = backend->ops->finish(backend, order, &batch->attn, &batch->executor, units, nr_units);
+	pthread_mutex_lock(&batch->pager->lock);
+	return err;
+}
+
 /* Writes the outputs of the units that had all their pages. Drops the lock meanwhile. */
 static int finish(struct kvp_round *round)
 {
 	struct kvp_scan *scan = &round->scan;
-	struct kvp_backend *backend = scan->pager->backend;
 	uint32_t nr_units = 0;
 	int err;
 
 	for (uint32_t i = 0; i < scan->nr_ranges; i++)
 		if (!scan->errors[i])
 			round->units[nr_units++] = round->units[i];
-	pthread_mutex_unlock(&scan->pager->lock);
-	err = backend->ops->finish(backend, &scan->order, &round->batch->attn,
-				   &round->batch->executor, round->units, nr_units);
-	pthread_mutex_lock(&scan->pager->lock);
+	err = kvp_batch_finish(round->batch, &scan->order, round->units, nr_units);
 	return round->writes_host || round->recall.nr_units ? kvp_scan_complete(scan, err) : err;
 }
 

@@ -6,6 +6,7 @@
 #ifndef KVP_PAGER_LATENT_FEED_H
 #define KVP_PAGER_LATENT_FEED_H
 
+#include "pager/carving.h"
 #include "pager/gather.h"
 
 /* A tile is whole pages, within both of these. */
@@ -27,20 +28,6 @@ struct kvp_feed {
 	uint32_t fetched_end; /* what lies before it has been asked for */
 	struct kvp_bay bay; /* for tables with a ledger */
 };
-
-/* Room in the backend's memory, from which arrays are cut. Without a base, it only counts. */
-struct kvp_carving {
-	char *base;
-	uint64_t len_bytes;
-};
-
-static inline void *kvp_carve(struct kvp_carving *carving, uint64_t len_bytes)
-{
-	char *start = carving->base ? carving->base + carving->len_bytes : NULL;
-
-	carving->len_bytes += kvp_round_up(len_bytes, 256);
-	return start;
-}
 
 /* Dense [nr_tokens][@nr_heads][@dim]. */
 static inline struct kvp_rows kvp_carve_rows(struct kvp_carving *carving, uint64_t nr_tokens,

@@ -107,21 +107,16 @@ static void add_range(struct fetch *fetch, struct kvp_recalling *own)
 static int finish(struct fetch *fetch)
 {
 	struct kvp_scan *scan = &fetch->scan;
-	struct kvp_backend *backend = scan->pager->backend;
 	struct kvp_attn_unit units[KVP_SCAN_MAX_RANGES];
 	uint32_t nr_units = 0;
-	int err;
 
 	for (uint32_t i = 0; i < scan->nr_ranges; i++) {
 		*fetch->owners[i]->err = scan->errors[i];
 		if (!scan->errors[i])
 			units[nr_units++] = fetch->owners[i]->unit;
 	}
-	pthread_mutex_unlock(&scan->pager->lock);
-	err = backend->ops->finish(backend, &scan->order, &fetch->batch->attn,
-				   &fetch->batch->executor, units, nr_units);
-	pthread_mutex_lock(&scan->pager->lock);
-	return kvp_scan_complete(scan, err);
+	return kvp_scan_complete(scan,
+				 kvp_batch_finish(fetch->batch, &scan->order, units, nr_units));
 }
 
 int kvp_recall_fetch(struct kvp_recall_pass *pass, struct kvp_order *order)

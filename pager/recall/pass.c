@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "kernels/attention_state.h"
+#include "pager/carving.h"
 #include "pager/courier.h"
 
 /* The mean is only near what was skipped, which does best with less than its whole weight. */
@@ -45,21 +46,16 @@ uint64_t kvp_recalling_bytes(const struct kvp_attn *attn, const struct kvp_table
 	       piece_pages(hot) * entry_bytes;
 }
 
-static void *carve(char **at, uint64_t len_bytes)
-{
-	*at += len_bytes;
-	return *at - len_bytes;
-}
-
 /* Has @unit write to a partial result, which it returns. */
 static struct kvp_recall_part redirect(const struct kvp_attn *attn, struct kvp_attn_unit *unit,
-				       char **at)
+				       struct kvp_carving *room)
 {
 	uint32_t dim = attn->layout.value_dim;
 	size_t nr_rows = kvp_unit_rows(attn, unit);
-	struct kvp_recall_part part = { .output = carve(at, floats_bytes(nr_rows * dim)) };
+	struct kvp_recall_part part = { .output = kvp_carve_packed(room,
+								   floats_bytes(nr_rows * dim)) };
 
-	part.log_sum_exp = carve(at, floats_bytes(nr_rows));
+	part.log_sum_exp = kvp_carve_packed(room, floats_bytes(nr_rows));
 	unit->output = (struct kvp_rows){ part.output, (int64_t)attn->group * dim, dim,
 					  KVP_FORMAT_F32, false };
 	unit->log_sum_exp = part.log_sum_exp;
@@ -67,7 +63,8 @@ static struct kvp_recall_part redirect(const struct kvp_attn *attn, struct kvp_a
 	return part;
 }
 
-static void place(const struct kvp_batch *batch, struct kvp_recalling *own, char **at)
+static void place(const struct kvp_batch *batch, struct kvp_recalling *own,
+		  struct kvp_carving *room)
 {
 	const struct kvp_attn *attn = &batch->attn;
 	uint64_t nr_entries = piece_pages(own->hot);
@@ -77,8 +74,8 @@ static void place(const struct kvp_batch *batch, struct kvp_recalling *own, char
 	own->unit.keeps_weights = false;
 	own->unit.end_slot = 0;
 	kvp_unit_set_pages(attn, kvp_archive_table(own->hot), &own->unit);
-	own->hot_part = redirect(attn, own->hot_unit, at);
-	own->chosen_part = redirect(attn, &own->unit, at);
+	own->hot_part = redirect(attn, own->hot_unit, room);
+	own->chosen_part = redirect(attn, &own->unit, room);
 	own->choice = (struct kvp_choice){
 		.attn = attn,
 		.unit = &own->unit,
@@ -86,10 +83,12 @@ static void place(const struct kvp_batch *batch, struct kvp_recalling *own, char
 		.layer = batch->layer - batch->model->layers,
 		.hot_sums = own->hot_part.log_sum_exp,
 	};
-	kvp_choice_place(&own->choice, carve(at, kvp_choice_bytes(attn, own->hot, &own->unit)));
-	own->refs = carve(at, nr_entries * sizeof(*own->refs));
-	own->extras = carve(at, nr_entries * sizeof(*own->extras));
-	own->positions = carve(at, nr_entries * attn->layout.page_tokens * sizeof(uint32_t));
+	kvp_choice_place(&own->choice,
+			 kvp_carve_packed(room, kvp_choice_bytes(attn, own->hot, &own->unit)));
+	own->refs = kvp_carve_packed(room, nr_entries * sizeof(*own->refs));
+	own->extras = kvp_carve_packed(room, nr_entries * sizeof(*own->extras));
+	own->positions =
+		kvp_carve_packed(room, nr_entries * attn->layout.page_tokens * sizeof(uint32_t));
 }
 
 /* From a device, by way of a loan, to @to. */
@@ -129,7 +128,7 @@ int kvp_recall_pass_open(struct kvp_recall_pass *pass, const struct kvp_batch *b
 			 struct kvp_scan *scan, struct kvp_attn_unit *units)
 {
 	uint64_t len_bytes = 0, fetched_bytes = 0;
-	char *at;
+	struct kvp_carving room;
 	int err;
 
 	*pass = (struct kvp_recall_pass){ .batch = batch };
@@ -146,12 +145,16 @@ int kvp_recall_pass_open(struct kvp_recall_pass *pass, const struct kvp_batch *b
 			pass->units[pass->nr_units++] =
 				(struct kvp_recalling){ scan->ranges[i].table, &units[i],
 							&scan->errors[i], .given = units[i] };
-	at = (char *)pass->units + kvp_round_up(pass->nr_units * sizeof(*pass->units), 64);
+	room = (struct kvp_carving){ pass->scratch.data,
+				     kvp_round_up(pass->nr_units * sizeof(*pass->units), 64) };
 	kvp_for_each_recalling(own, pass) {
-		place(batch, own, &at);
+		place(batch, own, &room);
 		fetched_bytes += queries_bytes(&batch->attn, &own->given);
 	}
-	return fetched_bytes ? fetch_queries(pass, &scan->order, at, fetched_bytes) : 0;
+	return fetched_bytes ?
+		       fetch_queries(pass, &scan->order, kvp_carve_packed(&room, fetched_bytes),
+				     fetched_bytes) :
+		       0;
 }
 
 struct job {
@@ -224,20 +227,20 @@ static void merge(const struct kvp_attn *attn, struct kvp_recalling *own)
 	}
 }
 
-/* Converts floats into the caller's memory or, for a device's, by way of *@loan. */
-static void deliver(struct kvp_courier *courier, char **loan, struct kvp_rows to, const float *from,
-		    size_t nr_elements)
+/* Converts floats into the caller's memory or, for a device's, by way of @loan. */
+static void deliver(struct kvp_courier *courier, struct kvp_carving *loan, struct kvp_rows to,
+		    const float *from, size_t nr_elements)
 {
 	size_t len_bytes = nr_elements * kvp_format_bytes(to.format);
+	void *staged = to.on_device ? kvp_carve_packed(loan, kvp_round_up(len_bytes, 4)) : to.data;
 
-	kvp_convert(to.on_device ? *loan : to.data, to.format, from, KVP_FORMAT_F32, nr_elements);
+	kvp_convert(staged, to.format, from, KVP_FORMAT_F32, nr_elements);
 	if (to.on_device)
-		kvp_courier_copy(courier, to.data, carve(loan, kvp_round_up(len_bytes, 4)),
-				 len_bytes);
+		kvp_courier_copy(courier, to.data, staged, len_bytes);
 }
 
 static void deliver_unit(const struct kvp_attn *attn, const struct kvp_recalling *own,
-			 struct kvp_courier *courier, char **loan)
+			 struct kvp_courier *courier, struct kvp_carving *loan)
 {
 	const struct kvp_attn_unit *given = &own->given;
 	const size_t dim = attn->layout.value_dim, group = attn->group;
@@ -262,28 +265,27 @@ static int write_outputs(struct kvp_recall_pass *pass, struct kvp_order *order)
 	struct kvp_pager *pager = pass->batch->pager;
 	struct kvp_courier courier;
 	uint64_t len_bytes = 0;
-	char *loan = NULL, *at;
+	struct kvp_carving loan = { 0 };
 	int err;
 
 	kvp_for_each_recalling(own, pass)
 		len_bytes += own->given.output.on_device ? partial_bytes(attn, &own->given) : 0;
-	err = len_bytes ? kvp_dma_borrow(pager, len_bytes, (void **)&loan) : 0;
+	err = len_bytes ? kvp_dma_borrow(pager, len_bytes, (void **)&loan.base) : 0;
 	if (err)
 		return err;
 	pthread_mutex_unlock(&pager->lock);
 	kvp_courier_init(&courier, pager, *order);
-	at = loan;
 	kvp_for_each_recalling(own, pass) {
 		if (*own->err)
 			continue;
 		merge(attn, own);
-		deliver_unit(attn, own, &courier, &at);
+		deliver_unit(attn, own, &courier, &loan);
 	}
-	kvp_courier_flush(&courier, loan);
+	kvp_courier_flush(&courier, loan.base);
 	*order = courier.order;
 	pthread_mutex_lock(&pager->lock);
-	if (loan)
-		kvp_dma_return(pager, loan);
+	if (loan.base)
+		kvp_dma_return(pager, loan.base);
 	return courier.err;
 }
 
