@@ -292,17 +292,17 @@ int kvp_pager_close_store(struct kvp_pager *pager)
 
 static int flush(struct kvp_pager *pager)
 {
-	int err, unwritten;
+	struct kvp_first_error first = { 0 }, backing = { 0 };
 
 	/* Before the store is held: a batch may be waiting for it to be closed. */
 	kvp_values_drain(pager);
 	kvp_writer_drain(pager);
-	err = pager->cache->backing->flush(pager);
-	/* Both may have one cause, which is to fail one flush. */
-	unwritten = kvp_writer_take_failure(pager);
-	if (unwritten)
-		return unwritten;
-	return err ? err : kvp_values_take_failure(pager);
+	kvp_first_error_note(&backing, pager->cache->backing->flush(pager));
+	/* All may have one cause, which is to fail one flush. */
+	kvp_first_error_note(&first, kvp_writer_take_failure(pager));
+	kvp_first_error_note(&first, kvp_first_error_raise(&backing));
+	kvp_first_error_note(&first, kvp_values_take_failure(pager));
+	return kvp_first_error_raise(&first);
 }
 
 int kvp_pager_flush(struct kvp_pager *pager)
