@@ -6,9 +6,6 @@
 
 #define PROMPT 200
 #define LENGTH 240
-/* 0.3 of the prompt. */
-#define NR_HEAVY 60
-#define NR_LOCAL 60
 
 /* Each adds to the one before it. */
 enum rule {
@@ -55,13 +52,15 @@ static void make_head_need(uint32_t q_head, enum rule rule)
 }
 
 static double sums[LENGTH], heavy_threshold;
+/* By default, 0.3 of the prompt. */
+static uint32_t nr_heavy = 60, nr_local = 60;
 
 static bool keeps(enum rule rule, uint32_t at, uint32_t nr_seen)
 {
 	return stage.script->ids[at] == KVP_TOKEN_SPECIAL ||
 	       (rule >= PUNCTUATION && stage.script->ids[at] == KVP_TOKEN_PUNCTUATION) ||
 	       (rule >= HEAVY && sums[at] >= heavy_threshold) ||
-	       (rule >= LOCAL && at + NR_LOCAL >= nr_seen) || rule == EVERYTHING;
+	       (rule >= LOCAL && at + nr_local >= nr_seen) || rule == EVERYTHING;
 }
 
 /* The mass that a rule keeps, averaged over the prompt's rows, in the worse of the query heads. */
@@ -80,22 +79,27 @@ static double recovery(enum rule rule)
 	return fmin(mass[0], mass[1]) / PROMPT;
 }
 
+/* The second time round, with other shares. */
 START_TEST(test_head_gets_the_first_rule_that_reaches_the_target)
 {
-	const enum rule rule = _i;
+	const enum rule rule = _i % NR_RULES;
 	struct kept got, expected = kept_all(PROMPT);
 	struct player player;
 
+	if (_i >= NR_RULES) {
+		nr_heavy = PROMPT / 4;
+		nr_local = PROMPT / 2;
+	}
 	open_with_marked_keys();
 	/* The more demanding query head decides. */
 	make_head_need(0, SPECIAL);
 	make_head_need(1, rule);
 	dense_add_columns(stage.script, 0, 0, 0, PROMPT, sums);
-	heavy_threshold = dense_threshold(sums, PROMPT, NR_HEAVY);
+	heavy_threshold = dense_threshold(sums, PROMPT, nr_heavy);
 	ck_assert_double_ge(recovery(rule), 0.95);
 	ck_assert(rule == SPECIAL || recovery(rule - 1) < 0.95);
 
-	player = stage_player("fastgen");
+	player = stage_player(_i < NR_RULES ? "fastgen" : "fastgen:heavy=0.25,local=0.5");
 	player_step(&player, PROMPT);
 	for (uint32_t at = 0; at < PROMPT; at++)
 		expected.has[at] = keeps(rule, at, PROMPT);
@@ -127,7 +131,7 @@ START_TEST(test_rule_is_frozen_and_applied_in_decode)
 		nr_by_sum += kept.has[at] && !keeps(rule, at, LENGTH);
 	}
 	if (rule == HEAVY || rule == LOCAL)
-		ck_assert(nr_by_sum > NR_HEAVY / 2 && nr_by_sum <= LENGTH * NR_HEAVY / PROMPT);
+		ck_assert(nr_by_sum > nr_heavy / 2 && nr_by_sum <= LENGTH * nr_heavy / PROMPT);
 	else
 		ck_assert_uint_eq(nr_by_sum, 0);
 }
@@ -172,6 +176,8 @@ void add_fastgen_tests(TCase *tcase)
 {
 	tcase_add_loop_test(tcase, test_head_gets_the_first_rule_that_reaches_the_target, 0,
 			    NR_RULES);
+	tcase_add_loop_test(tcase, test_head_gets_the_first_rule_that_reaches_the_target,
+			    NR_RULES + HEAVY, NR_RULES + EVERYTHING);
 	tcase_add_loop_test(tcase, test_rule_is_frozen_and_applied_in_decode, 0, NR_RULES);
 	tcase_add_test(tcase, test_raising_the_target_never_shrinks_a_head);
 	tcase_add_test(tcase, test_model_without_token_classes_is_refused);

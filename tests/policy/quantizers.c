@@ -240,6 +240,27 @@ START_TEST(test_zipcache_codes_each_later_segment_once_by_its_last_query)
 }
 END_TEST
 
+START_TEST(test_zipcache_takes_the_salient_share_and_the_segment_as_given)
+{
+	const uint32_t segment = 64, length = 2 * segment;
+	uint32_t nr_salient = 0;
+	struct player player;
+	struct head head;
+
+	stage_open(1, length);
+	player = stage_player("zipcache:salient=0.25,segment=%u", segment);
+	player_step(&player, segment);
+	player_decode(&player, segment);
+	head = player_read(&player, 0, 0);
+	for (uint32_t at = 0; at < length; at++) {
+		require(head.tokens[at].key_bits <= 4);
+		nr_salient += head.tokens[at].key_bits == 4;
+	}
+	ck_assert_uint_eq(nr_salient, length / 4);
+	head_free(&head);
+}
+END_TEST
+
 START_TEST(test_quant_spares_the_sinks_and_the_newest)
 {
 	static const struct {
@@ -320,6 +341,7 @@ void add_quantizer_tests(TCase *tcase)
 	tcase_add_test(tcase, test_zipcache_gives_more_bits_to_the_salient);
 	tcase_add_test(tcase, test_zipcache_errors_are_within_half_a_scaled_step);
 	tcase_add_test(tcase, test_zipcache_codes_each_later_segment_once_by_its_last_query);
+	tcase_add_test(tcase, test_zipcache_takes_the_salient_share_and_the_segment_as_given);
 	tcase_add_loop_test(tcase, test_quant_spares_the_sinks_and_the_newest, 0, 2);
 	tcase_add_loop_test(tcase, test_page_whose_error_is_too_large_stays_more_precise, 0, 4);
 	tcase_add_test(tcase, test_only_the_page_with_the_outlier_is_promoted);
