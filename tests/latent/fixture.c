@@ -1,7 +1,6 @@
 /* fixture.c - the scene of one latent test, and checked steps on it. */
 #include "tests/latent/fixture.h"
 
-#include <math.h>
 #include <stdio.h>
 
 #include "tests/latent/expander.h"
@@ -97,11 +96,12 @@ uint32_t fixture_check(const struct shadow *shadow)
 	return latent_end;
 }
 
-static void check_item(const struct shadow *shadow, const struct kvp_attend_call *call,
-		       const struct kvp_attend_item *item)
+void fixture_check_item(const struct shadow *shadow, const struct kvp_attend_call *call,
+			const struct kvp_attend_item *item, struct manner *unused)
 {
 	struct view view;
 
+	(void)unused;
 	if (call->expand) {
 		probe_check(shadow, call, item);
 		return;
@@ -111,52 +111,26 @@ static void check_item(const struct shadow *shadow, const struct kvp_attend_call
 	view_free(&view);
 }
 
-/* Leaves @items to be freed. */
-static int attend(struct shadow *const *shadows, uint32_t nr_shadows, struct kvp_attend_call *call,
-		  struct kvp_attend_item *items)
+/* For the layer of @expander, which it uses if that has a latent_dim. */
+static struct kvp_attend_call call_with(const struct rig_model *model, struct expander *expander)
 {
-	struct expander expander = { shadows, nr_shadows, .layer = call->layer };
-	int err;
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = expander->layer);
 
-	if (shadows[0]->model->layers[call->layer].latent_dim) {
-		call->expand = expander_expand;
-		call->expand_context = &expander;
+	if (model->layers[call.layer].latent_dim) {
+		call.expand = expander_expand;
+		call.expand_context = expander;
 	}
-	err = probe_attend(shadows[0], call, items, nr_shadows);
-	call->expand_context = NULL;
-	return err;
+	return call;
 }
 
 int fixture_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		   uint32_t nr_queries, const struct manner *manner)
 {
-	static const float sinks[] = { 5, -1, 8, 0, 3, 6, -4, 7, 1, 2 };
-	const struct kvp_layer_desc *desc = &shadows[0]->model->layers[layer];
-	const struct manner how = manner ? *manner : (struct manner){ 0 };
-	struct kvp_attend_call call =
-		KVP_INIT(kvp_attend_call, .layer = layer,
-			 .scale = how.sharpness / sqrtf((float)desc->key_dim),
-			 .softcap = how.softcap, .sink_logits = how.has_sinks ? sinks : NULL);
-	uint32_t *first_visible = test_alloc(nr_queries, sizeof(*first_visible));
-	struct kvp_attend_item items[MAX_BATCH];
-	int err;
+	struct expander expander = { shadows, nr_shadows, .layer = layer };
+	struct manner how = manner ? *manner : (struct manner){ 0 };
 
-	require(nr_shadows <= MAX_BATCH && desc->nr_q_heads <= ARRAY_SIZE(sinks));
-	for (uint32_t i = 0; i < nr_queries; i++)
-		first_visible[i] = how.first_visible + i;
-	for (uint32_t i = 0; i < nr_shadows; i++) {
-		items[i] = probe_item(shadows[i], layer, nr_queries, false);
-		items[i].first_visible = how.first_visible ? first_visible : NULL;
-	}
-	err = attend(shadows, nr_shadows, &call, items);
-	for (uint32_t i = 0; i < nr_shadows; i++) {
-		require(err || !items[i].status);
-		if (!items[i].status)
-			check_item(shadows[i], &call, &items[i]);
-		probe_free(&items[i]);
-	}
-	free(first_visible);
-	return err;
+	return manner_attend(shadows, nr_shadows, call_with(shadows[0]->model, &expander),
+			     nr_queries, &how, fixture_check_item);
 }
 
 static int attend_in_manner(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
@@ -197,12 +171,13 @@ uint64_t fixture_digest(struct shadow *const *shadows, uint32_t nr_shadows, uint
 	for (uint32_t layer = 0; layer < shadows[0]->model->nr_layers; layer++) {
 		const struct kvp_layer_desc *desc = &shadows[0]->model->layers[layer];
 		const size_t nr_rows = (size_t)nr_queries * desc->nr_q_heads;
-		struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
+		struct expander expander = { shadows, nr_shadows, .layer = layer };
+		struct kvp_attend_call call = call_with(shadows[0]->model, &expander);
 		struct kvp_attend_item items[MAX_BATCH];
 
 		for (uint32_t i = 0; i < nr_shadows; i++)
 			items[i] = probe_item(shadows[i], layer, nr_queries, false);
-		require_ok(attend(shadows, nr_shadows, &call, items));
+		require_ok(probe_attend(shadows[0], &call, items, nr_shadows));
 		digest = mix_in(digest, items->output.data, nr_rows * desc->value_dim);
 		digest = mix_in(digest, items->log_sum_exp, nr_rows);
 		for (uint32_t i = 0; i < nr_shadows; i++)

@@ -42,6 +42,8 @@ struct shadow *fixture_projected(uint32_t nr_tokens, const char *parameters);
 /* Checks every token of every layer. Returns the end of the latent ones in the first. */
 uint32_t fixture_check(const struct shadow *shadow);
 
+manner_check_fn fixture_check_item;
+
 /* As listing_attend(), listing_forward() and listing_step(). @manner may be NULL. */
 int fixture_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		   uint32_t nr_queries, const struct manner *manner);

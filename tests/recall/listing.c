@@ -9,7 +9,19 @@
 #define FLOAT_SLACK 1e-5
 #define QUANTIZED_SLACK 2e-3
 #define ROUNDINGS 4
-#define MAX_Q_HEADS 16
+/* As in tests/policy/kept.c. Another token's row is about 1.2 away. */
+#define CODING_STEPS 2
+#define RECODING_ERROR 0.015
+
+static bool is_near(const float *row, const float *appended, size_t dim, uint8_t bits)
+{
+	double allowed = CODING_STEPS * 2 * SHADOW_AMPLITUDE / ((1 << bits) - 1) + RECODING_ERROR;
+	double power = 0;
+
+	for (size_t c = 0; c < dim; c++)
+		power += ((double)row[c] - appended[c]) * ((double)row[c] - appended[c]);
+	return power <= allowed * allowed * (double)dim;
+}
 
 static void require_as_appended(const struct shadow *shadow, uint32_t layer, uint32_t head,
 				const struct listing *listing, bool of_values)
@@ -22,17 +34,17 @@ static void require_as_appended(const struct shadow *shadow, uint32_t layer, uin
 
 	for (uint32_t i = 0; i < listing->nr_tokens; i++) {
 		const struct kvp_kept_token *token = &listing->tokens[i];
+		const uint8_t bits = of_values ? token->value_bits : token->key_bits;
+		const float *row = rows + i * dim, *expected = appended + token->position * dim;
 
 		require(token->position < shadow->layer_tokens[layer]);
 		require(!i || token->position > token[-1].position);
-		if ((of_values ? token->value_bits : token->key_bits) < 16 && !token->flags)
-			continue;
 		if (of_values && (token->flags & KVP_KEPT_MEAN))
 			continue;
-		require_msg(!memcmp(rows + i * dim, appended + token->position * dim,
-				    dim * sizeof(*rows)),
-			    "layer %u, head %u: position %u reads back wrong", layer, head,
-			    token->position);
+		require_msg(bits < 16 && !token->flags ? is_near(row, expected, dim, bits) :
+							 !memcmp(row, expected, dim * sizeof(*row)),
+			    "layer %u, head %u: position %u reads back wrong, at %u bits", layer,
+			    head, token->position, bits);
 	}
 	free(appended);
 }
@@ -164,37 +176,18 @@ void listing_check(const struct shadow *shadow, const struct kvp_attend_call *ca
 			   tally ? tally : &unwanted);
 }
 
+static void check_in_manner(const struct shadow *shadow, const struct kvp_attend_call *call,
+			    const struct kvp_attend_item *item, struct manner *manner)
+{
+	listing_check(shadow, call, item, manner->together, &manner->tally);
+}
+
 int listing_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
 		   uint32_t nr_queries, struct manner *manner)
 {
-	static const float sinks[MAX_Q_HEADS] = { 5, -1, 8, 0, 3, 6, -4, 7 };
-	const struct kvp_layer_desc *desc = &shadows[0]->model->layers[layer];
-	struct kvp_attend_call call = KVP_INIT(
-		kvp_attend_call, .layer = layer,
-		.scale = manner->sharpness / sqrtf((float)desc->key_dim),
-		.softcap = manner->softcap, .sink_logits = manner->has_sinks ? sinks : NULL);
-	struct kvp_attend_item *items = test_alloc(nr_shadows, sizeof(*items));
-	uint32_t *first_visible = test_alloc(nr_queries, sizeof(*first_visible));
-	int err;
+	struct kvp_attend_call call = KVP_INIT(kvp_attend_call, .layer = layer);
 
-	require(desc->nr_q_heads <= MAX_Q_HEADS);
-	for (uint32_t i = 0; i < nr_queries; i++)
-		first_visible[i] = manner->first_visible + i;
-	for (uint32_t i = 0; i < nr_shadows; i++) {
-		items[i] = probe_item(shadows[i], layer, nr_queries, false);
-		items[i].first_visible = manner->first_visible ? first_visible : NULL;
-	}
-	err = probe_attend(shadows[0], &call, items, nr_shadows);
-	for (uint32_t i = 0; i < nr_shadows; i++) {
-		require(err || !items[i].status);
-		if (!items[i].status)
-			listing_check(shadows[i], &call, &items[i], manner->together,
-				      &manner->tally);
-		probe_free(&items[i]);
-	}
-	free(first_visible);
-	free(items);
-	return err;
+	return manner_attend(shadows, nr_shadows, call, nr_queries, manner, check_in_manner);
 }
 
 static int attend_in_manner(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,

@@ -2,7 +2,7 @@
 #ifndef KVP_TESTS_RECALL_LISTING_H
 #define KVP_TESTS_RECALL_LISTING_H
 
-#include "tests/support/probe.h"
+#include "tests/support/manner.h"
 
 /* By rising position. */
 struct listing {
@@ -12,15 +12,9 @@ struct listing {
 	float *values;
 };
 
-/* Fails the test unless each unquantized token is as it was appended. */
+/* Fails the test unless each token is as it was appended, as closely as its bits allow. */
 struct listing listing_read(const struct shadow *shadow, uint32_t layer, uint32_t head);
 void listing_free(struct listing *listing);
-
-/* Of tokens that were in an archive alone. */
-struct tally {
-	uint64_t nr_recalled;
-	uint64_t nr_skipped;
-};
 
 /*
  * Right after the call. A listing speaks for the last query, and for the others only if the
@@ -28,16 +22,6 @@ struct tally {
  */
 void listing_check(const struct shadow *shadow, const struct kvp_attend_call *call,
 		   const struct kvp_attend_item *item, bool together, struct tally *tally);
-
-/* How to attend in a step. */
-struct manner {
-	float sharpness; /* times the usual scale; 0: 1 */
-	float softcap;
-	bool has_sinks;
-	uint32_t first_visible; /* of the first query; each further one sees a token less */
-	bool together;
-	struct tally tally;
-};
 
 /* One checked batch. Passes the pager's error on. */
 int listing_attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,

@@ -9,12 +9,12 @@
 #include <stdatomic.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "tests/support/test.h"
 
-/* A transfer is cut at a multiple of this, which suits direct I/O. */
-#define CUT_BYTES 4096
+#define SAFE_ALIGN_BYTES 4096
 #define MAX_CUT_REQUESTS 1024
 
 /* Any stronger order would hide races of the library from TSan. */
@@ -125,6 +125,11 @@ INJECTED(char *, strdup, const char *text)
 INJECTED(char *, strndup, const char *text, size_t len)
 {
 	return allocated(strndup(text, len));
+}
+
+INJECTED(char *, realpath, const char *path, char *room)
+{
+	return room ? realpath(path, room) : allocated(realpath(path, NULL));
 }
 
 INJECTED(void *, reallocarray, void *block, size_t count, size_t size)
@@ -241,19 +246,30 @@ struct transfer {
 	int nr_iov;
 };
 
-/* A transfer that is cut gets @cut as its vector. */
+/* About half of the first buffer, as direct I/O allows. */
+static size_t cut_length(const struct transfer *transfer)
+{
+	size_t align_bytes = SAFE_ALIGN_BYTES;
+#ifdef STATX_DIOALIGN
+	struct statx info;
+
+	if (!statx(transfer->fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &info) &&
+	    (info.stx_mask & STATX_DIOALIGN) && info.stx_dio_offset_align)
+		align_bytes = kvp_max(info.stx_dio_mem_align, info.stx_dio_offset_align);
+#endif
+	return kvp_min(kvp_round_up((transfer->iov->iov_len + 1) / 2, align_bytes),
+		       transfer->iov->iov_len);
+}
+
+/* A transfer that is cut gets @cut as its vector. One that is too short for that stays whole. */
 static struct transfer meddle(struct transfer transfer, bool writes, struct iovec *cut)
 {
-	bool can_be_cut = transfer.nr_iov > 1 || transfer.iov->iov_len > CUT_BYTES;
-
 	if (inject_strikes(FAULT_IO)) {
 		transfer.fd = -1;
 	} else if (!writes && inject_strikes(FAULT_ZEROS)) {
 		transfer.fd = zeros_fd;
-	} else if (can_be_cut && inject_strikes(FAULT_SHORT)) {
-		*cut = *transfer.iov;
-		if (cut->iov_len > CUT_BYTES)
-			cut->iov_len = kvp_round_up(cut->iov_len / 2, CUT_BYTES);
+	} else if (inject_strikes(FAULT_SHORT)) {
+		*cut = (struct iovec){ transfer.iov->iov_base, cut_length(&transfer) };
 		transfer = (struct transfer){ transfer.fd, cut, 1 };
 	}
 	return transfer;
