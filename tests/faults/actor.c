@@ -27,6 +27,7 @@ struct actor {
 	struct tally tally;
 	uint32_t nr_steps;
 	uint32_t nr_value_hits;
+	uint32_t nr_refusals;
 };
 
 static int32_t prompts[NR_PROMPTS][PROMPT_TOKENS];
@@ -41,9 +42,15 @@ static bool is_alone(const struct actor *actor)
 	return actor->troupe->nr_actors == 1;
 }
 
-static bool has_room(int err)
+/* Room may always be refused. */
+static bool succeeds(struct actor *actor, int err)
 {
-	require_msg(!err || err == -ENOMEM, "%d: %s", err, kvp_error_message());
+	const bool has_failed_io = actor->troupe->fault == FAULT_IO && inject_has_struck();
+
+	require_msg(!err || err == -ENOMEM || (err == -EIO && has_failed_io) ||
+			    (err == -ENOSPC && (has_failed_io || actor->troupe->may_fill_disk)),
+		    "%d: %s", err, kvp_error_message());
+	actor->nr_refusals += err != 0;
 	return !err;
 }
 
@@ -74,8 +81,8 @@ static void grow(struct actor *actor, uint32_t role)
 	const uint32_t start = shadow->nr_tokens;
 
 	/* Even where windows are trimmed, the latest step can be taken back. */
-	if (has_room(shadow_grow(shadow, 1 + below(actor, MAX_GROWTH))) && !below(actor, 5) &&
-	    !verify_may_forget(shadow))
+	if (succeeds(actor, shadow_grow(shadow, 1 + below(actor, MAX_GROWTH))) &&
+	    !below(actor, 5) && !verify_may_forget(shadow))
 		require_ok(shadow_truncate(shadow, start + below(actor, 2)));
 }
 
@@ -94,7 +101,7 @@ static struct shadow *create(struct actor *actor)
 		options.policy = name.text;
 	}
 	*shadow = (struct shadow){ .model = &scene.model, .ids = test_alloc(0, sizeof(int32_t)) };
-	if (has_room(kvp_seq_create(scene.model.handle, &options, &shadow->seq)))
+	if (succeeds(actor, kvp_seq_create(scene.model.handle, &options, &shadow->seq)))
 		return shadow;
 	shadow_free(shadow);
 	return NULL;
@@ -109,11 +116,11 @@ static void restart(struct actor *actor, uint32_t role)
 	if (!shadow)
 		return;
 	replace(&actor->roles[role], shadow);
-	if (space && has_room(kvp_seq_set_namespace(shadow->seq, space))) {
+	if (space && succeeds(actor, kvp_seq_set_namespace(shadow->seq, space))) {
 		shadow->script = prompts[below(actor, NR_PROMPTS)];
 		require_ok(shadow_match(shadow, length));
 	}
-	if (has_room(shadow_grow(shadow, length - shadow->nr_tokens)))
+	if (succeeds(actor, shadow_grow(shadow, length - shadow->nr_tokens)))
 		publish(actor, role);
 	/* With ids that never come again, what was taken back cannot pass for what replaced it. */
 	shadow->script = NULL;
@@ -134,7 +141,7 @@ static void end_step(struct actor *actor, struct shadow *shadow)
 	if (ending == 1 || (ending == 2 && !verify_may_forget(shadow)))
 		require_ok(shadow_truncate(shadow, start + below(actor, nr_tokens + 1)));
 	if (ending == 1 && below(actor, 2))
-		has_room(kvp_seq_compress(shadow->seq));
+		succeeds(actor, kvp_seq_compress(shadow->seq));
 }
 
 static int attend_in_manner(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t layer,
@@ -164,8 +171,8 @@ static void take_step(struct actor *actor, uint32_t first)
 	const uint32_t nr_tokens = 1 + below(actor, below(actor, 4) ? 2 : 30);
 	struct manner manner = random_manner(actor, first, nr_roles);
 
-	if (!has_room(probe_forward(actor->roles + first, nr_roles, nr_tokens, attend_in_manner,
-				    &manner)))
+	if (!succeeds(actor, probe_forward(actor->roles + first, nr_roles, nr_tokens,
+					   attend_in_manner, &manner)))
 		return;
 	if (is_alone(actor))
 		validate_pager(scene.rig->pager);
@@ -181,14 +188,14 @@ static void attend(struct actor *actor, uint32_t role)
 	struct manner manner = random_manner(actor, role, 1);
 
 	if (shadow->nr_tokens && (is_alone(actor) || !shadow->seq->policy))
-		has_room(attend_in_manner(&actor->roles[role], 1, 0, 1, &manner));
+		succeeds(actor, attend_in_manner(&actor->roles[role], 1, 0, 1, &manner));
 }
 
 static void fork_role(struct actor *actor, uint32_t role)
 {
 	struct shadow *child;
 
-	if (has_room(shadow_fork(actor->roles[role], &child)))
+	if (succeeds(actor, shadow_fork(actor->roles[role], &child)))
 		replace(&actor->roles[below(actor, NR_ROLES)], child);
 }
 
@@ -204,7 +211,8 @@ static void truncate_role(struct actor *actor, uint32_t role)
 
 static void advise(struct actor *actor, uint32_t role)
 {
-	has_room(kvp_seq_advise(actor->roles[role]->seq, KVP_ADVICE_WILLNEED + below(actor, 3)));
+	succeeds(actor,
+		 kvp_seq_advise(actor->roles[role]->seq, KVP_ADVICE_WILLNEED + below(actor, 3)));
 }
 
 static void expect_prompt(struct actor *actor, uint32_t role)
@@ -218,7 +226,7 @@ static void expect_prompt(struct actor *actor, uint32_t role)
 static void pin_or_unpin(struct actor *actor, uint32_t role)
 {
 	if (below(actor, 5) < 2)
-		has_room(kvp_seq_pin(actor->roles[role]->seq));
+		succeeds(actor, kvp_seq_pin(actor->roles[role]->seq));
 	else
 		kvp_seq_unpin(actor->roles[role]->seq);
 }
@@ -229,7 +237,8 @@ static void change_budget(struct actor *actor, uint32_t role)
 
 	(void)role;
 	if (kib[0])
-		has_room(rig_set_budget(scene.rig, (kib[0] + below(actor, kib[1] - kib[0])) * KIB));
+		succeeds(actor,
+			 rig_set_budget(scene.rig, (kib[0] + below(actor, kib[1] - kib[0])) * KIB));
 }
 
 static uint64_t value_bytes(uint64_t key, uint32_t version)
@@ -238,25 +247,38 @@ static uint64_t value_bytes(uint64_t key, uint32_t version)
 }
 
 /* Each key is one actor's alone, so a get gives its latest put or a miss. */
-static void use_value(struct actor *actor, uint32_t role)
+static void use_value(struct actor *actor)
 {
-	struct kvp_namespace *space = actor->troupe->space;
 	const uint32_t index = below(actor, NR_KEYS), choice = below(actor, 8);
-	const uint32_t flags = below(actor, 4) ? 0 : KVP_BLOCKS_DIRECT;
+	const enum kvp_block_op op = !choice	? KVP_BLOCK_DELETE :
+				     choice < 4 ? KVP_BLOCK_PUT :
+						  KVP_BLOCK_GET;
 	const uint64_t key = actor->first_key + index;
-	const uint32_t version = actor->versions[index] += choice < 4;
-	int status;
+	const uint32_t version = actor->versions[index] + (op != KVP_BLOCK_GET);
+	struct parcel *parcel =
+		parcel_create(actor->troupe->space, op, key, 1, value_bytes(key, version));
 
-	(void)role;
-	if (!choice) {
-		delete_one(space, key);
-	} else if (choice < 4) {
-		status = put_one(space, flags, key, version, value_bytes(key, version));
-		require(!status || status == -ENOMEM || status == -ENOSPC);
-	} else {
-		actor->nr_value_hits +=
-			!get_one(space, flags, key, version, value_bytes(key, version));
+	parcel_fill(parcel, op == KVP_BLOCK_PUT ? version : ~version);
+	parcel->batch.flags = below(actor, 4) ? 0 : KVP_BLOCKS_DIRECT;
+	if (succeeds(actor, kvp_blocks_run(&parcel->batch))) {
+		const int status = parcel->batch.items->status;
+
+		actor->versions[index] = version;
+		if (op == KVP_BLOCK_GET)
+			actor->nr_value_hits += parcel_check(parcel, version);
+		else
+			require_msg(!status || (op == KVP_BLOCK_PUT &&
+						(status == -ENOMEM || status == -ENOSPC)),
+				    "operation %d gave %d", op, status);
 	}
+	parcel_free(parcel);
+}
+
+static void use_values(struct actor *actor, uint32_t role)
+{
+	(void)role;
+	for (uint32_t i = 0; i < 2 * NR_KEYS; i++)
+		use_value(actor);
 }
 
 static void disturb_cache(struct actor *actor, uint32_t role)
@@ -270,10 +292,12 @@ static void disturb_cache(struct actor *actor, uint32_t role)
 		for (uint32_t i = 0; i < NR_KEYS; i++)
 			actor->versions[i]++;
 	} else if (choice == 1 || !is_alone(actor)) {
-		has_room(kvp_pager_flush(pager));
+		succeeds(actor, kvp_pager_flush(pager));
 	} else if (rig_stats(scene.rig).store_size_bytes) {
-		has_room(kvp_pager_close_store(pager));
-		require_ok(kvp_pager_open_store(pager));
+		succeeds(actor, kvp_pager_close_store(pager));
+		/* If that fails it stays closed, for it would miss what is put meanwhile. */
+		inject_stop();
+		succeeds(actor, kvp_pager_open_store(pager));
 	}
 }
 
@@ -286,7 +310,7 @@ static const struct operation {
 	{ fork_role, 8, false },     { truncate_role, 9, false }, { attend, 4, false },
 	{ advise, 10, false },	     { expect_prompt, 3, false }, { pin_or_unpin, 7, false },
 	{ change_budget, 5, false }, { restart, 8, true },	  { publish, 6, true },
-	{ use_value, 24, true },     { disturb_cache, 4, true },
+	{ use_values, 12, true },    { disturb_cache, 4, true },
 };
 
 static uint32_t weight_of(const struct actor *actor, const struct operation *operation)
@@ -315,9 +339,14 @@ static void *act(void *arg)
 	for (uint32_t role = 1; role < NR_ROLES; role++)
 		restart(actor, role);
 	for (uint32_t i = 0; i < actor->troupe->nr_operations; i++) {
+		if (actor->troupe->fault && below(actor, 2))
+			inject_start(actor->troupe->fault, 1 + below(actor, 1 << below(actor, 7)),
+				     below(actor, 2));
 		operate(actor);
 		if (!is_alone(actor))
 			continue;
+		inject_stop();
+		verify_await_faults();
 		validate_pager(scene.rig->pager);
 		if (actor->troupe->space)
 			recount_values(scene.rig->pager);
@@ -355,6 +384,7 @@ void troupe_play(struct troupe *troupe)
 		troupe->tally.nr_recalled += actor->tally.nr_recalled;
 		troupe->tally.nr_skipped += actor->tally.nr_skipped;
 		troupe->nr_steps += actor->nr_steps;
+		troupe->nr_refusals += actor->nr_refusals;
 		troupe->nr_value_hits += actor->nr_value_hits;
 	}
 	replace(&troupe->prompt, NULL);

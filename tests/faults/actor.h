@@ -8,6 +8,7 @@
 #define KVP_TESTS_FAULTS_ACTOR_H
 
 #include "tests/faults/verify.h"
+#include "tests/support/inject.h"
 
 struct troupe {
 	/* One that starts with a comma, or is empty, has parameters for the scene's projections. */
@@ -20,11 +21,14 @@ struct troupe {
 	uint32_t nr_operations; /* of each */
 	int first_seed; /* each takes the next */
 	uint32_t budget_kib[2]; /* optional: the top tier's changes between these */
+	bool may_fill_disk;
+	enum fault fault; /* optional, for one actor: every other operation may suffer it */
 
 	/* Outputs. */
 	struct tally tally;
 	uint32_t nr_steps;
 	uint32_t nr_value_hits;
+	uint32_t nr_refusals;
 };
 
 /* Afterwards the prompt and all their sequences are checked and freed, and the pager is at rest. */

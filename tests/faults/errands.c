@@ -30,7 +30,7 @@ static struct shadow *create(const char *policy)
 
 static void retire(struct shadow *shadow)
 {
-	trial_check_tokens(shadow);
+	verify_tokens(shadow);
 	shadow_free(shadow);
 }
 
@@ -42,7 +42,7 @@ static int attend(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t l
 
 	(void)unused;
 	return manner_attend(shadows, nr_shadows, call, kvp_min(nr_queries, 2),
-			     &(struct manner){ 0 }, trial_check_item);
+			     &(struct manner){ 0 }, verify_item);
 }
 
 static void step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr_tokens)

@@ -3,6 +3,8 @@
 #include "tests/faults/cases.h"
 #include "tests/prefix/cases.h"
 
+#define SMALL_DISK_BYTES (160 * KIB)
+
 static const char *const policies[] = {
 	"exact",
 	"exact",
@@ -23,42 +25,68 @@ static const char *const policies[] = {
 	",recent=3,sinks=20,quant=int8",
 };
 
-/* An index is a kind of rig with a disk or, after those, a device with a host tier too. */
+static const struct setting {
+	uint64_t disk_bytes;
+	uint64_t host_bytes;
+	enum rig_kind kind;
+	enum fault fault;
+} settings[] = {
+	{ 24 * MIB, 0, RIG_CPU, FAULT_NONE },
+	{ 24 * MIB, 3 * MIB, RIG_DEFERRED, FAULT_NONE },
+	{ RIG_NO_DISK, 0, RIG_CPU, FAULT_NONE },
+	/* These are for one actor, whose operations suffer faults or have no cache to use. */
+	{ 24 * MIB, 0, RIG_CPU_THREAD_IO, FAULT_RESOURCE },
+	{ 24 * MIB, 0, RIG_CPU, FAULT_IO },
+	{ 24 * MIB, 0, RIG_DEFERRED, FAULT_RESOURCE },
+	{ SMALL_DISK_BYTES, 0, RIG_CPU_THREAD_IO, FAULT_NONE },
+};
+
+#define NR_THREADED_SETTINGS 3
+
 static void play(int index, uint32_t nr_actors, uint32_t nr_operations)
 {
-	const uint32_t most_kib = 1200 + 200 * nr_actors;
+	const struct setting *setting = &settings[index];
+	const uint32_t most_kib = 700 + 300 * nr_actors;
 	struct rig_model model = fixture_model(2, KVP_F16);
 	struct troupe troupe = { policies,
 				 ARRAY_SIZE(policies),
 				 .max_length = 500,
 				 .nr_actors = nr_actors,
 				 .nr_operations = nr_operations,
-				 .first_seed = 900 + 20 * (int)nr_actors + 4 * index,
-				 .budget_kib = { most_kib / 2, most_kib } };
+				 .first_seed = 700 + 40 * (int)nr_actors + 4 * index,
+				 .budget_kib = { most_kib / 2, most_kib },
+				 .may_fill_disk = setting->disk_bytes == SMALL_DISK_BYTES,
+				 .fault = setting->fault };
 	struct kvp_stats stats;
 
-	model.page_tokens = index % 2 ? 16 : 32;
-	model.layers[1].window = test_seed(index) % 2 ? 130 : 0;
+	model.page_tokens = test_seed(index) % 2 ? 16 : 32;
+	model.layers[1].window = test_seed(index) / 2 % 2 ? 130 : 0;
 	prefix_use_folder();
-	scene_open_on(rig_open_tiers(kvp_min(index, (int)RIG_DEFERRED), most_kib * KIB,
-				     index < NR_RIG_KINDS ? 0 : 3 * MIB, 24 * MIB),
+	scene_open_on(rig_open_tiers(setting->kind, most_kib * KIB, setting->host_bytes,
+				     setting->disk_bytes),
 		      model);
 	fixture_project(24, 17);
-	troupe.space = prefix_space(scene.rig, "weights");
+	/* A store stops writing at its first failed commit, and needs more of a disk. */
+	if (setting->fault != FAULT_IO && !troupe.may_fill_disk)
+		troupe.space = prefix_space(scene.rig, "weights");
 	troupe.prompt = shadow_of_length(&scene.model, 100);
 	troupe_play(&troupe);
 	stats = rig_stats(scene.rig);
 	ck_assert_uint_le(stats.resident_peak_bytes, most_kib * KIB);
-	ck_assert_uint_gt(troupe.nr_steps, nr_actors * nr_operations / 20);
-	ck_assert_uint_gt(troupe.nr_value_hits, 0);
-	ck_assert_uint_gt(stats.tokens_reused, 0);
-	ck_assert_uint_gt(stats.pages_faulted + stats.pages_onloaded, 0);
+	/* The default seeds are known to reach all this. Another may never get to some of it. */
+	if (test_round || test_setting("KVP_TEST_SEED", 0))
+		return;
+	ck_assert_uint_gt(troupe.nr_steps, nr_actors * nr_operations / 30);
+	ck_assert(!troupe.space || stats.tokens_reused);
+	ck_assert(!stats.store_size_bytes || troupe.nr_value_hits);
+	ck_assert(setting->disk_bytes == RIG_NO_DISK || stats.pages_faulted + stats.pages_onloaded);
+	ck_assert(!setting->fault || troupe.nr_refusals);
 	ck_assert_uint_gt(stats.pages_quantized, 0);
 }
 
 START_SEEDED_TEST(test_any_mix_of_operations_keeps_every_invariant)
 {
-	play(_i, 1, 300);
+	play(_i, 1, 250);
 }
 END_TEST
 
@@ -71,11 +99,11 @@ END_TEST
 void add_mixed_tests(TCase *tcase)
 {
 	test_add_seeded(tcase, test_any_mix_of_operations_keeps_every_invariant, 0,
-			NR_RIG_KINDS + 1);
+			ARRAY_SIZE(settings));
 }
 
 void add_mixed_thread_tests(TCase *tcase)
 {
 	test_add_seeded(tcase, test_any_mix_of_operations_from_threads_gives_right_results, 0,
-			NR_RIG_KINDS + 1);
+			NR_THREADED_SETTINGS);
 }

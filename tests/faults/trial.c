@@ -41,17 +41,10 @@ void trial_start_fault(void)
 	inject_start(run.trial.fault, run.nth, run.trial.lasts);
 }
 
-/* What is in flight may yet fail. */
-static void settle(void)
-{
-	if (scene.rig && inject_has_struck())
-		settle_pager(scene.rig->pager);
-}
-
 void trial_end_fault(void)
 {
 	inject_stop();
-	settle();
+	verify_await_faults();
 }
 
 bool trial_may_have_stopped_the_store(void)
@@ -84,23 +77,6 @@ void trial_excuse(const char *call, int err)
 		    call, err, message);
 	trial_end_fault();
 	trial_validate();
-}
-
-void trial_check_item(const struct shadow *shadow, const struct kvp_attend_call *call,
-		      const struct kvp_attend_item *item, struct manner *manner)
-{
-	inject_pause(true);
-	settle();
-	verify_item(shadow, call, item, manner);
-	inject_pause(false);
-}
-
-void trial_check_tokens(const struct shadow *shadow)
-{
-	inject_pause(true);
-	settle();
-	verify_tokens(shadow);
-	inject_pause(false);
 }
 
 static int open_pager(void)

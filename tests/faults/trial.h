@@ -61,8 +61,4 @@ void trial_validate(void);
 		trial_validate(); \
 	} while (0)
 
-/* These keep the fault from their own calls. */
-manner_check_fn trial_check_item;
-void trial_check_tokens(const struct shadow *shadow);
-
 #endif

@@ -2,6 +2,7 @@
 #include "tests/faults/verify.h"
 
 #include "pager/policy/policy.h"
+#include "tests/support/inject.h"
 
 bool verify_may_forget(const struct shadow *shadow)
 {
@@ -9,6 +10,18 @@ bool verify_may_forget(const struct shadow *shadow)
 
 	return seq->policy && !seq->recall &&
 	       (seq->policy->spec.preset->traits & KVP_POLICY_EVICTS);
+}
+
+void verify_await_faults(void)
+{
+	if (scene.rig && inject_has_struck())
+		settle_pager(scene.rig->pager);
+}
+
+static void pause_faults(void)
+{
+	inject_pause(true);
+	verify_await_faults();
 }
 
 static void verify_ids(const struct shadow *shadow)
@@ -32,29 +45,31 @@ static void verify_listings(const struct shadow *shadow, uint32_t layer)
 			verify_may_forget(shadow));
 		listing_free(&listing);
 	}
+	if (shadow->seq->recall && !desc->window)
+		require_ok(shadow_check_read(shadow, layer, 0, shadow->nr_tokens));
 }
 
 void verify_tokens(const struct shadow *shadow)
 {
+	pause_faults();
 	verify_ids(shadow);
-	if (shadow->seq->latent || !shadow->seq->policy) {
+	if (shadow->seq->latent || !shadow->seq->policy)
 		fixture_check(shadow);
-		return;
-	}
-	for (uint32_t layer = 0; layer < shadow->model->nr_layers; layer++) {
-		verify_listings(shadow, layer);
-		if (shadow->seq->recall && !shadow->model->layers[layer].window)
-			require_ok(shadow_check_read(shadow, layer, 0, shadow->nr_tokens));
-	}
+	else
+		for (uint32_t layer = 0; layer < shadow->model->nr_layers; layer++)
+			verify_listings(shadow, layer);
+	inject_pause(false);
 }
 
 void verify_item(const struct shadow *shadow, const struct kvp_attend_call *call,
 		 const struct kvp_attend_item *item, struct manner *manner)
 {
+	pause_faults();
 	if (shadow->seq->latent)
 		fixture_check_item(shadow, call, item, manner);
 	else if (shadow->seq->policy)
 		listing_check(shadow, call, item, !shadow->seq->recall, &manner->tally);
 	else
 		probe_check(shadow, call, item);
+	inject_pause(false);
 }

@@ -44,7 +44,7 @@ void inject_stop(void)
 
 void inject_pause(bool paused)
 {
-	is_paused = paused;
+	atomic_store_explicit(&is_paused, paused, memory_order_relaxed);
 }
 
 bool inject_has_struck(void)
