@@ -3,13 +3,16 @@
 #include <stdio.h>
 
 #include "pager/pager.h"
+#include "tests/daemon/common.h"
 #include "tests/scale/cases.h"
 #include "tests/support/rig.h"
+#include "tests/tools/child.h"
 #include "tools/bench/chores.h"
 
 #define HEAD_DIM 128
 #define NR_HEADS 2
 #define CHUNK_TOKENS 64
+#define FEW_CLIENTS 4
 
 static struct kvp_stats stats_after(const struct kvp_chore *chore, uint32_t size)
 {
@@ -89,6 +92,47 @@ START_TEST(test_metadata_is_under_two_percent_of_f16)
 }
 END_TEST
 
+START_TEST(test_a_client_costs_the_daemon_the_same_among_ten_times_as_many)
+{
+	struct ops_client clients[1 + 10 * FEW_CLIENTS];
+	uint64_t nr_descriptors[ARRAY_SIZE(clients)], resident_bytes[ARRAY_SIZE(clients)];
+	const size_t last = ARRAY_SIZE(clients) - 1;
+
+	daemon_start(&ops, "--ram 256M");
+	/* The first makes the daemon set up what all of them share. */
+	for (size_t i = 0; i <= last; i++) {
+		clients[i] = ops_open(NULL);
+		if (!i)
+			ops_put(clients[i], 0, 1, 1);
+		require(ops_get(clients[i], 0, 1, 1) == 1);
+		nr_descriptors[i] = daemon_nr_descriptors(&ops);
+		resident_bytes[i] = daemon_resident_bytes(&ops);
+	}
+	/* The daemon plans for three descriptors a connection. */
+	ck_assert_uint_ge(nr_descriptors[last], nr_descriptors[0] + last / 2);
+	ck_assert_uint_le(nr_descriptors[last], nr_descriptors[0] + 3 * last);
+	/* A window for the block, and a thread. */
+	if (!IS_SANITIZED)
+		ck_assert_uint_le(resident_bytes[last],
+				  resident_bytes[0] + 4 * MIB + last * 4 * OPS_BLOCK_BYTES);
+	for (size_t i = 0; i <= last; i++)
+		ops_close(clients[i]);
+}
+END_TEST
+
+START_TEST(test_the_benchmark_has_a_row_for_each_chore_that_is_asked_for)
+{
+	struct kvp_child child = { 0 };
+
+	kvp_child_run(&child, 0, "bench --rounds 1 --working-set 1M --only fork");
+	assert_contains(child.out, "scale sequences: fork");
+	assert_contains(child.out, "320; ");
+	assert_contains(child.out, "scale context: fork, free");
+	kvp_child_run(&child, 0, "bench --only cold");
+	assert_contains(child.out, "skipped: it needs --disk");
+}
+END_TEST
+
 void kvp_add_memory_tests(Suite *suite)
 {
 	TCase *tcase = test_case(suite, "memory");
@@ -96,4 +140,7 @@ void kvp_add_memory_tests(Suite *suite)
 	tcase_add_loop_test(tcase, test_memory_grows_no_faster_than_the_size, 0,
 			    (int)kvp_nr_chores);
 	tcase_add_loop_test(tcase, test_metadata_is_under_two_percent_of_f16, 0, 2);
+	tcase_add_test(tcase, test_the_benchmark_has_a_row_for_each_chore_that_is_asked_for);
+	tcase_add_test(ops_case(suite, "clients"),
+		       test_a_client_costs_the_daemon_the_same_among_ten_times_as_many);
 }

@@ -81,6 +81,23 @@ static void await_children(pid_t *pids, int count)
 	}
 }
 
+START_TEST(test_its_own_daemon_gets_the_settings_file_and_keeps_a_log)
+{
+	static const char settings[] = "ram = 48M\n";
+	char path[sizeof(server.dir) + 16], *log;
+
+	snprintf(path, sizeof(path), "%s/own.log", server.dir);
+	daemon_write_file(server.config, settings, strlen(settings));
+	start_load(LIGHT PATIENT "--clients 2 --seconds 0 --start kvpagerd --daemon-config %s "
+				 "--daemon-log %s",
+		   server.config, path);
+	json_decref(await_report(0));
+	log = daemon_read_file(path);
+	assert_contains(log, "48.0 MiB");
+	free(log);
+}
+END_TEST
+
 START_TEST(test_a_running_daemon_is_shared_and_left_as_it_was)
 {
 	json_t *report;
@@ -234,11 +251,12 @@ TCase *kvp_crowd_case(void)
 	tcase_add_test(tcase, test_a_running_daemon_is_shared_and_left_as_it_was);
 	tcase_add_test(tcase, test_clients_and_daemon_are_killed_at_random);
 	if (HUNTING_RACES) {
-		kvp_skip_tests(8, "failures of the daemon's load, which give TSan no further race");
+		kvp_skip_tests(9, "failures of the daemon's load, which give TSan no further race");
 		return tcase;
 	}
 	tcase_add_loop_test(tcase, test_a_planted_wrong_byte_fails_the_load, 0, 2);
 	tcase_add_test(tcase, test_a_trace_runs_through_a_daemon_and_is_warm_the_second_time);
+	tcase_add_test(tcase, test_its_own_daemon_gets_the_settings_file_and_keeps_a_log);
 	tcase_add_test(tcase, test_what_makes_no_sense_is_refused);
 	if (access("/proc/thread-self/children", R_OK)) {
 		kvp_skip_tests(4, "this kernel does not list a process's children");

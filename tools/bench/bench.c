@@ -119,7 +119,9 @@ static int run_on_cpu(struct kvp_bench *bench)
 		err = kvp_bench_daemon(bench);
 	if (!err)
 		err = kvp_bench_store_transfers(bench);
-	return err ? err : kvp_bench_store_reopen(bench);
+	if (!err)
+		err = kvp_bench_store_reopen(bench);
+	return err ? err : kvp_bench_scale(bench);
 }
 
 static int run_on_device(struct kvp_bench *bench)
@@ -149,9 +151,9 @@ static int conclude(const struct kvp_bench *bench, int err, bool json)
 		return kvp_usage_error("bench", "no row matches --only; names begin with decode, "
 						"quantized, host, prefill, steps or transfer");
 	if (!bench->nr_rows)
-		return kvp_usage_error("bench",
-				       "no row matches --only; names begin with decode, prefill, "
-				       "RAM, quantized, steps, swap, recall, daemon or store");
+		return kvp_usage_error(
+			"bench", "no row matches --only; names begin with decode, prefill, "
+				 "RAM, quantized, steps, swap, recall, daemon, store or scale");
 	if (json)
 		return print_json(bench) ? KVP_EXIT_OK : KVP_EXIT_FAILURE;
 	print_table(bench);

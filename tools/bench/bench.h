@@ -34,7 +34,7 @@ struct kvp_bench_row {
 	double baseline_gb_s;
 };
 
-#define KVP_BENCH_MAX_ROWS 96
+#define KVP_BENCH_MAX_ROWS 128
 
 struct kvp_bench {
 	struct kvp_bench_config config;
@@ -98,6 +98,7 @@ int kvp_bench_swap_latency(struct kvp_bench *bench);
 int kvp_bench_recall(struct kvp_bench *bench);
 int kvp_bench_store_transfers(struct kvp_bench *bench);
 int kvp_bench_store_reopen(struct kvp_bench *bench);
+int kvp_bench_scale(struct kvp_bench *bench);
 int kvp_bench_device_attention(struct kvp_bench *bench);
 int kvp_bench_device_transfers(struct kvp_bench *bench);
 

@@ -3,15 +3,16 @@
  *
  * A ratio of 1 means that CPU time grows as the work does. Quadratic work would show as 0.1.
  */
-#include "tools/bench/scale.h"
-
 #include <stdio.h>
 
 #include "base/util.h"
+#include "tools/bench/bench.h"
 #include "tools/bench/chores.h"
 
 /* At the default working set, the smaller contender has eight times a chore's least size. */
 #define WORKING_SET_PER_SIZE (64 * MIB)
+/* Each burst has to build its site anew, and what is looked for is a factor of ten. */
+#define MAX_ROUNDS 3
 
 struct contender {
 	const struct kvp_chore *chore;
@@ -51,7 +52,7 @@ static int measure(struct kvp_bench *bench, const struct kvp_chore *chore)
 	int err;
 
 	snprintf(row.name, sizeof(row.name), "scale %s", chore->name);
-	if (!kvp_bench_wants(bench, &row) || (chore->has_disk && !bench->config.disk_dir))
+	if (!(chore->has_disk ? kvp_bench_wants_disk(bench, &row) : kvp_bench_wants(bench, &row)))
 		return 0;
 	err = kvp_bench_compare(bench, row, (struct kvp_contender){ burst, &large },
 				(struct kvp_contender){ burst, &small });
@@ -64,9 +65,12 @@ static int measure(struct kvp_bench *bench, const struct kvp_chore *chore)
 
 int kvp_bench_scale(struct kvp_bench *bench)
 {
+	uint32_t nr_rounds = bench->config.nr_rounds;
 	int err = 0;
 
+	bench->config.nr_rounds = kvp_min(nr_rounds, MAX_ROUNDS);
 	for (uint32_t i = 0; !err && i < kvp_nr_chores; i++)
 		err = measure(bench, &kvp_chores[i]);
+	bench->config.nr_rounds = nr_rounds;
 	return err;
 }
