@@ -98,6 +98,11 @@ START_TEST(test_oversubscribed_load_holds_and_verifies_every_sequence)
 	ck_assert_double_gt(number("pages_spilled"), 0);
 	ck_assert_double_gt(number("serving_pages_faulted"), 0);
 	ck_assert_double_gt(number("pages_faulted"), number("serving_pages_faulted"));
+	ck_assert_double_ge(number("swap_peak_bytes"), number("logical_peak_bytes") - MIB);
+	ck_assert_double_gt(number("disk_writes"), 0);
+	ck_assert_double_lt(number("disk_writes"), number("pages_spilled"));
+	ck_assert(json_is_boolean(json_object_get(report, "direct_io")));
+	ck_assert_double_eq(number("compress_ns"), 0);
 	if (!strcmp(engines[_i], "threads"))
 		ck_assert_str_eq(kvp_json_text(report, "io_engine"), "threads");
 	else if (strcmp(kvp_json_text(report, "io_engine"), "io_uring") != 0)
@@ -245,6 +250,7 @@ START_TEST(test_lossy_policy_stays_correct_through_turns_forks_and_truncations)
 	ck_assert_double_gt(number("truncations") + number("drafts"), 0);
 	ck_assert_double_gt(number("verified_policy"), number("sequences_finished"));
 	ck_assert_double_eq(number("compressions_failed"), 0);
+	ck_assert_double_gt(number("compress_ns"), 0);
 	ck_assert_int_eq(number("pages_faulted") > 0, _i % 2);
 }
 END_TEST
