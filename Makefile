@@ -6,7 +6,9 @@
 # make test-engines  the Python suites
 # make test-oracle   the policies against kvpress
 # make test-docs     the manual against the product
-# make bench         every speed ratio beside its peer; GGML=DIR adds scripts/build-ggml's
+# make bench         every speed ratio beside its peer: bench-c, bench-python and bench-vllm
+# make stress        the long seeded tests, the fuzzers and the soak; see stress.mk and fuzz.mk
+# make coverage      line coverage of the C source
 # make cuda          the CUDA plug-in; cuda.mk has the other targets that need NVIDIA's toolkit
 # make install       into PREFIX; see install.mk
 # make test-install  that, and pip's installs, used from outside the checkout
@@ -19,6 +21,7 @@ SONAME := libkvpager.so.0
 BUILD ?= build
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvpager/venv
 KVPRESS_VENV ?= $(dir $(VENV))kvpress
+GGML ?= $(dir $(VENV))ggml
 CFLAGS ?= -O2 -g
 # pip's installs below leave nvcc out, and use what is built already.
 export KVPAGER_BUILD_CUDA ?= 0
@@ -28,7 +31,8 @@ SUBMAKE = $(MAKE) --no-print-directory $(if $(findstring jobserver,$(MAKEFLAGS))
 
 BUILD_PACKAGES := gcc libc6-dev liburing-dev libxxhash-dev libsodium-dev libjansson-dev \
 	libevent-dev libhiredis-dev libinih-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config redis-server redis-tools prometheus mandoc
+TEST_PACKAGES := $(BUILD_PACKAGES) check pkg-config redis-server redis-tools prometheus mandoc \
+	valgrind
 LINT_PACKAGES := $(TEST_PACKAGES) clang-format clang-tidy
 
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I.
@@ -63,7 +67,8 @@ tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
 .PHONY: all lib run test test-asan test-tsan run-suites suites embedded-suites python-package run-model \
-	test-engines test-docs test-install test-oracle bench packages lint lint-c lint-python format clean
+	test-engines test-docs test-install test-oracle bench bench-c bench-python packages lint lint-c \
+	lint-python format clean
 
 all: lib $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 lib: $(BUILD)/lib/libkvpager.so $(BUILD)/lib/libkvpager.a
@@ -72,7 +77,9 @@ include cuda.mk
 include serving.mk
 include install.mk
 include faults.mk
--include fuzz.mk stress.mk coverage.mk
+include fuzz.mk
+include stress.mk
+include coverage.mk
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -182,22 +189,35 @@ test-oracle:
 	PYTHONPATH=engines/python KVPAGER_LIBRARY=$(abspath $(BUILD))/lib/libkvpager.so \
 		$(KVPRESS_VENV)/bin/python -m pytest --disable-plugin-autoload tests/oracle
 
-bench: python-package
+# One after the other, even under -j: each wants the whole machine.
+bench:
+	@for part in c python vllm; do $(MAKE) --no-print-directory bench-$$part || exit; done
+
+bench-c:
+	@scripts/need-packages $(BUILD_PACKAGES) fio redis-server
 	@$(SUBMAKE) all
-	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap $(if $(GGML),--ggml $(GGML))
-	$(VENV)/bin/python -m kvpager bench
+	@test -e $(GGML)/libggml-cpu.so || MAKEFLAGS= scripts/build-ggml $(GGML)
+	$(BUILD)/bin/kvpager bench --disk $(BUILD)/swap --ggml $(GGML)
+
+bench-python: python-package
+	@$(SUBMAKE) all
+	scripts/with-daemon $(BUILD)/bin/kvpagerd $(VENV)/bin/python -m kvpager bench
 
 packages:
-	@scripts/need-packages $(LINT_PACKAGES) g++
+	@scripts/need-packages $(LINT_PACKAGES) $(FUZZ_PACKAGES) g++
+
+# Deeper in tests/ than the suites' wildcard reaches.
+HARNESS_SOURCES := $(FUZZ_SOURCES) $(wildcard tests/scale/preload/*.c)
+FORMATTED := $(SOURCES) $(HEADERS) $(HARNESS_SOURCES) $(FUZZ_HEADERS) $(CUDA_FILES) examples/*.c
 
 lint: lint-c lint-python
 
 lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
-	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS) $(CUDA_FILES) examples/*.c
+	@clang-format --dry-run --Werror $(FORMATTED)
 	@$(call tidy,examples/*.c,-std=c11 -Ipager $(WARNINGS))
 	@$(call tidy,$(filter-out $(TEST_SOURCES),$(SOURCES)),$(TIDY_FLAGS))
-	@$(call tidy,$(TEST_SOURCES),$(TIDY_FLAGS),-clang-analyzer-*)
+	@$(call tidy,$(TEST_SOURCES) $(HARNESS_SOURCES),$(TIDY_FLAGS),-clang-analyzer-*)
 
 lint-python:
 	@scripts/need-packages $(BUILD_PACKAGES)
@@ -207,7 +227,7 @@ lint-python:
 	$(VENV)/bin/mypy engines scripts
 
 format:
-	clang-format -i $(SOURCES) $(HEADERS) $(CUDA_FILES) examples/*.c
+	clang-format -i $(FORMATTED)
 	$(VENV)/bin/ruff format .
 
 clean:
