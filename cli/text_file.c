@@ -2,73 +2,52 @@
 #include "cli/text_file.h"
 
 #include <errno.h>
-#include <iconv.h>
-#include <stdio.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
+#include "cli/contents.h"
 
 #define UTF8_MARK "\xef\xbb\xbf"
-/* For the file, and behind it for the same as UTF-8. */
-#define ROOM_BYTES (3 * (size_t)KVP_MAX_TEXT_FILE_BYTES)
 
-static int read_bytes(const char *path, char *bytes, size_t *len)
+static int read_path(const char *path, struct kvp_contents *contents)
 {
-	FILE *file = fopen(path, "re");
-	int err = file ? 0 : -errno;
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	int err = fd < 0 ? -errno : kvp_contents_read(fd, KVP_MAX_TEXT_FILE_BYTES, contents);
 
-	if (file) {
-		*len = fread(bytes, 1, KVP_MAX_TEXT_FILE_BYTES + 1, file);
-		err = ferror(file) ? -errno : 0;
-		fclose(file);
-	}
+	if (fd >= 0)
+		close(fd);
+	if (err == -EFBIG)
+		return kvp_fail(err, "\"%.300s\" is larger than 1 MiB", path);
+	return err ? kvp_fail(err, "cannot read \"%.300s\": %s", path, kvp_strerror(err)) : 0;
+}
+
+static int decode(const char *path, struct kvp_contents *contents)
+{
+	int err = kvp_contents_to_utf8(contents);
+
 	if (err)
-		return kvp_fail(err, "cannot read \"%.300s\": %s", path, kvp_strerror(err));
-	if (*len > KVP_MAX_TEXT_FILE_BYTES)
-		return kvp_fail(-EFBIG, "\"%.300s\" is larger than 1 MiB", path);
-	return 0;
-}
-
-/* Leaves bytes that do not convert as they are. */
-static char *from_utf16(char *bytes, size_t *len)
-{
-	iconv_t converter = iconv_open("UTF-8", "UTF-16");
-	char *in = bytes, *text = bytes + *len, *out = text;
-	size_t in_left = *len, out_left = ROOM_BYTES - *len;
-
-	if (converter == (iconv_t)-1) // NOLINT(performance-no-int-to-ptr)
-		return bytes;
-	iconv(converter, &in, &in_left, &out, &out_left);
-	iconv_close(converter);
-	if (in_left)
-		return bytes;
-	*len = out - text;
-	return text;
-}
-
-static int decode(const char *path, char *bytes, size_t len, char **out)
-{
-	if (!memcmp(bytes, "\xff\xfe", 2) || !memcmp(bytes, "\xfe\xff", 2))
-		bytes = from_utf16(bytes, &len);
-	if (memchr(bytes, '\0', len))
+		return kvp_fail(err, "\"%.300s\": %s", path, kvp_error_message());
+	if (strlen(contents->data) < contents->len)
 		return kvp_fail(-EINVAL, "\"%.300s\" has NUL bytes; save it as UTF-8 text", path);
-	*out = strdup(strncmp(bytes, UTF8_MARK, 3) ? bytes : bytes + 3);
-	return *out ? 0 : kvp_fail(-ENOMEM, "the system refused memory for \"%.300s\"", path);
+	if (!strncmp(contents->data, UTF8_MARK, 3))
+		memmove(contents->data, contents->data + 3, contents->len - 3 + 1);
+	return 0;
 }
 
 int kvp_text_file_read(const char *path, char **out)
 {
-	char *bytes = calloc(1, ROOM_BYTES);
-	size_t len = 0;
-	int err;
+	struct kvp_contents contents = { 0 };
+	int err = read_path(path, &contents);
 
-	if (!bytes)
-		return kvp_fail(-ENOMEM, "the system refused memory for \"%.300s\"", path);
-	err = read_bytes(path, bytes, &len);
-	if (!err)
-		err = decode(path, bytes, len, out);
-	free(bytes);
+	if (!err && contents.data)
+		err = decode(path, &contents);
+	if (err)
+		free(contents.data);
+	else
+		*out = contents.data;
 	return err;
 }
 

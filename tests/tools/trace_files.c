@@ -299,6 +299,22 @@ START_TEST(test_a_choice_that_was_made_is_noted)
 }
 END_TEST
 
+START_TEST(test_columns_that_are_not_read_are_mentioned)
+{
+	char commas[300] = "", text[1024];
+	struct kvp_trace trace;
+
+	memset(commas, ',', sizeof(commas) - 1);
+	snprintf(text, sizeof(text), "input_length%soutput_length\n5%s1\n", commas, commas);
+	require_error(read_text(text, &trace), -EINVAL, "among the first 256");
+	snprintf(text, sizeof(text), "input_length,output_length%shash_ids\n5,1%s7\n", commas,
+		 commas);
+	require_ok(read_text(text, &trace));
+	assert_contains(trace.notes[0], "only the first 256 of its 301 columns");
+	kvp_trace_free(&trace);
+}
+END_TEST
+
 START_TEST(test_block_size_decides_what_is_partial)
 {
 	static const char text[] = REQUEST("0", "300", "1", "1, 2, 3") "\n" REQUEST(
@@ -403,6 +419,7 @@ TCase *kvp_trace_files_case(void)
 			    ARRAY_SIZE(refusals));
 	tcase_add_test(tcase, test_what_is_no_file_is_named);
 	tcase_add_loop_test(tcase, test_a_choice_that_was_made_is_noted, 0, ARRAY_SIZE(remarkable));
+	tcase_add_test(tcase, test_columns_that_are_not_read_are_mentioned);
 	tcase_add_test(tcase, test_block_size_decides_what_is_partial);
 	tcase_add_test(tcase, test_standard_input_may_be_a_pipe);
 	tcase_add_test(tcase, test_json_cut_anywhere_is_refused_or_whole_requests);

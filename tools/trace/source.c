@@ -2,18 +2,12 @@
 #include "tools/trace/source.h"
 
 #include <fcntl.h>
-#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/util.h"
-
-/* There is always room for a NUL after the end. */
-struct buffer {
-	char *data;
-	size_t len;
-};
+#include "cli/contents.h"
 
 struct signature {
 	const char *bytes;
@@ -39,54 +33,20 @@ static const struct signature not_text[] = {
 	SIGNATURE("<!DOCTYPE", "a web page; download the raw file"),
 };
 
-static const struct signature encodings[] = {
-	SIGNATURE("\xff\xfe\0\0", "UTF-32LE"),
-	SIGNATURE("\0\0\xfe\xff", "UTF-32BE"),
-	SIGNATURE("\xff\xfe", "UTF-16LE"),
-	SIGNATURE("\xfe\xff", "UTF-16BE"),
-};
-
-static const char *recognize(const struct buffer *buffer, const struct signature *signatures,
-			     size_t nr_signatures)
+static const char *recognize(const struct kvp_contents *buffer)
 {
-	for (size_t i = 0; i < nr_signatures; i++)
-		if (buffer->len >= signatures[i].len &&
-		    !memcmp(buffer->data, signatures[i].bytes, signatures[i].len))
-			return signatures[i].meaning;
+	for (size_t i = 0; i < ARRAY_SIZE(not_text); i++)
+		if (buffer->len >= not_text[i].len &&
+		    !memcmp(buffer->data, not_text[i].bytes, not_text[i].len))
+			return not_text[i].meaning;
 	return NULL;
 }
 
-static int read_all(int fd, struct buffer *buffer)
-{
-	size_t room = 0;
-
-	for (;;) {
-		ssize_t got;
-
-		if (buffer->len == room) {
-			char *data;
-
-			room = kvp_max(room + room / 2, 64 * KIB);
-			data = realloc(buffer->data, room + 1);
-			if (!data)
-				return -ENOMEM;
-			buffer->data = data;
-		}
-		got = read(fd, buffer->data + buffer->len, room - buffer->len);
-		if (got < 0 && errno != EINTR)
-			return -errno;
-		if (!got)
-			return 0;
-		if (got > 0)
-			buffer->len += (size_t)got;
-	}
-}
-
-static int read_path(const struct kvp_reader *reader, const char *path, struct buffer *buffer)
+static int read_path(const struct kvp_reader *reader, const char *path, struct kvp_contents *buffer)
 {
 	bool is_stdin = !strcmp(path, "-");
 	int fd = is_stdin ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
-	int err = fd < 0 ? -errno : read_all(fd, buffer);
+	int err = fd < 0 ? -errno : kvp_contents_read(fd, SIZE_MAX, buffer);
 
 	if (fd >= 0 && !is_stdin)
 		close(fd);
@@ -106,31 +66,6 @@ static uint64_t line_of(const char *start, const char *at)
 	return line;
 }
 
-static int recode(struct kvp_reader *reader, const char *encoding, struct buffer *buffer)
-{
-	size_t in_left = buffer->len, out_left = buffer->len / 2 * 3 + 4;
-	iconv_t converter = iconv_open("UTF-8", encoding);
-	char *in = buffer->data, *data, *out;
-	size_t result;
-
-	if ((intptr_t)converter == -1)
-		return kvp_reader_fail(reader, "this system cannot read %s; save it as UTF-8",
-				       encoding);
-	data = out = malloc(out_left + 1);
-	if (!data) {
-		iconv_close(converter);
-		return kvp_fail(-ENOMEM, "out of memory for the trace");
-	}
-	result = iconv(converter, &in, &in_left, &out, &out_left);
-	iconv_close(converter);
-	free(buffer->data);
-	*buffer = (struct buffer){ data, (size_t)(out - data) };
-	if (result != (size_t)-1)
-		return 0;
-	reader->line = line_of(data, out);
-	return kvp_reader_fail(reader, "the %s text is damaged or cut short", encoding);
-}
-
 static size_t no_break_space_len(const char *at)
 {
 	if (at[0] == '\xc2' && at[1] == '\xa0')
@@ -139,12 +74,11 @@ static size_t no_break_space_len(const char *at)
 }
 
 /* Drops byte order marks, which joined files have further on too; unifies spaces and line ends. */
-static int tidy(struct kvp_reader *reader, struct buffer *buffer)
+static int tidy(struct kvp_reader *reader, struct kvp_contents *buffer)
 {
 	const char *in = buffer->data, *end = in + buffer->len;
 	char *out = buffer->data;
 
-	buffer->data[buffer->len] = '\0';
 	while (in < end) {
 		if (*in == '\xef' && !strncmp(in, "\xef\xbb\xbf", 3)) {
 			in += 3;
@@ -173,21 +107,25 @@ static int tidy(struct kvp_reader *reader, struct buffer *buffer)
 	return 0;
 }
 
-static int decode(struct kvp_reader *reader, struct buffer *buffer)
+static int decode(struct kvp_reader *reader, struct kvp_contents *buffer)
 {
-	const char *what = recognize(buffer, not_text, ARRAY_SIZE(not_text));
-	const char *encoding = recognize(buffer, encodings, ARRAY_SIZE(encodings));
+	const char *what = recognize(buffer);
 	int err;
 
 	if (what)
 		return kvp_reader_fail(reader, "this is %s", what);
-	err = encoding ? recode(reader, encoding, buffer) : 0;
-	return err ? err : tidy(reader, buffer);
+	err = kvp_contents_to_utf8(buffer);
+	if (!err)
+		return tidy(reader, buffer);
+	if (err == -EINVAL)
+		reader->line = line_of(buffer->data, buffer->data + buffer->len);
+	kvp_reader_blame(reader, "%s", kvp_error_message());
+	return err;
 }
 
 int kvp_source_read(struct kvp_reader *reader, const char *path, char **text)
 {
-	struct buffer buffer = { 0 };
+	struct kvp_contents buffer = { 0 };
 	int err = read_path(reader, path, &buffer);
 
 	if (!err && buffer.data)

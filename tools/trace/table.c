@@ -143,8 +143,13 @@ static int adopt_header(struct parser *parser, const struct header *header)
 		return kvp_reader_fail(parser->reader,
 				       "column %d, '%.40s', means the same as an earlier one",
 				       header->repeated + 1, header->row.cells[header->repeated]);
+	if (header->row.nr_filled > MAX_COLUMNS)
+		kvp_reader_note(parser->reader, "only the first %d of its %zu columns are read",
+				MAX_COLUMNS, header->row.nr_filled);
 	if (header->columns[KVP_FIELD_OUTPUT] < 0 && lengths_only)
-		return kvp_reader_fail(parser->reader, "the header has no GeneratedTokens column");
+		return kvp_reader_fail(
+			parser->reader, "the header has no GeneratedTokens column%s",
+			header->row.nr_filled > MAX_COLUMNS ? " among the first 256" : "");
 	if (trace->nr_requests && lengths_only != trace->lengths_only)
 		return kvp_reader_fail(parser->reader, "only one of two headers has hash_ids");
 	parser->header = *header;
