@@ -2,6 +2,9 @@
 #include <sodium.h>
 
 #include "daemon/native/session.h"
+#include "daemon/secret.h"
+
+_Static_assert(KVP_WIRE_MAX_PASSWORD_BYTES == KVP_MAX_SECRET_BYTES, "both ends have one limit");
 
 /* An admin needs no tenant to ask about the daemon. */
 static int log_in(struct kvp_peer *peer, uint32_t role, const struct kvp_bytes *password)

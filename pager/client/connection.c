@@ -154,7 +154,7 @@ int kvp_connection_read_reply(struct kvp_connection *connection, struct kvp_wire
 	if (!err)
 		err = kvp_wire_decode_reply(reply);
 	if (!err && reply->status)
-		kvp_error_set("%s", text);
+		kvp_error_set("%s", *text ? text : kvp_strerror(reply->status));
 	if (!err && !reply->status && out)
 		*out = text;
 	else

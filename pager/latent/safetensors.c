@@ -64,7 +64,8 @@ static int read_header(struct kvp_safetensors *file)
 		return err;
 	len_bytes = le64toh(len_bytes);
 	if (!len_bytes || len_bytes > MAX_HEADER_BYTES)
-		return kvp_fail(-EBADMSG, "it is not a safetensors file, or its start is damaged");
+		return kvp_fail(-EBADMSG,
+				"it is not a safetensors file with a header of up to 1 MiB");
 	file->data_offset_bytes = sizeof(len_bytes) + len_bytes;
 	file->data_bytes = kvp_excess(status.st_size, file->data_offset_bytes);
 	return parse_header(file, len_bytes);

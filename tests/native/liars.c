@@ -27,6 +27,7 @@ struct script {
 	bool is_unsealed, is_short, lacks_file;
 	enum kvp_block_op op;
 	uint32_t reply_bytes; /* that a reply in the place of notes claims to have */
+	int32_t reply_status;
 	struct kvp_wire_note notes[2];
 	uint64_t nr_extra_notes;
 	bool never_fills, revokes;
@@ -100,7 +101,8 @@ static void answer(struct mock *mock)
 	struct {
 		struct kvp_wire_header header;
 		struct kvp_wire_reply reply;
-	} message = { .header = kvp_wire_header(KVP_WIRE_REPLY, script->reply_bytes) };
+	} message = { .header = kvp_wire_header(KVP_WIRE_REPLY, script->reply_bytes),
+		      .reply.status = (int32_t)htole32(script->reply_status) };
 
 	while (script->chatter && kvp_now_ns() < end_ns) {
 		kvp_link_signal(mock->link.fd, script->chatter);
@@ -191,6 +193,8 @@ static const struct script bad_answers[] = {
 	{ "took its shared memory back", .notes = { RESULT(.len_bytes = 10) }, .revokes = true },
 	{ "for a reply", .reply_bytes = UINT32_MAX },
 	{ "in the place of notes", .reply_bytes = sizeof(struct kvp_wire_reply) },
+	{ "Input/output error", .reply_bytes = sizeof(struct kvp_wire_reply),
+	  .reply_status = -EIO },
 	{ .notes = { RESULT(.len_bytes = ROOM_BYTES) }, .never_fills = true },
 	{ .chatter = KVP_WIRE_NUDGE },
 	{ .chatter = KVP_WIRE_PULSE },

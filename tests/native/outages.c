@@ -107,7 +107,7 @@ static void *work(void *arg)
 	return NULL;
 }
 
-/* Field report 18. A daemon that stops by itself also frees the pages under the client. */
+/* A daemon that stops by itself also frees the pages under the client. */
 START_TEST(test_restarts_in_the_middle_of_batches_give_only_misses)
 {
 	struct worker workers[3] = { 0 };

@@ -11,7 +11,7 @@
 static const char two_tenants[] = "[tenant red]\npassword = " RED "\n"
 				  "[tenant blue]\npassword = " BLUE "\nmax-connections = 3\n";
 
-/* Field report 12. Both use the same namespace and the same keys. */
+/* Both use the same namespace and the same keys. */
 START_TEST(test_a_tenant_can_neither_see_nor_change_anothers_values_in_either_tier)
 {
 	struct test_daemon daemon;
@@ -96,7 +96,9 @@ START_TEST(test_a_refused_client_is_told_why_when_it_opens)
 	config.daemon_password = NULL;
 	require_error(kvp_pager_open(&config, &pager), -ENOTCONN, "password");
 	config.daemon_password = "";
-	require_error(kvp_pager_open(&config, &pager), -EINVAL, "1 to 1024 bytes");
+	require_error(kvp_pager_open(&config, &pager), -EINVAL, "1 to 512 bytes");
+	config.daemon_password = memset((char[514]){ 0 }, 'x', 513);
+	require_error(kvp_pager_open(&config, &pager), -EINVAL, "1 to 512 bytes");
 	config.daemon = NULL;
 	require_error(kvp_pager_open(&config, &pager), -EINVAL, "without one");
 	config = attach_config(daemon.socket, RED, GENEROUS_NS);

@@ -211,7 +211,7 @@ static _Noreturn void die_half_way(const struct test_daemon *daemon, struct kvp_
 	_exit(1);
 }
 
-/* Field report 17. Were a window's charge or a value's loan left, there would be no room. */
+/* Were a window's charge or a value's loan left, there would be no room. */
 START_TEST(test_clients_that_die_in_a_request_leave_nothing_behind)
 {
 	struct test_daemon daemon;
