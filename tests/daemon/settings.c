@@ -28,6 +28,9 @@ START_TEST(test_utf16_is_read_with_its_mark_and_refused_without)
 	ops_run("--check", 0, "ram = 1.0 GiB\n");
 	daemon_write_file(ops.config, text + 2, sizeof(text) - 3);
 	ops_run("--check", 2, "save it as UTF-8");
+	daemon_write_file(ops.config, text, sizeof(text) - 2);
+	ops_run("--check", 2, "the UTF-16LE text is damaged or cut short");
+	ops_run("--check --config /dev/zero", 2, "is larger than 1 MiB");
 }
 END_TEST
 
@@ -144,6 +147,20 @@ START_TEST(test_tcp_beyond_loopback_needs_a_password)
 }
 END_TEST
 
+START_TEST(test_stat_finds_a_daemon_that_was_given_no_socket)
+{
+	struct kvp_child child = { 0 };
+
+	*ops.socket = '\0';
+	setenv("XDG_RUNTIME_DIR", ops.dir, 1);
+	kvp_child_run(&child, 1, "stat");
+	assert_contains(child.err, "name a store's folder or file");
+	daemon_start(&ops, "--ram 16M");
+	kvp_child_run(&child, 0, "stat");
+	assert_contains(child.out, "tenant default");
+}
+END_TEST
+
 START_TEST(test_usage_names_the_program)
 {
 	ops_run("--version", 0, "kvpagerd " KVP_VERSION "\n");
@@ -166,5 +183,6 @@ void ops_add_settings_tests(Suite *suite)
 	tcase_add_test(tcase, test_passwords_are_taken_as_typed);
 	tcase_add_test(tcase, test_a_password_file_in_doubt_is_refused);
 	tcase_add_test(tcase, test_tcp_beyond_loopback_needs_a_password);
+	tcase_add_test(tcase, test_stat_finds_a_daemon_that_was_given_no_socket);
 	tcase_add_test(tcase, test_usage_names_the_program);
 }

@@ -112,11 +112,11 @@ int kvp_stat_main(int argc, char **argv)
 		kvp_store_tenant_option(&args),
 		kvp_store_json_option(&args),
 		{ .help = "A running daemon" },
-		{ "daemon", "SOCKET", "ask the daemon at this socket", .string = &live.socket },
+		{ "daemon", "SOCKET", "its socket (default: where one listens by default)",
+		  .string = &live.socket },
 		{ "password-file", "FILE", "has a tenant's password",
 		  .string = &live.password_file },
-		{ "watch", NULL, "print a line each interval; without --daemon, of the default one",
-		  .flag = &watches },
+		{ "watch", NULL, "print a line each interval", .flag = &watches },
 		{ "interval", "TIME", "between lines (default 1 s)", .seconds = &seconds,
 		  .min = 0.01 },
 		{ "count", "N", "stop after so many intervals", .count = &count, .min = 1 },
@@ -136,10 +136,10 @@ int kvp_stat_main(int argc, char **argv)
 		return kvp_usage_error("stat", "name a store or a daemon, not both");
 	if (watches)
 		return kvp_live_watch(&live, seconds != 0 ? seconds : 1, count);
-	if (live.socket)
-		return kvp_live_show("stat", &live, 0);
-	if (!args.path)
-		return kvp_usage_error("stat",
-				       "name the store's folder or file, or --daemon SOCKET");
-	return kvp_store_for_each("stat", &args, stat_store, NULL);
+	if (args.path)
+		return kvp_store_for_each("stat", &args, stat_store, NULL);
+	status = kvp_live_show("stat", &live, 0);
+	if (status == KVP_EXIT_FAILURE && !live.socket)
+		kvp_complain("stat", "name a store's folder or file, or --daemon SOCKET");
+	return status;
 }
