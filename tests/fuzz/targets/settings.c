@@ -60,7 +60,8 @@ static void run(struct input input)
 
 	stream_open(&plain);
 	load(input.at, input.len_bytes, plain.out);
-	if (input.len_bytes && *input.at < 0xef && !memchr(input.at, '\r', input.len_bytes)) {
+	if (input.len_bytes && *input.at && *input.at < 0xef &&
+	    !memchr(input.at, '\r', input.len_bytes)) {
 		stream_open(&windows);
 		stream_open(&verdict);
 		fputs("\xef\xbb\xbf", windows.out);

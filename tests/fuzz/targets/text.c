@@ -42,7 +42,7 @@ static void run(struct input input)
 {
 	const char *path = as_file(input.at, input.len_bytes);
 	bool has_nul = memchr(input.at, 0, input.len_bytes);
-	bool may_have_mark = input.len_bytes && *input.at >= 0xef;
+	bool may_have_mark = input.len_bytes && (!*input.at || *input.at >= 0xef);
 	char *raw = take_text(&input), *text;
 	int err = kvp_text_file_read(path, &text);
 
