@@ -103,12 +103,11 @@ static int rewrite_states(struct kvp_image *image, const struct kvp_survey *surv
 	return err;
 }
 
-/* Its state would count again once the file had grown past the region. */
-static int forget_partial_region(struct kvp_image *image)
+/* Either of its states would count again once the file had grown past the region. */
+static int cut_partial_region(struct kvp_image *image)
 {
-	int err = kvp_image_write_page(image,
-				       kvp_disk_state_offset(&image->root, image->nr_regions, 0),
-				       memset(image->scratch, 0, PAGE));
+	int err =
+		kvp_image_truncate(image, kvp_disk_region_offset(&image->root, image->nr_regions));
 
 	return err ? err : kvp_image_sync(image);
 }
@@ -125,7 +124,7 @@ int kvp_amend_repair(const struct kvp_survey *survey)
 	int err = write_roots(image);
 
 	if (!err && survey->truncated)
-		err = forget_partial_region(image);
+		err = cut_partial_region(image);
 	if (err || !survey->nr_superseded)
 		return err ? err : rewrite_states(image, survey, KVP_MARK_DAMAGED);
 	err = rewrite_states(image, survey, KVP_MARK_SUPERSEDED);

@@ -190,6 +190,20 @@ START_TEST(test_a_file_cut_short_is_damaged)
 }
 END_TEST
 
+/* A state ends in zeros, so the last one still reads as whole. */
+START_TEST(test_a_region_that_lacks_its_last_byte_is_repaired)
+{
+	struct stock *stock = stock_filled();
+	uint32_t last = region_of(stock, STOCK_BLOCKS - 1, 0);
+	bool missing[STOCK_BLOCKS];
+
+	require(!truncate(stock->path, (off_t)kvp_disk_region_offset(&layout, last + 1) - 1));
+	find_and_repair(stock, "truncated", missing);
+	require(!missing[0] && missing[STOCK_BLOCKS - 1]);
+	stock_destroy(stock);
+}
+END_TEST
+
 /* The replacement is damaged, and the first value's region has a state from before it. */
 START_TEST(test_a_repair_does_not_uncover_a_replaced_value)
 {
@@ -266,6 +280,7 @@ TCase *kvp_fsck_case(void)
 	tcase_add_loop_test(tcase, test_a_region_without_states_costs_its_blocks, 0, 2);
 	tcase_add_test(tcase, test_a_damaged_directory_page_costs_its_records);
 	tcase_add_test(tcase, test_a_file_cut_short_is_damaged);
+	tcase_add_test(tcase, test_a_region_that_lacks_its_last_byte_is_repaired);
 	tcase_add_test(tcase, test_a_repair_does_not_uncover_a_replaced_value);
 	tcase_add_loop_test(tcase, test_a_store_whose_owner_was_killed_is_clean, 0, 2);
 	return tcase;

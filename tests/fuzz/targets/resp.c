@@ -188,8 +188,8 @@ const struct target resp_target = {
 		"echo x\nping y\nconfig get *m*\ncommand count\ncommand info get no\ncommand\n"
 		"flushall sync\nsave\n",
 		"0info\ninfo server\n",
-		"3auth pb\n" SET_K "$131072\r\n" BULK "\x80\r\n" GET_K
-		"mget k k\nttl k\nauth pa\n" GET_K,
+		"3auth pb\n*4\r\n$5\r\nSETEX\r\n$1\r\nk\r\n$1\r\n9\r\n$131072\r\n" BULK
+		"\x80\r\n" GET_K "mget k k\nttl k\nauth pa\n" GET_K,
 		"2multi\n" SET_K "$20480\r\n" BULK "\x14\r\nexec\n*2\r\n$3\r\nGET\r\n$5120\r\n" BULK
 		"\x05\r\n" GET_K),
 	.words = TEXTS("\r\n", "\nmulti\n", "\nexec\n", GET_K, "*0\r\n", "flushdb", "exat",

@@ -89,7 +89,7 @@ const struct target settings_target = {
 		       "socket = ~/s\nresp = 0.0.0.0:6379\nmetrics = [::]:9477\nsocket-mode = 660\n"
 		       "socket-group = staff\npassword = a#b\nmetrics-password-file = m\n"
 		       "stall timeout = 3s\n"),
-	.words = TEXTS("\n[tenant ", "]\n", " = ", "\xc2\xa0", "\xef\xbb\xbf", "\xe2\x80\x9c",
-		       "16777215T", "\nuser = ", "\nmetrics-password = "),
+	.words = TEXTS("\n[tenant ", "]\n", " = ", "\n\f", "\xc2\xa0", "\xef\xbb\xbf",
+		       "\xe2\x80\x9c", "16777215T", "\nuser = ", "\nmetrics-password = "),
 	.run = run,
 };
