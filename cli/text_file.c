@@ -1,6 +1,7 @@
 /* text_file.c - read a small file that a person wrote. */
 #include "cli/text_file.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -42,7 +43,8 @@ int kvp_text_file_read(const char *path, char **out)
 	struct kvp_contents contents = { 0 };
 	int err = read_path(path, &contents);
 
-	if (!err && contents.data)
+	assert(err || contents.data);
+	if (!err)
 		err = decode(path, &contents);
 	if (err)
 		free(contents.data);
