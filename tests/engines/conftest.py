@@ -1,15 +1,61 @@
 import contextlib
+import ctypes
+import gc
 import os
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpager
 from daemons import Daemon
 from gpus import RealGpu
 from kvpager.cli.main import main
 from stand_in import StandInGpu
-from support import tiny_model
+from support import REAL_MODELS, tiny_model
+from warm import WarmPython
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def pytest_collection_finish():
+    # A tiny model's operations take less time than waking another thread does.
+    torch.set_num_threads(1)
+    # Or each large tensor would be mapped and faulted in anew.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    # Or each full garbage collection would walk all of torch and transformers.
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    # Extension modules report what is still frozen at the exit as leaked.
+    gc.unfreeze()
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    with contextlib.closing(WarmPython()) as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer():
+    return AutoTokenizer.from_pretrained(REAL_MODELS[0])
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """All tests get the same object, so none may change it."""
+    return AutoModelForCausalLM.from_pretrained(REAL_MODELS[0], dtype=torch.float32)
 
 
 @pytest.fixture

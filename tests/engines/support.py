@@ -169,6 +169,6 @@ def swap_files(folder):
     return [p for p in paths if os.path.exists(p) and os.readlink(p).startswith(f"{folder}/")]
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import DynamicCache
 
 from kvpager import Pager
 from kvpager.transformers import PagedCache
 from support import (
     FAMILIES,
-    REAL_MODELS,
     SMALL_RAM,
     assert_generates_alike,
     assert_same_generation,
@@ -21,16 +20,6 @@ from support import (
 )
 
 
-def load_real_model():
-    try:
-        name = REAL_MODELS[0]
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError:
-        name = REAL_MODELS[1]
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model, AutoTokenizer.from_pretrained(name)
-
-
 def assert_spilled_within_budget(stats):
     assert stats["pages_spilled"] > 0
     assert stats["pages_faulted"] > 0
@@ -38,9 +27,10 @@ def assert_spilled_within_budget(stats):
     assert stats["pages_quantized"] == stats["tokens_evicted"] == 0
 
 
-def test_a_real_model_agrees_with_ram_for_an_eighth_of_its_cache(tmp_path):
-    model, tokenizer = load_real_model()
-    nr_tokens = min(2048, model.config.max_position_embeddings - 32)
+def test_a_real_model_agrees_with_ram_for_an_eighth_of_its_cache(
+    real_model, real_tokenizer, tmp_path
+):
+    model, tokenizer, nr_tokens = real_model, real_tokenizer, 2048
     ids = tokenizer(real_text(), return_tensors="pt", verbose=False).input_ids[:, :nr_tokens]
     assert ids.shape[1] == nr_tokens
     options = {"max_new_tokens": 24, "min_new_tokens": 24, "attention_mask": torch.ones_like(ids)}
@@ -86,23 +76,23 @@ def test_16_bit_models_differ_no_more_than_twice_eager_from_sdpa(family, dtype):
 
 
 @pytest.mark.parametrize(
-    "options", [{"kernel": "scalar"}, {"io_engine": "threads"}, {"threads": 3}]
+    "options", [{}, {"kernel": "scalar"}, {"io_engine": "threads"}, {"threads": 3}]
 )
-def test_every_pager_setting_agrees(options, tmp_path):
+def test_every_pager_setting_agrees(options, two_threads, tmp_path):
     model = tiny_model("gemma2")
     with Pager(SMALL_RAM, tmp_path, **options) as pager:
         assert_generates_alike(model, PagedCache(model, pager=pager), random_ids(4, 700))
         assert_spilled_within_budget(pager.stats())
 
 
-def test_the_pagers_own_threads_serve_without_openmp(llama, monkeypatch):
+def test_the_pagers_own_threads_serve_without_openmp(llama, two_threads, monkeypatch):
     monkeypatch.setattr("kvpager._torch._gomp_parallel", lambda: None)
     assert_generates_alike(llama, PagedCache(llama), random_ids(2, 300))
 
 
-def test_torchs_threads_are_borrowed():
+def test_torchs_threads_are_borrowed(two_threads):
     from kvpager._torch import attend_call
 
     call = attend_call()
     assert call.executor_context
-    assert call.nr_threads == torch.get_num_threads()
+    assert call.nr_threads == 2

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvpager.cli.swap_folder import default_swap_folder
-from support import REAL_MODELS, SMALL_RAM, real_text, run_python, save_model
+from support import REAL_MODELS, SMALL_RAM, real_text, save_model
 
 TEMPLATE = "{% for m in messages %}Question: {{ m.content }}\n{% endfor %}Answer:"
 
@@ -41,9 +41,11 @@ def expected_ids(folder, tokenizer, text, nr_tokens):
     return output[0, ids.shape[1] :].tolist()
 
 
-def test_generate_streams_text_and_says_where_the_cache_lived(folder, tokenizer, prompt):
+def test_generate_streams_text_and_says_where_the_cache_lived(
+    warm_python, folder, tokenizer, prompt
+):
     arguments = ["--model", folder, "--prompt-file", prompt, "--ram", SMALL_RAM]
-    result = run_python("-m", "kvpager", "generate", *arguments, "--max-new-tokens", 6)
+    result = warm_python("import kvpager.__main__", "generate", *arguments, "--max-new-tokens", 6)
     assert result.returncode == 0, result.stderr
     text, summary = result.stdout.rsplit("\n\n", 1)
     chat = f"Question: {prompt.read_text(encoding='utf-8')}\nAnswer:"

@@ -3,10 +3,8 @@
 import json
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cluster import Node, redis_cluster
 from daemons import PATIENCE_SECONDS
@@ -24,7 +22,6 @@ from support import (
     generate,
     random_ids,
     real_text,
-    run_python,
     save_model,
     tiny_model,
     tiny_tokenizer,
@@ -65,12 +62,12 @@ generate(real, torch.tensor([[int(token) for token in real_ids]]), cache, max_ne
 
 @pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
 def test_a_prompt_outlives_its_process_its_daemon_and_its_machine(
-    llama, new_daemon, tmp_path, monkeypatch
+    llama, real_model, real_tokenizer, warm_python, new_daemon, tmp_path, monkeypatch
 ):
-    """Starting Python is slow, so one publisher serves all of it."""
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODELS[0])
-    ids = tokenizer(real_text()[:2000], return_tensors="pt").input_ids[:, :80]
-    real = AutoModelForCausalLM.from_pretrained(REAL_MODELS[0], dtype="float32")
+    real, ids = (
+        real_model,
+        real_tokenizer(real_text()[:2000], return_tensors="pt").input_ids[:, :80],
+    )
     long_ids = random_ids(1, 900)
 
     def assert_reused(daemon):
@@ -83,7 +80,7 @@ def test_a_prompt_outlives_its_process_its_daemon_and_its_machine(
         remote = "--remote", f"redis://127.0.0.1:{nodes[0].port}", "--remote-timeout", "20s"
         first = new_daemon(*remote)
         arguments = first.socket, REAL_MODELS[0], *ids[0, :70].tolist()
-        result = run_python("-c", PUBLISH_AND_EXIT, *arguments, cwd=Path(__file__).parent)
+        result = warm_python(PUBLISH_AND_EXIT, *arguments)
         assert result.returncode == 0, result.stderr
         with monkeypatch.context() as patch:
             # The fingerprints must come from the daemon.

@@ -3,14 +3,13 @@
 import copy
 import gc
 import threading
-from pathlib import Path
 
 import pytest
 
 import kvpager
 from kvpager import Pager
 from kvpager.transformers import PagedCache
-from support import assert_close, assert_continues, logits, random_ids, run_python, swap_files
+from support import assert_close, assert_continues, logits, random_ids, swap_files
 
 
 def test_a_closed_cache_says_so(llama):
@@ -104,8 +103,8 @@ idle = kvpager.Pager("8M", sys.argv[1])
 """
 
 
-def test_a_forked_child_and_an_untidy_exit_do_no_harm(tmp_path):
-    result = run_python("-W", "ignore", "-c", FORK_AND_EXIT, tmp_path, cwd=Path(__file__).parent)
+def test_a_forked_child_and_an_untidy_exit_do_no_harm(warm_python, tmp_path):
+    result = warm_python(FORK_AND_EXIT, tmp_path)
     assert (result.returncode, result.stdout) == (0, "child refused 0\nparent intact\n")
     assert "Traceback" not in result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"kvpager.store", "fingerprints"}

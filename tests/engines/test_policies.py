@@ -1,17 +1,17 @@
 """PagedCache under lossy policies."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import kvpager
 from kvpager import _abi
 from kvpager.transformers import PagedCache
 from kvpager.transformers._token_classes import token_classes
 from support import (
-    REAL_MODELS,
     assert_attends_to_kept,
     assert_close,
     assert_generates_alike,
@@ -236,27 +236,24 @@ def test_a_scorer_that_is_not_registered_is_refused_at_once(llama):
         PagedCache(llama, policy="custom:scorer=oracle")
 
 
-@pytest.fixture(scope="module")
-def real():
-    """The model, its tokenizer, a text, and the full cache's log-probabilities for its end."""
-    model = AutoModelForCausalLM.from_pretrained(REAL_MODELS[0], dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODELS[0])
+@functools.cache
+def text_and_ending(model, tokenizer):
+    """A text, and the full cache's log-probabilities for its end."""
     ids = tokenizer(real_text(), return_tensors="pt", verbose=False).input_ids[:, :800]
-    return model, tokenizer, ids, logits(model, ids, logits_to_keep=32).log_softmax(-1)
+    return ids, logits(model, ids, logits_to_keep=32).log_softmax(-1)
 
 
-def test_a_real_tokenizer_is_found_by_name_and_classified(real):
-    model, tokenizer, *_ = real
-    classes = token_classes(model, None)
-    ids = tokenizer("<|im_start|>Well, 3 words...").input_ids
+def test_a_real_tokenizer_is_found_by_name_and_classified(real_model, real_tokenizer):
+    classes = token_classes(real_model, None)
+    ids = real_tokenizer("<|im_start|>Well, 3 words...").input_ids
     assert [classes[token] for token in ids] == [1, 0, 2, 0, 0, 0, 2]
 
 
 @pytest.mark.parametrize(
     ("policy", "ratio", "kl"), [("keep:quant=int8", 1.5, 2e-3), ("auto:ratio=4", 4, 0.05)]
 )
-def test_a_real_model_stays_close_to_the_full_cache(real, policy, ratio, kl):
-    model, _, ids, expected = real
+def test_a_real_model_stays_close_to_the_full_cache(real_model, real_tokenizer, policy, ratio, kl):
+    model, (ids, expected) = real_model, text_and_ending(real_model, real_tokenizer)
     with PagedCache(model, policy=policy) as cache:
         logits(model, ids[:, :-32], cache, logits_to_keep=1)
         stats = cache.stats()

@@ -4,13 +4,11 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpager
 from kvpager.evaluation.passages import Cutter, Task
 from kvpager.transformers import PagedCache
 from support import (
-    REAL_MODELS,
     assert_generates_alike,
     generate,
     logits,
@@ -51,10 +49,9 @@ def test_a_policy_that_needs_a_disk_says_so(llama):
             logits(llama, random_ids(1, 4), PagedCache(llama, policy=policy))
 
 
-def test_a_real_model_copies_keys_that_eviction_loses(tmp_path):
-    name, task = REAL_MODELS[0], Task(context=1000, continuation=1, turns=3, cue=8, answer=8)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    (passage,) = Cutter(AutoTokenizer.from_pretrained(name), task, 0).cut([("", real_text())], 1)
+def test_a_real_model_copies_keys_that_eviction_loses(real_model, real_tokenizer, tmp_path):
+    model, task = real_model, Task(context=1000, continuation=1, turns=3, cue=8, answer=8)
+    (passage,) = Cutter(real_tokenizer, task, 0).cut([("", real_text())], 1)
     stream, stops = torch.tensor([passage.stream]), passage.stops[task.continuation :]
 
     def copied(policy):

@@ -5,11 +5,9 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpus import CUDA
 from kvpager import Pager, StoreBusyError, _fingerprint
@@ -25,7 +23,6 @@ from support import (
     generate,
     random_ids,
     real_text,
-    run_python,
     save_model,
     tiny_model,
     tiny_tokenizer,
@@ -174,21 +171,21 @@ inside.wait()
 """
 
 
-def test_another_process_reuses_what_one_left_without_closing(llama, tmp_path, monkeypatch):
-    """Field report 23, with a real model. Starting Python is slow, so one start ends three ways."""
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODELS[0])
-    ids = tokenizer(real_text()[:2000], return_tensors="pt").input_ids[:, :80]
+def test_another_process_reuses_what_one_left_without_closing(
+    llama, real_model, real_tokenizer, warm_python, tmp_path, monkeypatch
+):
+    """Killed after a flush, at an exit with a real model, and stuck in a pass."""
+    ids = real_tokenizer(real_text()[:2000], return_tensors="pt").input_ids[:, :80]
     arguments = tmp_path, REAL_MODELS[0], *ids[0, :70].tolist()
-    result = run_python("-W", "ignore", "-c", UNTIDY_ENDS, *arguments, cwd=Path(__file__).parent)
+    result = warm_python(UNTIDY_ENDS, *arguments)
     assert (result.returncode, result.stdout) == (0, f"{-signal.SIGKILL}\n"), result.stderr
 
     # The fingerprints must come from the folders.
     monkeypatch.setattr(_reuse, "_process_memo", Memo(None))
     monkeypatch.delattr(_fingerprint, "_digest")
     assert reused_from(tmp_path / "killed", llama) == reused_from(tmp_path / "stuck", llama) == 96
-    model = AutoModelForCausalLM.from_pretrained(REAL_MODELS[0], dtype="float32")
-    with PagedCache(model, disk=tmp_path / "real") as cache:
-        assert generate_counting(model, cache, ids)[1:] == (16 + NEW_TOKENS - 1, 64)
+    with PagedCache(real_model, disk=tmp_path / "real") as cache:
+        assert generate_counting(real_model, cache, ids)[1:] == (16 + NEW_TOKENS - 1, 64)
 
 
 def test_the_command_reuses_a_prompt_only_with_a_folder_of_the_users(
