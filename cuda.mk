@@ -96,6 +96,9 @@ $(EMULATED)/obj/%.o: % cuda.mk | need-cuda
 # See sanitizers.h. These also touch what ASan has poisoned, or check their own bounds.
 $(call emulated_objects,$(patsubst %,tests/emulator/%.cpp,block cublas fiber heap reach shared \
 	sites warp)): FILE_FLAGS := -O3 -fno-sanitize=all
+# Optimizing these would take longer than they run.
+$(call emulated_objects,$(SELF_TEST_SOURCES) tests/gpu/probe.cu \
+	$(patsubst %,tests/emulator/%.cpp,allocate devices launch runtime stream transfer)): FILE_FLAGS := -Og
 
 $(EMULATED_PLUGIN): $(call emulated_objects,$(KERNEL_SOURCES) $(EMULATOR_SOURCES)) \
 		$(call objects,$(PLUGIN_SOURCES)) $(BUILD)/lib/libkvpager.a
@@ -118,14 +121,17 @@ test-cuda: test-cuda-nvcc test-cuda-asan test-cuda-tsan
 
 test-cuda-nvcc:
 	@scripts/need-packages $(BUILD_PACKAGES) g++
+	@scripts/cuda-home --install >/dev/null
 	@$(SUBMAKE) run-nvcc-checks
 
 test-cuda-asan:
 	@scripts/need-packages $(TEST_PACKAGES) g++
+	@scripts/cuda-home --install >/dev/null
 	@$(SUBMAKE) run-emulated-suites $(WITH_ASAN)
 
 test-cuda-tsan:
 	@scripts/need-packages $(TEST_PACKAGES) g++
+	@scripts/cuda-home --install >/dev/null
 	@command -v python3 >/dev/null || scripts/need-packages python3
 	@$(SUBMAKE) run-race-tests $(WITH_TSAN)
 
@@ -153,12 +159,23 @@ run-race-tests: run-emulator-tests suites $(EMULATED_PLUGIN)
 # In C++ the first two take several times as long as the rest. The third objects to loop macros.
 CXX_CHECKS := -clang-analyzer-*,-performance-unnecessary-value-param,-bugprone-macro-parentheses
 
+# The checks spend most of their time in the system's headers, so each of these includes many sources.
+$(BUILD)/lint/emulator.cpp: JOINED := $(EMULATOR_SOURCES)
+$(BUILD)/lint/kernels.cu: JOINED := $(KERNEL_SOURCES) $(wildcard tests/gpu/*.cu)
+$(BUILD)/lint/self.cu: JOINED := $(SELF_TEST_SOURCES)
+JOINTS := $(addprefix $(BUILD)/lint/,emulator.cpp kernels.cu self.cu)
+
+$(JOINTS): need-cuda
+	@mkdir -p $(@D)
+	@cp .clang-tidy $(@D)
+	@printf '#include "%s" // NOLINT(bugprone-suspicious-include)\n' $(JOINED) >$@
+
 lint-cuda: SANITIZE := address
-lint-cuda: need-cuda
+lint-cuda: $(JOINTS)
 	@scripts/need-packages $(LINT_PACKAGES) g++
 	@$(call tidy,$(PLUGIN_SOURCES),$(LANGUAGE) $(WARNINGS) $(CUDA_INCLUDE))
-	@$(call tidy,$(filter %.cpp,$(CUDA_FILES)),$(EMULATOR_LANGUAGE),$(CXX_CHECKS))
-	@$(call tidy,$(filter %.cu,$(CUDA_FILES)),$(EMULATOR_LANGUAGE) $(MODEL),$(CXX_CHECKS))
+	@$(call tidy,$(filter %.cpp,$^) $(wildcard tests/gpu/*.cpp),$(EMULATOR_LANGUAGE),$(CXX_CHECKS))
+	@$(call tidy,$(filter %.cu,$^),$(EMULATOR_LANGUAGE) $(MODEL),$(CXX_CHECKS))
 
 gpu-deps:
 	@scripts/need-packages $(TEST_PACKAGES)

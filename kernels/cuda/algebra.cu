@@ -5,11 +5,11 @@
 #include "kernels/cuda/token.cuh"
 #include "kernels/merge.h"
 
-#define BLOCK_THREADS 128
-#define BLOCK_WARPS (BLOCK_THREADS / KVP_WARP_LANES)
+#define ROW_BLOCK_THREADS 128
+#define ROW_BLOCK_WARPS (ROW_BLOCK_THREADS / KVP_WARP_LANES)
 
 /* A warp takes a row. */
-static __global__ void __launch_bounds__(BLOCK_THREADS)
+static __global__ void __launch_bounds__(ROW_BLOCK_THREADS)
 	spread_bias(const struct kvp_product product)
 {
 	const uint32_t token = kvp_warp_index() / product.nr_heads;
@@ -73,9 +73,10 @@ cudaError_t kvp_cuda_multiply(struct kvp_cuda_queue *queue, const struct kvp_pro
 	const axis heads = { product->group, product->in.head_stride, product->out.head_stride };
 	const bool by_heads = reach_of(heads, *product) > reach_of(tokens, *product);
 	struct kvp_gemm gemm = gemm_along(by_heads ? heads : tokens, *product);
-	cudaError_t err = kvp_launch(
-		spread_bias, kvp_div_up((uint64_t)tokens.count * product->nr_heads, BLOCK_WARPS),
-		BLOCK_THREADS, 0, queue->stream, *product);
+	cudaError_t err =
+		kvp_launch(spread_bias,
+			   kvp_div_up((uint64_t)tokens.count * product->nr_heads, ROW_BLOCK_WARPS),
+			   ROW_BLOCK_THREADS, 0, queue->stream, *product);
 
 	for (uint32_t token = 0; !err && token < tokens.count; token += by_heads ? 1 : gemm.n) {
 		for (uint32_t head = 0; !err && head < heads.count; head += by_heads ? gemm.n : 1) {
@@ -88,7 +89,7 @@ cudaError_t kvp_cuda_multiply(struct kvp_cuda_queue *queue, const struct kvp_pro
 }
 
 /* A warp takes a token, and a thread the same pairs of all its heads. */
-static __global__ void __launch_bounds__(BLOCK_THREADS)
+static __global__ void __launch_bounds__(ROW_BLOCK_THREADS)
 	turn_tokens(const struct kvp_turning turning)
 {
 	const struct kvp_rope *rope = turning.rope;
@@ -113,12 +114,12 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 
 cudaError_t kvp_cuda_turn(struct kvp_cuda_queue *queue, const struct kvp_turning *turning)
 {
-	return kvp_launch(turn_tokens, kvp_div_up(turning->nr_tokens, BLOCK_WARPS), BLOCK_THREADS,
-			  0, queue->stream, *turning);
+	return kvp_launch(turn_tokens, kvp_div_up(turning->nr_tokens, ROW_BLOCK_WARPS),
+			  ROW_BLOCK_THREADS, 0, queue->stream, *turning);
 }
 
 /* A warp takes a row. */
-static __global__ void __launch_bounds__(BLOCK_THREADS)
+static __global__ void __launch_bounds__(ROW_BLOCK_THREADS)
 	merge_rows(KVP_CONSTANT(struct kvp_merger) merger)
 {
 	const uint32_t row = kvp_warp_index(), query = row / merger.nr_heads;
@@ -140,7 +141,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 
 cudaError_t kvp_cuda_merge(struct kvp_cuda_queue *queue, const struct kvp_merger *merger)
 {
-	return kvp_launch(merge_rows,
-			  kvp_div_up((uint64_t)merger->nr_queries * merger->nr_heads, BLOCK_WARPS),
-			  BLOCK_THREADS, 0, queue->stream, *merger);
+	return kvp_launch(
+		merge_rows,
+		kvp_div_up((uint64_t)merger->nr_queries * merger->nr_heads, ROW_BLOCK_WARPS),
+		ROW_BLOCK_THREADS, 0, queue->stream, *merger);
 }

@@ -11,6 +11,11 @@
 #include <cublas_api.h>
 #include <cuda_runtime_api.h>
 
+/* For cudaGetDriverEntryPointByVersion(), and for kernels with over 4 KiB of parameters. */
+#if CUDART_VERSION < 12050
+#error "kvpager needs the toolkit of CUDA 12.5 or later"
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -10,7 +10,7 @@
 #include "kernels/cuda/encode.cuh"
 #include "kernels/cuda/jobs.cuh"
 
-#define BLOCK_THREADS (KVP_TILE_TOKENS * KVP_WARP_LANES)
+#define TILE_THREADS (KVP_TILE_TOKENS * KVP_WARP_LANES)
 
 namespace
 {
@@ -117,7 +117,7 @@ static __device__ __forceinline__ void report(const recoded &was, const kvp_warp
 		*out = loss;
 }
 
-static __global__ void __launch_bounds__(BLOCK_THREADS)
+static __global__ void __launch_bounds__(TILE_THREADS)
 	fill_tiles(const struct kvp_layout layout, KVP_CONSTANT(kvp_jobs<tile>) tiles)
 {
 	const tile &tile = tiles[blockIdx.x];
@@ -130,13 +130,13 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 	const uint32_t nr_tiles = layout.page_tokens / KVP_TILE_TOKENS;
 	recoded was = {};
 
-	for (uint32_t i = threadIdx.x; i < nr_vectors; i += BLOCK_THREADS)
+	for (uint32_t i = threadIdx.x; i < nr_vectors; i += TILE_THREADS)
 		staged[i] = *vector_in_page(tile, to.sides, nr_tiles, i * sizeof(uint4));
 	__syncthreads();
 	if (arrival.from)
 		was = take_token(layout, arrival, to, slot);
 	__syncthreads();
-	for (uint32_t i = threadIdx.x; i < nr_vectors; i += BLOCK_THREADS)
+	for (uint32_t i = threadIdx.x; i < nr_vectors; i += TILE_THREADS)
 		*vector_in_page(tile, to.sides, nr_tiles, i * sizeof(uint4)) = staged[i];
 	if (arrival.error)
 		report(was, to, slot, arrival.error);
@@ -159,7 +159,7 @@ static cudaError_t flush(struct kvp_cuda_queue *queue, const struct kvp_layout *
 	}
 	if (cudaError_t err = kvp_jobs_pass(queue, list->jobs, nr_tiles, &tiles))
 		return err;
-	return kvp_launch(fill_tiles, nr_tiles, BLOCK_THREADS, shared_bytes, queue->stream, *layout,
+	return kvp_launch(fill_tiles, nr_tiles, TILE_THREADS, shared_bytes, queue->stream, *layout,
 			  tiles);
 }
 

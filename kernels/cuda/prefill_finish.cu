@@ -52,7 +52,7 @@ static __device__ __forceinline__ float weight_of(float kept, kvp_row_total tota
 
 /* A warp for each of the @nr_spans spans of each row. */
 static __global__ void __launch_bounds__(KVP_PREFILL_ROW_WARPS *KVP_WARP_LANES)
-	write_weights(KVP_CONSTANT(kvp_prefill_batch) batch, uint32_t nr_spans)
+	settle_weights(KVP_CONSTANT(kvp_prefill_batch) batch, uint32_t nr_spans)
 {
 	const kvp_prefill_plan &plan = batch.plan;
 	const struct kvp_attn_unit &unit = batch.units[blockIdx.y];
@@ -110,7 +110,7 @@ static __device__ __forceinline__ float sum_of(const float *values, uint32_t cou
 
 /* A block for each page, with threads by [share of the rows][column]. Sums have a fixed order. */
 static __global__ void __launch_bounds__(MAX_MASS_THREADS)
-	add_masses(KVP_CONSTANT(kvp_prefill_batch) batch, uint32_t nr_columns)
+	sum_masses(KVP_CONSTANT(kvp_prefill_batch) batch, uint32_t nr_columns)
 {
 	const struct kvp_attn_unit &unit = batch.units[blockIdx.y];
 	const uint32_t page = unit.first_page + blockIdx.x, column = threadIdx.x % nr_columns;
@@ -140,7 +140,7 @@ static cudaError_t settle_masses(struct kvp_cuda_queue *queue, const kvp_prefill
 	const uint32_t nr_threads = nr_columns * kvp_min(kvp_div_up(batch.plan.nr_rows, MASS_ROWS),
 							 MAX_MASS_THREADS / nr_columns);
 
-	return kvp_launch(add_masses, dim3(nr_pages, batch.nr_units), nr_threads,
+	return kvp_launch(sum_masses, dim3(nr_pages, batch.nr_units), nr_threads,
 			  nr_threads * sizeof(float), queue->stream, batch, nr_columns);
 }
 
@@ -159,7 +159,7 @@ cudaError_t kvp_prefill_settle(struct kvp_cuda_queue *queue, const kvp_prefill_b
 	}
 	nr_spans = kvp_div_up(nr_weighed_pages * batch.attn.layout.page_tokens, SPAN_SLOTS);
 	if (!err && nr_spans)
-		err = kvp_launch_rows(queue, write_weights, nr_rows * nr_spans, batch.nr_units,
+		err = kvp_launch_rows(queue, settle_weights, nr_rows * nr_spans, batch.nr_units,
 				      batch, nr_spans);
 	if (!err && nr_mass_pages)
 		err = settle_masses(queue, batch, nr_mass_pages);

@@ -22,7 +22,7 @@
 /* The type of a kernel's parameter that is read in place, with no copy for each thread. */
 #define KVP_CONSTANT(...) const __grid_constant__ __VA_ARGS__
 
-/* Unlike <<<>>>, returns this launch's own error. */
+/* Unlike <<<>>>, returns this launch's own error. Every device allows 48 KiB of shared memory. */
 template <typename... Params, typename... Args>
 static inline cudaError_t kvp_launch(void (*kernel)(Params...), dim3 grid, dim3 block,
 				     size_t shared_bytes, cudaStream_t stream, const Args &...args)
@@ -30,14 +30,6 @@ static inline cudaError_t kvp_launch(void (*kernel)(Params...), dim3 grid, dim3 
 	cudaLaunchConfig_t config = { grid, block, shared_bytes, stream, nullptr, 0 };
 
 	return cudaLaunchKernelEx(&config, kernel, args...);
-}
-
-/* Needed before a launch with more than 48 KiB of dynamic shared memory. */
-template <typename... Params>
-static inline cudaError_t kvp_allow_shared(void (*kernel)(Params...), size_t shared_bytes)
-{
-	return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-				    (int)shared_bytes);
 }
 
 /* The block's dynamic shared memory, aligned to 128. */
@@ -76,17 +68,8 @@ template <int nr_left> static __device__ __forceinline__ void kvp_copy_wait()
 
 /*
  * Four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8m + i gives the
- * address of row i of matrix m. out[m] is row g, columns 2t and the next.
+ * address of row i of matrix m. out[m] is column g, rows 2t and the next.
  */
-static __device__ __forceinline__ void kvp_load_matrices(uint32_t (&out)[4], const void *row)
-{
-	asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-		     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-		     : "r"(kvp_shared_address(row))
-		     : "memory");
-}
-
-/* The same, but out[m] is column g, rows 2t and the next. */
 static __device__ __forceinline__ void kvp_load_transposed(uint32_t (&out)[4], const void *row)
 {
 	asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

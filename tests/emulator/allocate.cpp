@@ -263,13 +263,3 @@ cudaError_t cudaHostUnregister(void *ptr)
 		return cudaSuccess;
 	});
 }
-
-cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned)
-{
-	return call(KVP_EMU_ANY, [&] {
-		if (!is_pinned(pHost, 1))
-			return cudaErrorInvalidValue;
-		*pDevice = pHost;
-		return cudaSuccess;
-	});
-}

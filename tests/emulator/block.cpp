@@ -67,8 +67,7 @@ static struct {
 	axes grid, size, index;
 	order turns;
 	uint32_t nr_warps, ready_warps;
-	uint32_t nr_alive, nr_at_barrier, nr_true;
-	uint32_t nr_were_true; /* at the last barrier */
+	uint32_t nr_alive, nr_at_barrier;
 	place barrier_at;
 	barrier_tokens barrier;
 	char start, end;
@@ -244,28 +243,25 @@ static void try_open_barrier()
 {
 	if (block.nr_at_barrier < block.nr_alive)
 		return;
-	block.nr_were_true = block.nr_true;
-	block.nr_at_barrier = block.nr_true = 0;
+	block.nr_at_barrier = 0;
 	block.barrier.turn++;
 	for (uint32_t i = 0; i < block.nr_warps; i++)
 		make_ready(warps[i], warps[i].alive);
 }
 
-uint32_t sync_block(bool predicate, place at)
+void sync_block(place at)
 {
 	void *token = block.barrier.next();
 
 	if (is_skipped(KVP_EMU_BLOCK_BARRIER, at))
-		return predicate;
+		return;
 	if (block.nr_at_barrier++)
 		need_same_place(block.barrier_at, at);
 	block.barrier_at = at;
-	block.nr_true += predicate;
 	release(token);
 	try_open_barrier();
 	pass_turn(!block.nr_at_barrier);
 	acquire(token);
-	return block.nr_were_true;
 }
 
 /* As on the device, nobody waits for a thread that has exited. */

@@ -16,16 +16,15 @@ namespace emu
 
 constexpr uint32_t MAX_THREADS = 1024;
 constexpr size_t MAX_ARGUMENT_BYTES = 32764;
-constexpr size_t PLAIN_SHARED_BYTES = 48 << 10;
-constexpr size_t MAX_SHARED_BYTES = 163 << 10; /* an A100's, the least of the targets */
+constexpr size_t MAX_SHARED_BYTES = 48 << 10; /* for a kernel that does not ask for more */
 constexpr size_t STACK_BYTES = 256 << 10;
+constexpr uint32_t MAX_COPIES = 256;
 
 /* What one lane brings to a warp operation, and takes away. */
 union operands {
 	struct {
 		uint64_t value, result;
 		uint32_t from_lane;
-		uint64_t *all;
 	};
 	struct {
 		uint32_t a[4], b[2];
@@ -36,12 +35,20 @@ union operands {
 /* The last lane to arrive computes for all of @lanes. */
 typedef void combine_fn(operands *warp, uint32_t lanes);
 
+struct async_copy {
+	void *to;
+	const void *from;
+	uint32_t group;
+};
+
 /* Memory that a kernel may use beside global memory. It is in one piece for the check's sake. */
 struct chip {
 	char stacks[MAX_THREADS][STACK_BYTES];
 	alignas(128) char before_shared[4096];
 	char shared[MAX_SHARED_BYTES + 4096];
 	char arguments[MAX_ARGUMENT_BYTES];
+	/* Not a static array, which the leak check would scan at every exit. */
+	async_copy copies[MAX_THREADS][MAX_COPIES];
 };
 
 extern chip *on_chip;

@@ -60,7 +60,7 @@ struct matrices {
 	}
 };
 
-static float read(const char *from, cudaDataType type)
+static float read_element(const char *from, cudaDataType type)
 {
 	if (type == CUDA_R_32F)
 		return *(const float *)from;
@@ -68,7 +68,7 @@ static float read(const char *from, cudaDataType type)
 				    kvp_bf16_to_float(*(const uint16_t *)from);
 }
 
-static void write(char *to, cudaDataType type, float value)
+static void write_element(char *to, cudaDataType type, float value)
 {
 	if (type == CUDA_R_32F)
 		*(float *)to = value;
@@ -85,7 +85,7 @@ static std::vector<float> widen(const matrices &from, int batch)
 	from.check(batch);
 	for (int column = 0; column < from.nr_columns; column++)
 		for (int row = 0; row < from.nr_rows; row++)
-			*next++ = read(from.at(batch, row, column), from.type);
+			*next++ = read_element(from.at(batch, row, column), from.type);
 	return columns;
 }
 
@@ -108,7 +108,9 @@ static void multiply(const matrices &a, const matrices &b, const matrices &c, fl
 		for (size_t row = 0; row < m; row++) {
 			char *to = c.at(batch, row, column);
 
-			write(to, c.type, alpha * sums[row] + (beta ? beta * read(to, c.type) : 0));
+			write_element(to, c.type,
+				      alpha * sums[row] +
+					      (beta ? beta * read_element(to, c.type) : 0));
 		}
 	}
 }

@@ -41,19 +41,15 @@ __attribute__((const)) uint32_t grid_size(int axis);
 __attribute__((const)) uint32_t lane_index();
 __attribute__((const)) char *shared_memory();
 uint32_t shared_address(const void *pointer);
-void need_global(const void *pointer, place at = {});
 
-/* Returns for how many threads @predicate holds. */
-uint32_t sync_block(bool predicate, place at);
+void sync_block(place at);
 void sync_warp(uint32_t mask, place at);
 
 /* A lane outside @mask, or one that has exited, gives garbage. */
 uint64_t shuffle(uint32_t mask, uint64_t value, uint32_t from_lane, place at);
 uint32_t ballot(uint32_t mask, bool predicate, place at);
-/* Every lane's @value. Returns which lanes took part. */
-uint32_t gather(uint32_t mask, uint64_t value, uint64_t (&out)[WARP_LANES], place at);
 
-void load_matrices(uint32_t (&out)[4], const void *row, bool transposed, place at);
+void load_transposed(uint32_t (&out)[4], const void *row, place at);
 uint32_t transpose(uint32_t pair, place at);
 void multiply(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], bool bf16, place at);
 

@@ -4,7 +4,6 @@
 
 #include <utility>
 
-#include "tests/emulator/block.h"
 #include "tests/emulator/runtime.h"
 
 struct CUctx_st {
@@ -49,12 +48,7 @@ static int attribute_of(cudaDeviceAttr attribute)
 		return runtime.major;
 	case cudaDevAttrComputeCapabilityMinor:
 		return runtime.minor;
-	case cudaDevAttrMaxSharedMemoryPerBlockOptin:
-		return MAX_SHARED_BYTES;
 	case cudaDevAttrMemoryPoolsSupported:
-	case cudaDevAttrUnifiedAddressing:
-	case cudaDevAttrCanMapHostMemory:
-	case cudaDevAttrHostRegisterSupported:
 	case cudaDevAttrCanUseHostPointerForRegisteredMem:
 		return 1;
 	default:
@@ -84,12 +78,6 @@ cudaError_t cudaGetDeviceCount(int *count)
 	});
 }
 
-cudaError_t cudaGetDevice(int *device)
-{
-	*device = current_device();
-	return cudaSuccess;
-}
-
 /* A thread can still choose its device after a sticky error. */
 cudaError_t cudaSetDevice(int device)
 {
@@ -113,12 +101,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
 	return device_call(device, KVP_EMU_ANY, [&] {
 		*prop = {};
 		memcpy(prop->name, "emulator", sizeof("emulator"));
-		prop->totalGlobalMem = runtime.memory_bytes;
-		prop->major = runtime.major;
-		prop->minor = runtime.minor;
-		prop->multiProcessorCount = runtime.nr_multiprocessors;
-		prop->sharedMemPerBlockOptin = MAX_SHARED_BYTES;
-		prop->memoryPoolsSupported = prop->unifiedAddressing = prop->canMapHostMemory = 1;
 	});
 }
 

@@ -10,33 +10,39 @@ namespace emu
 
 constexpr unsigned TSAN_NO_SYNC = 1;
 
+/* ASan takes all the fibers' stacks for one, so it need not hear of switches among them. */
+static struct {
+	const void *base;
+	size_t len_bytes;
+} fiber_stacks, host_stack;
+
 static fiber host;
-static bool host_stack_unknown;
+static bool comes_from_host;
 static void (*fiber_entry)();
 
-static void arrive(void *fake_stack)
+static void arrive()
 {
 	if constexpr (HAS_ASAN) {
-		__sanitizer_finish_switch_fiber(fake_stack,
-						host_stack_unknown ? &host.stack : nullptr,
-						host_stack_unknown ? &host.stack_bytes : nullptr);
-		host_stack_unknown = false;
+		if (comes_from_host)
+			__sanitizer_finish_switch_fiber(nullptr, &host_stack.base,
+							&host_stack.len_bytes);
+		comes_from_host = false;
 	}
 }
 
 static void start()
 {
-	arrive(nullptr);
+	arrive();
 	fiber_entry();
 }
 
 #ifdef KVP_EMU_UCONTEXT
 
-static void prepare(fiber &self, char *stack)
+static void prepare(fiber &self, char *stack, size_t stack_bytes)
 {
 	getcontext(&self.context);
 	self.context.uc_stack.ss_sp = stack;
-	self.context.uc_stack.ss_size = self.stack_bytes;
+	self.context.uc_stack.ss_size = stack_bytes;
 	makecontext(&self.context, start, 0);
 }
 
@@ -62,9 +68,9 @@ asm(".pushsection .text\n"
     ".popsection");
 
 /* As if start() had been called from address 0, where backtraces end. The stack is zeroed. */
-static void prepare(fiber &self, char *stack)
+static void prepare(fiber &self, char *stack, size_t stack_bytes)
 {
-	uintptr_t *top = (uintptr_t *)(stack + self.stack_bytes);
+	uintptr_t *top = (uintptr_t *)(stack + stack_bytes);
 
 	top[-2] = (uintptr_t)start;
 	self.context = top - 2 - NR_SAVED_REGISTERS;
@@ -80,35 +86,41 @@ static void swap(fiber &from, fiber &to)
 void fiber_create(fiber &self, char *stack, size_t stack_bytes, void (*entry)())
 {
 	fiber_entry = entry;
-	self.stack = stack;
-	self.stack_bytes = stack_bytes;
+	if (!fiber_stacks.base)
+		fiber_stacks.base = stack;
+	fiber_stacks.len_bytes = stack + stack_bytes - (const char *)fiber_stacks.base;
 	if constexpr (HAS_TSAN)
 		self.tsan = __tsan_create_fiber(0);
-	prepare(self, stack);
+	prepare(self, stack, stack_bytes);
 }
 
 void fiber_switch(fiber &from, fiber &to)
 {
-	void *fake_stack = nullptr;
-
-	if constexpr (HAS_ASAN)
-		__sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
 	if constexpr (HAS_TSAN)
 		__tsan_switch_to_fiber(to.tsan, TSAN_NO_SYNC);
 	swap(from, to);
-	arrive(fake_stack);
+	arrive();
 }
 
 void fiber_enter(fiber &to)
 {
-	host_stack_unknown = true;
+	void *fake_stack = nullptr;
+
 	if constexpr (HAS_TSAN)
 		host.tsan = __tsan_get_current_fiber();
+	if constexpr (HAS_ASAN)
+		__sanitizer_start_switch_fiber(&fake_stack, fiber_stacks.base,
+					       fiber_stacks.len_bytes);
+	comes_from_host = true;
 	fiber_switch(host, to);
+	if constexpr (HAS_ASAN)
+		__sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 
 void fiber_leave(fiber &from)
 {
+	if constexpr (HAS_ASAN)
+		__sanitizer_start_switch_fiber(nullptr, host_stack.base, host_stack.len_bytes);
 	fiber_switch(from, host);
 }
 

@@ -18,12 +18,10 @@ struct fiber {
 #else
 	void *context;
 #endif
-	const void *stack;
-	size_t stack_bytes;
 	void *tsan;
 };
 
-/* @entry starts at the first switch to the fiber, and never returns. */
+/* @entry starts at the first switch to the fiber, and never returns. Stacks must rise. */
 void fiber_create(fiber &self, char *stack, size_t stack_bytes, void (*entry)());
 /* From the host thread's own stack, until a fiber calls fiber_leave(). */
 void fiber_enter(fiber &to);

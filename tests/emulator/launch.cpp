@@ -1,5 +1,4 @@
 /* launch.cpp - the launches that a device accepts. */
-#include <map>
 #include <vector>
 
 #include "tests/emulator/block.h"
@@ -11,9 +10,6 @@ namespace emu
 constexpr uint32_t MAX_BLOCK_Z = 64;
 constexpr uint32_t MAX_GRID_YZ = 65535;
 
-/* A kernel's allowance of shared memory holds on one device only. */
-static auto &allowances = *new std::map<std::pair<int, const void *>, size_t>;
-
 static bool is_shape_valid(dim3 grid, dim3 block)
 {
 	uint64_t nr_threads = (uint64_t)block.x * block.y * block.z;
@@ -21,12 +17,6 @@ static bool is_shape_valid(dim3 grid, dim3 block)
 	return nr_threads && nr_threads <= MAX_THREADS && block.z <= MAX_BLOCK_Z && grid.x &&
 	       grid.y && grid.z && grid.x <= INT32_MAX && grid.y <= MAX_GRID_YZ &&
 	       grid.z <= MAX_GRID_YZ;
-}
-
-static size_t &allowance_of(const void *kernel)
-{
-	return allowances.try_emplace({ current_device(), kernel }, PLAIN_SHARED_BYTES)
-		.first->second;
 }
 
 cudaError_t launch(const bound_kernel &kernel, dim3 grid, dim3 block, size_t shared_bytes,
@@ -37,8 +27,7 @@ cudaError_t launch(const bound_kernel &kernel, dim3 grid, dim3 block, size_t sha
 
 		if (!is_shape_valid(grid, block))
 			return cudaErrorInvalidConfiguration;
-		if (kernel.len_bytes > MAX_ARGUMENT_BYTES ||
-		    shared_bytes > allowance_of(kernel.function))
+		if (kernel.len_bytes > MAX_ARGUMENT_BYTES || shared_bytes > MAX_SHARED_BYTES)
 			return cudaErrorInvalidValue;
 		if (device_of(stream) != current_device())
 			return cudaErrorInvalidResourceHandle;
@@ -51,17 +40,3 @@ cudaError_t launch(const bound_kernel &kernel, dim3 grid, dim3 block, size_t sha
 }
 
 } // namespace emu
-
-using namespace emu;
-
-cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
-{
-	return call(KVP_EMU_ANY, [&] {
-		if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize)
-			return cudaSuccess;
-		if ((size_t)value > MAX_SHARED_BYTES)
-			return cudaErrorInvalidValue;
-		allowance_of(func) = value;
-		return cudaSuccess;
-	});
-}

@@ -44,13 +44,6 @@ static inline cudaError_t kvp_launch(void (*kernel)(Params...), dim3 grid, dim3 
 			   block, shared_bytes, stream);
 }
 
-template <typename... Params>
-static inline cudaError_t kvp_allow_shared(void (*kernel)(Params...), size_t shared_bytes)
-{
-	return cudaFuncSetAttribute((const void *)kernel,
-				    cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
-}
-
 static inline char *kvp_shared_memory()
 {
 	return emu::shared_memory();
@@ -76,14 +69,9 @@ template <int nr_left> static inline void kvp_copy_wait(emu::place at = {})
 	emu::copy_wait(nr_left, at);
 }
 
-static inline void kvp_load_matrices(uint32_t (&out)[4], const void *row, emu::place at = {})
-{
-	emu::load_matrices(out, row, false, at);
-}
-
 static inline void kvp_load_transposed(uint32_t (&out)[4], const void *row, emu::place at = {})
 {
-	emu::load_matrices(out, row, true, at);
+	emu::load_transposed(out, row, at);
 }
 
 static inline uint32_t kvp_transpose(uint32_t pair, emu::place at = {})

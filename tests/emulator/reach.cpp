@@ -35,14 +35,25 @@ static inline void check_reach(const void *pointer, size_t len_bytes)
 		need_pinned(pointer, len_bytes);
 }
 
+static inline bool is_plainly_sound(const void *pointer, size_t len_bytes)
+{
+	return (is_on_chip(pointer) || is_device(pointer)) && is_unpoisoned(pointer, len_bytes);
+}
+
 } // namespace emu
 
 #define WRAP(name, len_bytes) \
 	extern "C" void __real___asan_##name(const void *pointer, size_t given_bytes); \
-	extern "C" void __wrap___asan_##name(const void *pointer, size_t given_bytes) \
+	__attribute__((noinline)) static void judge_##name(const void *pointer, \
+							   size_t given_bytes) \
 	{ \
 		emu::check_reach(pointer, len_bytes); \
 		__real___asan_##name(pointer, given_bytes); \
+	} \
+	extern "C" void __wrap___asan_##name(const void *pointer, size_t given_bytes) \
+	{ \
+		if (!emu::is_plainly_sound(pointer, len_bytes)) \
+			judge_##name(pointer, given_bytes); \
 	}
 #define WRAP_BOTH(suffix, len_bytes) WRAP(load##suffix, len_bytes) WRAP(store##suffix, len_bytes)
 

@@ -159,14 +159,9 @@ extern "C" const struct kvp_emu kvp_emu = {
 	under_lock<skip_site>,	  under_lock<list_sites>, under_lock<count>,
 };
 
-cudaError_t cudaPeekAtLastError()
-{
-	return call(NEVER_FAILS, [] { return last_error; });
-}
-
 cudaError_t cudaGetLastError()
 {
-	cudaError_t error = cudaPeekAtLastError();
+	cudaError_t error = call(NEVER_FAILS, [] { return last_error; });
 
 	last_error = cudaSuccess;
 	return error;

@@ -8,6 +8,7 @@
 #define KVP_TESTS_EMULATOR_SANITIZERS_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 extern "C" {
 void __asan_poison_memory_region(const volatile void *base, size_t len_bytes);
@@ -43,18 +44,38 @@ static inline void unpoison(const void *base, size_t len_bytes)
 		__asan_unpoison_memory_region(base, len_bytes);
 }
 
+/* A quick look at ASan's shadow, which spares most accesses a call. If false, ASan must judge. */
+static inline bool is_unpoisoned([[maybe_unused]] const void *base,
+				 [[maybe_unused]] size_t len_bytes)
+{
+#ifdef __x86_64__
+	auto shadow = [=](size_t at) {
+		return ((const uint8_t *)0x7fff8000)[((uintptr_t)base + at) >> 3];
+	};
+
+	return len_bytes - 1 < 16 &&
+	       !(shadow(0) | shadow(len_bytes - 1) | (len_bytes > 8 ? shadow(8) : 0));
+#else
+	return false;
+#endif
+}
+
 static inline void note_read(const void *base, size_t len_bytes)
 {
-	if constexpr (HAS_ASAN)
-		__asan_loadN(base, len_bytes);
+	if constexpr (HAS_ASAN) {
+		if (!is_unpoisoned(base, len_bytes))
+			__asan_loadN(base, len_bytes);
+	}
 	if constexpr (HAS_TSAN)
 		__tsan_read_range(base, len_bytes);
 }
 
 static inline void note_write(const void *base, size_t len_bytes)
 {
-	if constexpr (HAS_ASAN)
-		__asan_storeN(base, len_bytes);
+	if constexpr (HAS_ASAN) {
+		if (!is_unpoisoned(base, len_bytes))
+			__asan_storeN(base, len_bytes);
+	}
 	if constexpr (HAS_TSAN)
 		__tsan_write_range(base, len_bytes);
 }

@@ -11,17 +11,9 @@ namespace emu
 {
 
 constexpr size_t COPY_BYTES = 16;
-constexpr size_t MARGIN_BYTES = 256;
-constexpr uint32_t MAX_COPIES = 256;
-
-struct async_copy {
-	void *to;
-	const void *from;
-	uint32_t group;
-};
+constexpr size_t GUARD_BYTES = 256;
 
 static size_t shared_bytes;
-static async_copy copies[MAX_THREADS][MAX_COPIES];
 static struct {
 	uint32_t nr_issued, nr_delivered, nr_groups;
 } progress[MAX_THREADS];
@@ -44,17 +36,17 @@ void spoil_shared(size_t dynamic_bytes, bool static_too)
 			*(volatile uint64_t *)at = UINT64_MAX;
 	}
 	shared_bytes = dynamic_bytes;
-	unpoison(base - MARGIN_BYTES, shared_bytes + 2 * MARGIN_BYTES);
-	memset(base - MARGIN_BYTES, GARBAGE, shared_bytes + 2 * MARGIN_BYTES);
+	unpoison(base - GUARD_BYTES, shared_bytes + 2 * GUARD_BYTES);
+	memset(base - GUARD_BYTES, GARBAGE, shared_bytes + 2 * GUARD_BYTES);
 	poison(on_chip->before_shared, sizeof(on_chip->before_shared));
 	poison(base + shared_bytes,
-	       static_too ? sizeof(on_chip->shared) - shared_bytes : 2 * MARGIN_BYTES);
+	       static_too ? sizeof(on_chip->shared) - shared_bytes : 2 * GUARD_BYTES);
 }
 
 void check_shared_margins()
 {
-	if (!is_garbage(shared_memory() - MARGIN_BYTES, MARGIN_BYTES) ||
-	    !is_garbage(shared_memory() + shared_bytes, MARGIN_BYTES))
+	if (!is_garbage(shared_memory() - GUARD_BYTES, GUARD_BYTES) ||
+	    !is_garbage(shared_memory() + shared_bytes, GUARD_BYTES))
 		fault("a kernel wrote outside its %zu bytes of shared memory", shared_bytes);
 }
 
@@ -85,7 +77,7 @@ void need_shared(const void *pointer, size_t len_bytes, place at)
 		fault("%s:%d: %p is not in shared memory", at.file, at.line, pointer);
 }
 
-void need_global(const void *pointer, place at)
+static void need_global(const void *pointer, place at)
 {
 	if (!is_global(pointer))
 		fault("%s:%d: %p is not in global memory", at.file, at.line, pointer);
@@ -108,7 +100,8 @@ void copy_async(void *to, const void *from, place at)
 	note_read(from, COPY_BYTES);
 	note_write(to, COPY_BYTES);
 	__builtin_memset(to, GARBAGE, COPY_BYTES);
-	copies[thread_number()][mine.nr_issued++ % MAX_COPIES] = { to, from, mine.nr_groups };
+	on_chip->copies[thread_number()][mine.nr_issued++ % MAX_COPIES] = { to, from,
+									    mine.nr_groups };
 }
 
 void copy_commit()
@@ -123,7 +116,8 @@ void copy_wait(uint32_t nr_left, place at)
 	if (is_skipped(KVP_EMU_COPY_WAIT, at))
 		return;
 	for (; mine.nr_delivered != mine.nr_issued; mine.nr_delivered++) {
-		const async_copy &copy = copies[thread_number()][mine.nr_delivered % MAX_COPIES];
+		const async_copy &copy =
+			on_chip->copies[thread_number()][mine.nr_delivered % MAX_COPIES];
 
 		if (copy.group + nr_left >= mine.nr_groups)
 			break;

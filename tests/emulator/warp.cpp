@@ -55,32 +55,13 @@ uint32_t ballot(uint32_t mask, bool predicate, place at)
 	return mine.result;
 }
 
-static void combine_gather(operands *warp, uint32_t lanes)
-{
-	for_each_lane(lane, lanes) {
-		warp[lane].result = lanes;
-		for_each_lane(from, lanes)
-			warp[lane].all[from] = warp[from].value;
-	}
-}
-
-uint32_t gather(uint32_t mask, uint64_t value, uint64_t (&out)[WARP_LANES], place at)
-{
-	operands &mine = my_operands();
-
-	mine.value = value;
-	mine.all = out;
-	meet(mask, combine_gather, at);
-	return mine.result;
-}
-
 static void need_whole_warp(uint32_t lanes)
 {
 	if (lanes != ALL_LANES)
 		fault("a matrix operation has only the lanes %#x", lanes);
 }
 
-template <bool transposed> static void combine_load(operands *warp, uint32_t lanes)
+static void combine_load(operands *warp, uint32_t lanes)
 {
 	uint16_t rows[4][8][8];
 
@@ -91,22 +72,19 @@ template <bool transposed> static void combine_load(operands *warp, uint32_t lan
 		uint32_t g = lane / 4, t = lane % 4;
 
 		for (int m = 0; m < 4; m++)
-			warp[lane].a[m] =
-				transposed ?
-					rows[m][2 * t][g] | (uint32_t)rows[m][2 * t + 1][g] << 16 :
-					rows[m][g][2 * t] | (uint32_t)rows[m][g][2 * t + 1] << 16;
+			warp[lane].a[m] = rows[m][2 * t][g] | (uint32_t)rows[m][2 * t + 1][g] << 16;
 	}
 }
 
 /* A lane reads its row before the others come, since the operation orders no memory. */
-void load_matrices(uint32_t (&out)[4], const void *row, bool transposed, place at)
+void load_transposed(uint32_t (&out)[4], const void *row, place at)
 {
 	operands &mine = my_operands();
 
 	need_shared(row, sizeof(mine.a), at);
 	note_read(row, sizeof(mine.a));
 	__builtin_memcpy(mine.a, row, sizeof(mine.a));
-	meet(ALL_LANES, transposed ? combine_load<true> : combine_load<false>, at);
+	meet(ALL_LANES, combine_load, at);
 	__builtin_memcpy(out, mine.a, sizeof(out));
 }
 

@@ -23,8 +23,7 @@ struct probe {
 /* Tensor cores cut their sums short at about 2^-23 of the largest term, which is below 8. */
 static const probe probes[] = {
 	{ "cp.async", probe_copy, expect_copy, false, 0, 0 },
-	{ "ldmatrix", probe_load<false>, expect_load<false>, false, 0, 0 },
-	{ "ldmatrix.trans", probe_load<true>, expect_load<true>, false, 0, 0 },
+	{ "ldmatrix.trans", probe_load, expect_load, false, 0, 0 },
 	{ "movmatrix", probe_transpose, expect_transpose, false, 0, 0 },
 	{ "mma f16", probe_mma<false>, expect_mma<false>, false, 2e-5, 0 },
 	{ "mma bf16", probe_mma<true>, expect_mma<true>, true, 2e-5, 0 },

@@ -65,29 +65,25 @@ static void expect_copy(const inputs &in, int lane, uint32_t *out)
 }
 
 /* Rows lie backwards, so that only their lanes' addresses can find them. */
-template <bool transposed> static __global__ void probe_load(const inputs *in, outputs *out)
+static __global__ void probe_load(const inputs *in, outputs *out)
 {
 	uint4 *row = (uint4 *)kvp_shared_memory() + NR_LANES - 1 - threadIdx.x;
 
 	*row = in->a[threadIdx.x];
 	__syncwarp();
-	if (transposed)
-		kvp_load_transposed(out->of[threadIdx.x], row);
-	else
-		kvp_load_matrices(out->of[threadIdx.x], row);
+	kvp_load_transposed(out->of[threadIdx.x], row);
 }
 
 /* A matrix is 64 halves in rows, and lane l gets the halves 2l and 2l + 1. */
-static int source_of(int index, bool transposed)
+static int source_of(int index)
 {
-	return transposed ? index % 8 * 8 + index / 8 : index;
+	return index % 8 * 8 + index / 8;
 }
 
-template <bool transposed> static void expect_load(const inputs &in, int lane, uint32_t *out)
+static void expect_load(const inputs &in, int lane, uint32_t *out)
 {
 	for (int i = 0; i < 8; i++)
-		set_half(out, i,
-			 half_at(in.a, i / 2 * 64 + source_of(2 * lane + i % 2, transposed)));
+		set_half(out, i, half_at(in.a, i / 2 * 64 + source_of(2 * lane + i % 2)));
 }
 
 static __global__ void probe_transpose(const inputs *in, outputs *out)
@@ -98,7 +94,7 @@ static __global__ void probe_transpose(const inputs *in, outputs *out)
 static void expect_transpose(const inputs &in, int lane, uint32_t *out)
 {
 	for (int i = 0; i < 2; i++)
-		set_half(out, i, half_at(in.a, source_of(2 * lane + i, true)));
+		set_half(out, i, half_at(in.a, source_of(2 * lane + i)));
 }
 
 template <bool bf16> static __global__ void probe_mma(const inputs *in, outputs *out)
@@ -114,7 +110,7 @@ template <bool bf16> static __global__ void probe_mma(const inputs *in, outputs 
 	else
 		kvp_mma_f16(d, a, b);
 	for (int i = 0; i < 4; i++)
-		out->of[threadIdx.x][i] = __float_as_uint(d[i]);
+		out->of[threadIdx.x][i] = kvp_float_bits(d[i]);
 }
 
 /* Each bit of a lane's number and of an element's adds its stride to the place in the matrix. */
@@ -156,7 +152,7 @@ static __global__ void probe_exp2(const inputs *in, outputs *out)
 	float powers[4] = { x, 30 * x, x * x * -0.5f - 127, -INFINITY };
 
 	for (int i = 0; i < 4; i++)
-		out->of[threadIdx.x][i] = __float_as_uint(kvp_exp2(powers[i]));
+		out->of[threadIdx.x][i] = kvp_float_bits(kvp_exp2(powers[i]));
 }
 
 static void expect_exp2(const inputs &in, int lane, uint32_t *out)
@@ -184,18 +180,17 @@ static __global__ void probe_shuffles(const inputs *in, outputs *out)
 {
 	uint32_t value = in->b[threadIdx.x].x, *mine = out->of[threadIdx.x];
 
-	mine[0] = __shfl_sync(WHOLE_WARP, value, 3 * threadIdx.x, 8);
+	mine[0] = __shfl_sync(WHOLE_WARP, value, 3 * threadIdx.x);
 	mine[1] = __shfl_xor_sync(WHOLE_WARP, value, 5);
-	mine[2] = __shfl_up_sync(WHOLE_WARP, value, 3, 16);
-	mine[3] = __shfl_down_sync(WHOLE_WARP, value, 2, 4);
+	mine[2] = __any_sync(WHOLE_WARP, threadIdx.x == 7) != 0;
+	mine[3] = __all_sync(WHOLE_WARP, threadIdx.x != 7) != 0;
 }
 
 static void expect_shuffles(const inputs &in, int lane, uint32_t *out)
 {
-	out[0] = in.b[lane / 8 * 8 + 3 * lane % 8].x;
+	out[0] = in.b[3 * lane % NR_LANES].x;
 	out[1] = in.b[lane ^ 5].x;
-	out[2] = in.b[lane % 16 >= 3 ? lane - 3 : lane].x;
-	out[3] = in.b[lane % 4 < 2 ? lane + 2 : lane].x;
+	out[2] = 1;
 }
 
 static __global__ void probe_bits(const inputs *in, outputs *out)
@@ -204,18 +199,16 @@ static __global__ void probe_bits(const inputs *in, outputs *out)
 	uint32_t *mine = out->of[threadIdx.x];
 
 	mine[0] = __ballot_sync(WHOLE_WARP, words.x % 2);
-	mine[1] = __byte_perm(words.x, words.y, 0x7025);
+	mine[1] = __ffs(6u << threadIdx.x);
 	mine[2] = __funnelshift_r(words.x, words.y, threadIdx.x + 32);
 	mine[3] = __clz(threadIdx.x);
 }
 
 static void expect_bits(const inputs &in, int lane, uint32_t *out)
 {
-	const uint8_t *bytes = (const uint8_t *)&in.b[lane];
-
 	for (int i = 0; i < NR_LANES; i++)
 		out[0] += in.b[i].x % 2 << i;
-	out[1] = (uint32_t)bytes[7] << 24 | bytes[0] << 16 | bytes[2] << 8 | bytes[5];
+	out[1] = lane < 31 ? lane + 2 : 0;
 	out[2] = (in.b[lane].y * 0x100000000ull + in.b[lane].x) / (1ull << lane);
 	for (out[3] = 32; lane; lane /= 2)
 		out[3]--;
@@ -228,7 +221,6 @@ static __global__ void probe_halves(const inputs *in, outputs *out)
 	float4 floats = in->d[threadIdx.x];
 
 	mine[0] = __hsub2(pairs[0], pairs[1]);
-	mine[1] = __hfma2(pairs[0], pairs[1], pairs[2]);
 	mine[2] = __floats2half2_rn(floats.x, floats.y);
 	*(__nv_bfloat162 *)&mine[3] = __floats2bfloat162_rn(floats.x, floats.y);
 }
@@ -241,7 +233,6 @@ static void expect_halves(const inputs &in, int lane, uint32_t *out)
 		float single = i ? in.d[lane].y : in.d[lane].x;
 
 		set_half(out, i, kvp_float_to_f16(value(i) - value(2 + i)));
-		set_half(out, 2 + i, kvp_float_to_f16(value(i) * value(2 + i) + value(4 + i)));
 		set_half(out, 4 + i, kvp_float_to_f16(single));
 		set_half(out, 6 + i, kvp_float_to_bf16(single));
 	}

@@ -67,7 +67,7 @@ static __global__ void load_rows(const char *global)
 {
 	uint32_t rows[4];
 
-	kvp_load_matrices(rows, global ? global : kvp_shared_memory());
+	kvp_load_transposed(rows, global ? global : kvp_shared_memory());
 }
 
 START_TEST(test_wrappers_check_alignment_and_address_space)
@@ -220,12 +220,7 @@ START_TEST(test_launch_limits_are_a_devices)
 	ck_assert_int_eq(launch(0, 1, 0), cudaErrorInvalidConfiguration);
 	ck_assert_int_eq(launch(1, dim3(33, 32), 0), cudaErrorInvalidConfiguration);
 	ck_assert_int_eq(launch(1, 1, 49 << 10), cudaErrorInvalidValue);
-	require_cuda(kvp_allow_shared(sync_apart, 49 << 10));
-	require_cuda(launch(1, 1, 49 << 10));
-	ck_assert_int_eq(kvp_allow_shared(sync_apart, 164 << 10), cudaErrorInvalidValue);
 	ck_assert_int_eq(kvp_launch(take_large, 1, 1, 0, nullptr, large{}), cudaErrorInvalidValue);
-	require_cuda(cudaSetDevice(1));
-	ck_assert_int_eq(launch(1, 1, 49 << 10), cudaErrorInvalidValue);
 }
 END_TEST
 

@@ -170,8 +170,10 @@ static __global__ void count_survivors(int *out)
 {
 	if (threadIdx.x % 3)
 		return;
-	out[threadIdx.x] = __popc(__ballot_sync(~0u, true));
-	out[threadIdx.x] += 100 * __syncthreads_count(true);
+	out[threadIdx.x] = __builtin_popcount(__ballot_sync(~0u, true));
+	atomicAdd(&out[1], 100);
+	__syncthreads();
+	out[threadIdx.x] += out[1];
 }
 
 START_TEST(test_nobody_waits_for_a_thread_that_exited)
@@ -180,6 +182,7 @@ START_TEST(test_nobody_waits_for_a_thread_that_exited)
 
 	for (int seed = 0; seed < NR_SEEDS; seed++) {
 		kvp_emu.seed(seed);
+		require_cuda(cudaMemsetAsync(out, 0, 40 * sizeof(int), nullptr));
 		require_cuda(kvp_launch(count_survivors, 1, 40, 0, 0, out));
 		ck_assert_int_eq(download(out, 40)[0], 1411);
 		ck_assert_int_eq(download(out, 40)[39], 1403);
