@@ -1,4 +1,4 @@
-"""SGLang's cache controller attaches the backend, and its threads back up and prefetch."""
+"""The controller that SGLang's engine builds attaches the backend, backs up and prefetches."""
 
 import contextlib
 import signal
@@ -7,7 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
-from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.runtime_context import get_context, get_parallel
 
@@ -33,9 +36,9 @@ def attached(extra, seed):
     device = mock.Mock(device="cpu", layer_num=LAYERS, dtype=torch.bfloat16)
     device.layer_router.wrapped_view.return_value = None
     device.layer_router.sub_pools.return_value = []
-    controller = HiCacheController(
+    controller = HybridCacheController(
         mock.Mock(get_kvcache=lambda: device),
-        host_pool(seed=seed),
+        HostPoolGroup([PoolEntry(PoolName.KV, host_pool(seed=seed), device, lambda layer: layer)]),
         PAGE_TOKENS,
         tp_group=None,
         load_cache_event=threading.Event(),
@@ -58,7 +61,7 @@ def back_up(controller):
 
 def prefetch(controller, tokens):
     """Does the scheduler's part. Returns the pages that arrived."""
-    controller.prefetch("request", tokens, prefix_keys=[])
+    controller.prefetch(CacheRequestHandle("request", 0), tokens, prefix_keys=[])
     operation = controller.prefetch_hit_queue.get(timeout=PATIENCE_SECONDS)
     if not operation.storage_hit_count:
         return []
@@ -67,7 +70,7 @@ def prefetch(controller, tokens):
     nr_tokens = 0
     while not (ack := controller.ack_prefetch_queue.get(timeout=PATIENCE_SECONDS)).completed_req:
         nr_tokens = ack.completed_tokens or nr_tokens
-    return content(controller.mem_pool_host, range(100, 100 + nr_tokens // PAGE_TOKENS))
+    return content(controller.storage_host_pool, range(100, 100 + nr_tokens // PAGE_TOKENS))
 
 
 @pytest.mark.parametrize("zero_copy", [True, False], ids=["zero-copy", "flat"])
@@ -76,7 +79,7 @@ def test_a_restarted_controller_prefetches_what_was_backed_up(tmp_path, zero_cop
     with attached(extra, 0) as first:
         assert prefetch(first, TOKENS) == []
         assert back_up(first) == len(TOKENS)
-    pages = content(first.mem_pool_host, range(NR_PAGES))
+    pages = content(first.storage_host_pool, range(NR_PAGES))
     with attached(extra, 1) as second:
         assert prefetch(second, TOKENS) == pages
         assert prefetch(second, TOKENS[: 20 * PAGE_TOKENS + 3] + TOKENS) == pages[:20]
