@@ -1,20 +1,9 @@
 /* advice.c - act on what the engine knows of a sequence's future. */
-#include <sched.h>
-
+#include "pager/pace.h"
 #include "pager/recall/recall.h"
 #include "pager/reclaim.h"
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
-
-/* Bounds how long the lock is held, so that paging out a long sequence stalls no other. */
-#define BATCH_PAGES 4096
-
-static void let_others_in(struct kvp_pager *pager)
-{
-	kvp_pager_leave(pager);
-	sched_yield();
-	pthread_mutex_lock(&pager->lock);
-}
 
 static bool is_outgoing(const struct kvp_page *page)
 {
@@ -24,17 +13,18 @@ static bool is_outgoing(const struct kvp_page *page)
 
 static void unmap_all(struct kvp_seq *seq)
 {
-	uint64_t batch_bytes = (uint64_t)BATCH_PAGES * seq->pager->plan.smallest_frame_bytes;
+	uint64_t batch_bytes = (uint64_t)KVP_STINT_PAGES * seq->pager->plan.smallest_frame_bytes;
+	uint64_t nr_done = 0;
 
 	seq->hand = 0;
 	while (kvp_reclaim_seq(seq, batch_bytes) && seq->nr_mapped)
-		let_others_in(seq->pager);
+		kvp_pace(seq->pager, &nr_done, KVP_STINT_PAGES);
 }
 
 static int await_writes(const struct kvp_seq *seq)
 {
 	struct kvp_pager *pager = seq->pager;
-	uint64_t nr_seen = 0;
+	uint64_t nr_done = 0;
 	int err = 0;
 
 	for (uint32_t stream = 0; !err && stream < seq->model->nr_streams; stream++) {
@@ -48,10 +38,8 @@ static int await_writes(const struct kvp_seq *seq)
 					err = kvp_swap_space_unstick(pager);
 				else
 					kvp_pager_sleep(pager);
-				nr_seen = 0;
 			}
-			if (++nr_seen % BATCH_PAGES == 0)
-				let_others_in(pager);
+			kvp_pace(pager, &nr_done, 1);
 		}
 	}
 	return err;

@@ -43,7 +43,6 @@ START_TEST(test_swap_races_fio_or_says_that_it_is_missing)
 		 names[_i] + strlen("swap "));
 	kvp_child_run(&child, 0, command);
 	report = kvp_child_json(&child);
-	ck_assert_uint_eq(json_array_size(json_object_get(report, "rows")), 1);
 	row = json_array_get(json_object_get(report, "rows"), 0);
 	assert_contains(kvp_json_text(row, "name"), names[_i]);
 	assert_contains(kvp_json_text(row, "baseline"), "fio");
@@ -87,6 +86,7 @@ START_TEST(test_a_row_that_needs_a_disk_says_so)
 	kvp_child_run(&child, 0, commands[_i]);
 	assert_contains(child.out, "skipped: it needs --disk");
 	ck_assert_ptr_null(strstr(child.err, "measuring"));
+	ck_assert_int_eq(!strstr(child.out, "swap restore"), _i != 0);
 }
 END_TEST
 

@@ -10,6 +10,7 @@
 #include "pager/kvpager.h"
 #include "tools/commands.h"
 
+#define DEFAULT_ROUNDS 25
 #define CPU_WORKING_SET_BYTES (512 * MIB)
 /* Twenty times an H100's L2 cache. */
 #define GPU_WORKING_SET_BYTES GIB
@@ -98,30 +99,19 @@ static bool print_json(const struct kvp_bench *bench)
 
 static int run_on_cpu(struct kvp_bench *bench)
 {
-	int err;
+	static int (*const groups[])(struct kvp_bench *) = {
+		kvp_bench_decode,	kvp_bench_blocks,	  kvp_bench_quantized,
+		kvp_bench_scoring,	kvp_bench_swap_transfers, kvp_bench_swap_latency,
+		kvp_bench_recall,	kvp_bench_daemon,	  kvp_bench_store_transfers,
+		kvp_bench_store_reopen, kvp_bench_scale,
+	};
+	int err = 0;
 
 	if (!bench->config.working_set_bytes)
 		bench->config.working_set_bytes = CPU_WORKING_SET_BYTES;
-	err = kvp_bench_decode(bench);
-	if (!err)
-		err = kvp_bench_blocks(bench);
-	if (!err)
-		err = kvp_bench_quantized(bench);
-	if (!err)
-		err = kvp_bench_scoring(bench);
-	if (!err)
-		err = kvp_bench_swap_transfers(bench);
-	if (!err)
-		err = kvp_bench_swap_latency(bench);
-	if (!err)
-		err = kvp_bench_recall(bench);
-	if (!err)
-		err = kvp_bench_daemon(bench);
-	if (!err)
-		err = kvp_bench_store_transfers(bench);
-	if (!err)
-		err = kvp_bench_store_reopen(bench);
-	return err ? err : kvp_bench_scale(bench);
+	for (size_t i = 0; !err && i < ARRAY_SIZE(groups); i++)
+		err = groups[i](bench);
+	return err;
 }
 
 static int run_on_device(struct kvp_bench *bench)
@@ -162,11 +152,11 @@ static int conclude(const struct kvp_bench *bench, int err, bool json)
 
 int kvp_bench_main(int argc, char **argv)
 {
-	struct kvp_bench bench = { .config.nr_rounds = 25 };
+	struct kvp_bench bench = { .nr_rows = 0 };
 	struct kvp_bench_config *config = &bench.config;
 	bool json = false;
 	const struct kvp_option options[] = {
-		{ "only", "TEXT", "run the rows whose name contains this",
+		{ "only", "TEXT", "run the rows whose name has this at the start of a word",
 		  .string = &config->only },
 		{ "device", "NAME", "measure a GPU instead of the CPU: cuda or cuda:N",
 		  .string = &config->device },
@@ -177,8 +167,8 @@ int kvp_bench_main(int argc, char **argv)
 		  .string = &config->ggml_dir },
 		{ "kernel", "NAME", "attention kernel: auto, scalar or avx2",
 		  .string = &config->kernel },
-		{ "rounds", "N", "bursts of each contender", .count = &config->nr_rounds, .min = 1,
-		  .max = 10000 },
+		{ "rounds", "N", "bursts of each contender (default 25; from 11 for a slow row)",
+		  .count = &config->nr_rounds, .min = 1, .max = 10000 },
 		{ "working-set", "SIZE",
 		  "KV to rotate through, far above any cache (default 512M; 1G on a GPU)",
 		  .size = &config->working_set_bytes, .min = MIB, .max = 1024 * GIB },
@@ -190,6 +180,9 @@ int kvp_bench_main(int argc, char **argv)
 
 	if (!kvp_options_parse(&command, argc, argv, &status))
 		return status;
+	config->may_stop_early = !config->nr_rounds;
+	if (!config->nr_rounds)
+		config->nr_rounds = DEFAULT_ROUNDS;
 	if (config->device && (config->kernel || config->disk_dir || config->ggml_dir))
 		return kvp_usage_error(
 			"bench",

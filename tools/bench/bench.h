@@ -18,6 +18,7 @@ struct kvp_bench_config {
 	const char *only; /* a part of the names of the rows to run; NULL: all */
 	uint64_t working_set_bytes;
 	uint32_t nr_rounds;
+	bool may_stop_early; /* a slow row that has had enough rounds for its median */
 };
 
 struct kvp_bench_row {
@@ -34,7 +35,7 @@ struct kvp_bench_row {
 	double baseline_gb_s;
 };
 
-#define KVP_BENCH_MAX_ROWS 128
+#define KVP_BENCH_MAX_ROWS 160
 
 struct kvp_bench {
 	struct kvp_bench_config config;

@@ -1,4 +1,5 @@
 /* compare.c - time two contenders in alternating bursts. */
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,8 @@
 #include "tools/load/interrupt.h"
 
 #define MAX_TRIALS 3
+#define ENOUGH_ROUNDS 11
+#define SLOW_ROW_NS UINT64_C(5000000000)
 
 uint64_t kvp_bench_cpu_ns(void)
 {
@@ -25,9 +28,16 @@ int kvp_bench_check_interrupt(void)
 	return kvp_interrupts_seen() ? kvp_fail(-EINTR, "interrupted") : 0;
 }
 
+/* Not from the middle of a word, or "store" would also pick "swap restore". */
 bool kvp_bench_wants(const struct kvp_bench *bench, const struct kvp_bench_row *row)
 {
-	return !bench->config.only || strstr(row->name, bench->config.only);
+	const char *only = bench->config.only ? bench->config.only : "";
+
+	for (const char *at = row->name; (at = strstr(at, only)); at++)
+		if (at == row->name || !isalpha((unsigned char)at[-1]) ||
+		    !isalpha((unsigned char)*at))
+			return true;
+	return false;
 }
 
 bool kvp_bench_skip(struct kvp_bench *bench, struct kvp_bench_row row, const char *reason)
@@ -115,12 +125,21 @@ int kvp_bench_choose(const struct kvp_bench *bench, struct kvp_contender contend
 	return 0;
 }
 
+/* A slow row has long bursts, each of which is a good average already. Totals need every round. */
+static bool has_had_enough(const struct kvp_bench *bench, const struct kvp_bench_row *row,
+			   uint32_t nr_rounds, uint64_t start_ns)
+{
+	return bench->config.may_stop_early && !row->by_totals && nr_rounds >= ENOUGH_ROUNDS &&
+	       kvp_now_ns() - start_ns > SLOW_ROW_NS;
+}
+
 int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct kvp_contender ours,
 		      struct kvp_contender baseline)
 {
 	const struct kvp_contender contenders[2] = { ours, baseline };
 	uint32_t nr_rounds = bench->config.nr_rounds;
 	double *samples = calloc(nr_rounds, 3 * sizeof(*samples));
+	uint64_t start_ns = kvp_now_ns();
 	double *speeds[2], *ratios;
 	int err = 0;
 
@@ -135,6 +154,8 @@ int kvp_bench_compare(struct kvp_bench *bench, struct kvp_bench_row row, struct 
 		uint32_t round = turn < 2 ? 0 : turn / 2 - 1, who = (turn + round) % 2;
 
 		err = measure(contenders[who], &speeds[who][round]);
+		if (turn % 2 && has_had_enough(bench, &row, round + 1, start_ns))
+			nr_rounds = round + 1;
 	}
 	if (!err) {
 		for (uint32_t round = 0; round < nr_rounds; round++)

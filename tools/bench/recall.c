@@ -22,9 +22,11 @@
 struct runner {
 	struct kvp_load_config config;
 	struct kvp_seeker seeker;
-	bool times_whole_steps;
-	uint64_t read_bytes;
-	uint64_t spilled_bytes; /* summed over the same steps */
+	uint32_t nr_bursts;
+	/* Sums over all but the first, which warms up. */
+	struct tally {
+		uint64_t dense_bytes, attend_ns, read_bytes, spilled_bytes;
+	} tally;
 };
 
 static int step(struct runner *runner, uint64_t *bytes, uint64_t *elapsed_ns)
@@ -37,9 +39,11 @@ static int step(struct runner *runner, uint64_t *bytes, uint64_t *elapsed_ns)
 		err = kvp_seeker_commit(seeker);
 	if (!err)
 		err = kvp_seq_stats(seeker->seq, &stats);
-	runner->spilled_bytes += stats.page_bytes - stats.resident_bytes;
+	runner->tally.dense_bytes += stats.logical_bytes;
+	runner->tally.attend_ns += seeker->attend_ns;
+	runner->tally.spilled_bytes += stats.page_bytes - stats.resident_bytes;
 	*bytes += stats.logical_bytes;
-	*elapsed_ns += runner->times_whole_steps ? seeker->step_ns : seeker->attend_ns;
+	*elapsed_ns += seeker->step_ns;
 	return err;
 }
 
@@ -55,7 +59,9 @@ static int burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
 		err = step(runner, bytes, elapsed_ns);
 	if (!err)
 		err = kvp_pager_stats(runner->seeker.pager, &after);
-	runner->read_bytes += after.disk_read_bytes - before.disk_read_bytes;
+	runner->tally.read_bytes += after.disk_read_bytes - before.disk_read_bytes;
+	if (!runner->nr_bursts++)
+		runner->tally = (struct tally){ 0 };
 	return err;
 }
 
@@ -75,22 +81,33 @@ static int start(struct runner *runner, const struct kvp_load_config *config, co
 	return err;
 }
 
-static int race(struct kvp_bench *bench, struct kvp_bench_row row, struct runner *ours,
-		struct runner *exact)
+static double attention_gb_s(const struct runner *runner)
 {
-	int err;
+	return (double)runner->tally.dense_bytes / (double)runner->tally.attend_ns;
+}
 
-	if (!kvp_bench_wants(bench, &row))
-		return 0;
-	ours->times_whole_steps = exact->times_whole_steps = row.by_totals;
-	ours->read_bytes = ours->spilled_bytes = 0;
-	err = kvp_bench_compare(bench, row, (struct kvp_contender){ burst, ours },
-				(struct kvp_contender){ burst, exact });
-	if (!err && ours->spilled_bytes)
-		snprintf(bench->rows[bench->nr_rows - 1].note, sizeof(row.note),
-			 "reads %.2f%% of what is spilled",
-			 100.0 * (double)ours->read_bytes / (double)ours->spilled_bytes);
-	return err;
+/* Both rows come from the same steps. */
+static int race(struct kvp_bench *bench, struct kvp_bench_row attention, struct kvp_bench_row steps,
+		struct runner *ours, struct runner *exact)
+{
+	int err = kvp_bench_compare(bench, steps, (struct kvp_contender){ burst, ours },
+				    (struct kvp_contender){ burst, exact });
+
+	if (err)
+		return err;
+	steps = bench->rows[--bench->nr_rows];
+	attention.ours_gb_s = attention_gb_s(ours);
+	attention.baseline_gb_s = attention_gb_s(exact);
+	attention.ratio = attention.ours_gb_s / attention.baseline_gb_s;
+	if (ours->tally.spilled_bytes)
+		snprintf(attention.note, sizeof(attention.note), "reads %.2f%% of what is spilled",
+			 100.0 * (double)ours->tally.read_bytes /
+				 (double)ours->tally.spilled_bytes);
+	if (kvp_bench_wants(bench, &attention))
+		bench->rows[bench->nr_rows++] = attention;
+	if (kvp_bench_wants(bench, &steps))
+		bench->rows[bench->nr_rows++] = steps;
+	return 0;
 }
 
 /* The working set gives the layers; one that is too small for a layer shortens the context. */
@@ -114,11 +131,11 @@ static struct kvp_load_config fit(const struct kvp_bench_config *given)
 }
 
 static int measure(struct kvp_bench *bench, const struct kvp_load_config *config,
-		   const struct kvp_bench_row *rows, uint32_t nr_rows)
+		   const struct kvp_bench_row rows[2])
 {
 	const struct kvp_geometry *geometry = &config->geometry;
-	uint32_t nr_needles = kvp_min(nr_rows * (bench->config.nr_rounds + 1),
-				      config->context / KVP_TOKENS_PER_NEEDLE);
+	uint32_t nr_needles =
+		kvp_min(bench->config.nr_rounds + 1, config->context / KVP_TOKENS_PER_NEEDLE);
 	struct kvp_needles needles = {
 		.haystack = { geometry, 1, config->context, .nr_needles = nr_needles }, .gap = GAP
 	};
@@ -132,8 +149,8 @@ static int measure(struct kvp_bench *bench, const struct kvp_load_config *config
 		err = start(&ours, config, POLICY, &needles);
 	if (!err)
 		err = start(&exact, config, "exact", &needles);
-	for (uint32_t i = 0; !err && i < nr_rows; i++)
-		err = race(bench, rows[i], &ours, &exact);
+	if (!err)
+		err = race(bench, rows[0], rows[1], &ours, &exact);
 	kvp_seeker_close(&exact.seeker);
 	kvp_seeker_close(&ours.seeker);
 	kvp_needles_destroy(&needles);
@@ -154,5 +171,5 @@ int kvp_bench_recall(struct kvp_bench *bench)
 			 rows[i].by_totals ? "steps" : "attention", config.context / 1024);
 		is_wanted |= kvp_bench_wants_disk(bench, &rows[i]);
 	}
-	return is_wanted ? measure(bench, &config, rows, ARRAY_SIZE(rows)) : 0;
+	return is_wanted ? measure(bench, &config, rows) : 0;
 }
