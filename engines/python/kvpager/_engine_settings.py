@@ -1,5 +1,6 @@
 """Reads the settings that a serving engine passes on, and opens the pager that they describe."""
 
+import codecs
 import difflib
 import os
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from .pager import Pager, Size, parse_size
 
 # A client holds no blocks, only what its batches need.
 _CLIENT_RAM = "64M"
+_BLANKS = " \t\r\n"
 _TEXTS = ("disk", "daemon_password_file", "tenant", "weights")
 _NEEDS = {"disk_size": "disk", "daemon_password_file": "daemon", "daemon_deadline": "daemon"}
 
@@ -92,10 +94,23 @@ def _check(name: str, given: Mapping[str, Any]) -> None:
 
 
 def _read_password(path: str | None) -> str | None:
+    """By the rules by which kvpagerd reads the same file."""
     if path is None:
         return None
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            return file.readline().rstrip("\n")
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"kvpager cannot read daemon_password_file: {error}") from None
+    password, _, rest = text.replace("\r", "\n").partition("\n")
+    if not text.strip(_BLANKS):
+        fault = "is empty"
+    elif rest.strip(_BLANKS):
+        fault = "has more than one line"
+    elif password != password.strip(_BLANKS):
+        fault = "has a blank before or after the password; remove it"
+    else:
+        return password
+    raise InvalidArgumentError(f"daemon_password_file {path} {fault}")
