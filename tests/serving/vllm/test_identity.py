@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.config import KVTransferConfig, PoolerConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
@@ -26,6 +26,12 @@ from servers import Daemon, connector
 
 SHAPE = {"block_size": 32, "num_kv_heads": 2, "head_size": 64, "dtype": torch.float32}
 FULL = FullAttentionSpec(**SHAPE)
+LATENT = {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
 
 
 def configure(model, transfer=None, **arguments):
@@ -89,12 +95,22 @@ def test_files_that_are_newer_than_the_process_are_refused(model):
         ({"prefix_caching_hash_algo": "xxhash"}, [FULL], "xxhash can be made to collide"),
         ({}, [SlidingWindowSpec(**SHAPE, sliding_window=64)], "has a SlidingWindowSpec"),
         ({}, [FULL, FULL], "the model has 2"),
+        ({"runner": "pooling", "pooler_config": PoolerConfig(pooling_type="MEAN")}, [FULL], "MEAN"),
+        ({"hf_overrides": LATENT}, [FULL], "latent attention on the CPU"),
     ],
 )
 def test_an_engine_that_cannot_be_served_is_refused(model, arguments, specs, message):
     groups = [KVCacheGroupSpec([f"layer {at}"], x) for at, x in enumerate(specs)]
     config, cache = configure(model, **arguments), KVCacheConfig(8, [], groups)
     with pytest.raises((InvalidArgumentError, UnsupportedError), match=message):
+        KVPagerConnector(config, KVConnectorRole.SCHEDULER, cache)
+
+
+def test_a_diffusion_model_is_refused(model):
+    config = configure(model)
+    config.model_config.is_diffusion = True
+    cache = KVCacheConfig(8, [], [KVCacheGroupSpec(["layers.0"], FULL)])
+    with pytest.raises(UnsupportedError, match="diffusion"):
         KVPagerConnector(config, KVConnectorRole.SCHEDULER, cache)
 
 

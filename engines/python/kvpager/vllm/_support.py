@@ -28,6 +28,24 @@ def check_engine(config: VllmConfig) -> None:
         raise UnsupportedError("kvpager needs one scheduler for all ranks, not external_launcher")
     if (device := config.device_config.device_type) not in ("cpu", "cuda"):
         raise UnsupportedError(f"kvpager moves blocks of the CPU and of CUDA, not of {device}")
+    _check_model(config)
+
+
+def _check_model(config: VllmConfig) -> None:
+    """vLLM turns its own prefix cache off where a hit would be wrong, yet asks a connector."""
+    model, has_own_cache = config.model_config, config.cache_config.enable_prefix_caching
+    if model.is_diffusion:
+        raise UnsupportedError("kvpager does not support diffusion models")
+    if not model.is_prefix_caching_supported:
+        raise UnsupportedError(
+            "kvpager needs a model whose prefixes vLLM can cache: a causal decoder, "
+            "without MEAN, CLS or STEP pooling"
+        )
+    if model.use_mla and config.device_config.device_type == "cpu" and not has_own_cache:
+        raise UnsupportedError(
+            "kvpager supports latent attention on the CPU only with vLLM's own prefix caching, "
+            "which is off"
+        )
     # Only a worker has the layers.
     layers = config.compilation_config.static_forward_context.values()
     if any(isinstance(x, PrefillPrefixLMAttention) for x in layers):
