@@ -1,17 +1,20 @@
 /* errands.c - short uses of the whole library, which a fault may strike anywhere.
  */
+#include <unistd.h>
+
 #include "tests/blocks/client.h"
 #include "tests/faults/trial.h"
 
 #define PAGE_TOKENS TRIAL_PAGE_TOKENS
 #define PROMPT_BLOCKS 2
 #define NR_VALUES 2
+#define RECONNECT_POLL_US 10000
 /* Of a slab, and of pages of their own. The last ones go straight to the store. */
 static const uint64_t value_lengths[] = { 300, 20000, 12288 };
 
 static struct kvp_namespace *space;
 static int32_t prompt[(PROMPT_BLOCKS + 1) * PAGE_TOKENS];
-static uint32_t version;
+static uint32_t version, salt;
 
 static struct shadow *create(const char *policy)
 {
@@ -54,7 +57,8 @@ static void step(struct shadow *const *shadows, uint32_t nr_shadows, uint32_t nr
 
 static void open_space(void)
 {
-	struct kvp_namespace_desc desc = KVP_INIT(kvp_namespace_desc, .weights = { "weights", 7 });
+	struct kvp_namespace_desc desc = KVP_INIT(kvp_namespace_desc, .weights = { "weights", 7 },
+						  .salt = { &salt, sizeof(salt) });
 
 	attempt(kvp_namespace_open(scene.rig->pager, &desc, &space));
 }
@@ -203,6 +207,8 @@ static uint32_t serve(const char *policy)
 	struct shadow *shadow = create(policy);
 	uint32_t nr_matched;
 
+	for (size_t i = 0; i < ARRAY_SIZE(prompt); i++)
+		prompt[i] = (int32_t)(test_seed((int)i) >> 33);
 	shadow->script = prompt;
 	attempt(kvp_seq_set_namespace(shadow->seq, space));
 	attempt(kvp_seq_set_media(shadow->seq, 5, &(struct kvp_bytes){ "image", 5 }));
@@ -221,8 +227,6 @@ static void serve_exactly(void)
 
 static void share_prefixes(const struct errand *errand)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(prompt); i++)
-		prompt[i] = (int32_t)(test_seed((int)i) >> 33);
 	trial_open();
 	open_space();
 	trial_start_fault();
@@ -291,6 +295,32 @@ static void replace_values(const struct errand *errand)
 	trial_close();
 }
 
+/* A fault may cost the connection, which the pager makes again in its own time. */
+static void use_daemon(const struct errand *errand)
+{
+	struct shadow *shadow;
+
+	salt++;
+	trial_start_fault();
+	trial_open();
+	open_space();
+	put_next_version();
+	run_all(KVP_BLOCK_GET);
+	serve_exactly();
+	require(!kvp_pager_flush(scene.rig->pager) || inject_has_struck());
+	serve(errand->policy);
+	shadow = create("exact");
+	step(&shadow, 1, PAGE_TOKENS);
+	page_out(shadow);
+	step(&shadow, 1, 1);
+	retire(shadow);
+	trial_end_fault();
+	for (put_next_version(); run_all(KVP_BLOCK_GET) < NR_VALUES * ARRAY_SIZE(value_lengths);
+	     put_next_version())
+		usleep(RECONNECT_POLL_US);
+	trial_close();
+}
+
 static void delete_all(void)
 {
 	run_all(KVP_BLOCK_DELETE);
@@ -325,25 +355,26 @@ static void end_values(const struct errand *errand)
 }
 
 const struct errand errands[] = {
-	{ "open", open_everything, ",recent=0" },
-	{ "exact", use_sequences, "exact" },
-	{ "lossy", use_sequences, "h2o:budget=40,quant=int4" },
-	{ "recalling", use_sequences, "auto:ratio=4,hot=0,tolerance=0.1" },
-	{ "latent", use_sequences, ",recent=3,quant=int8" },
-	{ "outgrow", outgrow_ram, "exact" },
-	{ "prefix", share_prefixes, "keep:quant=int8" },
-	{ "values", replace_values, NULL },
-	{ "delete", end_values, NULL },
-	{ "invalidate", end_values, NULL },
-	{ "auto", use_sequences, "auto:ratio=4,recall=off" },
-	{ "quest", use_sequences, "quest:budget=32,dense=0,ratio=2" },
-	{ "kivi", use_sequences, "kivi:residual=16" },
-	{ "zipcache", use_sequences, "zipcache" },
-	{ "snapkv", use_sequences, "ada-snapkv:budget=40,window=2,stride=8" },
-	{ "fastgen", use_sequences, "fastgen:recovery=0.5" },
-	{ "cascade", use_sequences, "cascade:budget=40,positions=original" },
-	{ "recalled-prefix", share_prefixes, "auto:ratio=4,hot=0" },
-	{ "latent-prefix", share_prefixes, ",recent=0" },
+	{ "open", open_everything, ",recent=0", false },
+	{ "exact", use_sequences, "exact", false },
+	{ "lossy", use_sequences, "h2o:budget=40,quant=int4", false },
+	{ "recalling", use_sequences, "auto:ratio=4,hot=0,tolerance=0.1", false },
+	{ "latent", use_sequences, ",recent=3,quant=int8", false },
+	{ "outgrow", outgrow_ram, "exact", false },
+	{ "prefix", share_prefixes, "keep:quant=int8", false },
+	{ "values", replace_values, NULL, false },
+	{ "delete", end_values, NULL, false },
+	{ "invalidate", end_values, NULL, false },
+	{ "auto", use_sequences, "auto:ratio=4,recall=off", false },
+	{ "quest", use_sequences, "quest:budget=32,dense=0,ratio=2", false },
+	{ "kivi", use_sequences, "kivi:residual=16", false },
+	{ "zipcache", use_sequences, "zipcache", false },
+	{ "snapkv", use_sequences, "ada-snapkv:budget=40,window=2,stride=8", false },
+	{ "fastgen", use_sequences, "fastgen:recovery=0.5", false },
+	{ "cascade", use_sequences, "cascade:budget=40,positions=original", false },
+	{ "recalled-prefix", share_prefixes, "auto:ratio=4,hot=0", false },
+	{ "latent-prefix", share_prefixes, ",recent=0", false },
+	{ "attached", use_daemon, "keep:quant=int8", true },
 };
 
 const int nr_errands = ARRAY_SIZE(errands);

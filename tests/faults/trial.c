@@ -7,6 +7,7 @@
 #include "blockstore/store/store.h"
 #include "pager/pager.h"
 #include "tests/blocks/recount.h"
+#include "tests/prefix/cases.h"
 #include "tests/support/deferred.h"
 #include "tests/support/engine.h"
 
@@ -33,6 +34,7 @@ static struct {
 	struct trial trial;
 	uint32_t nth;
 	char folder[PATH_MAX / 2];
+	const char *socket;
 	struct rig rig;
 } run;
 
@@ -56,8 +58,9 @@ void trial_validate(void)
 {
 	if (!scene.rig)
 		return;
-	recount_values(scene.rig->pager);
+	/* This first waits for the publishing of prefixes, which sends batches to a daemon. */
 	validate_pager(scene.rig->pager);
+	recount_values(scene.rig->pager);
 }
 
 void trial_excuse(const char *call, int err)
@@ -87,6 +90,8 @@ static int open_pager(void)
 			 .disk_dir = run.folder, .disk_bytes = DISK_BYTES,
 			 .io_engine = kind == RIG_CPU_THREAD_IO ? "threads" : NULL);
 
+	config.daemon = run.socket;
+	config.daemon_deadline_ns = run.socket ? PATIENT_NS : 0;
 	if (kind != RIG_DEFERRED)
 		return kvp_pager_open(&config, &run.rig.pager);
 	config.device_bytes = MIB;
@@ -155,6 +160,9 @@ uint32_t trial_sweep(const struct trial *trial)
 	scene.model = fixture_model(1, KVP_F16);
 	scene.model.page_tokens = TRIAL_PAGE_TOKENS;
 	fixture_project(24, 17);
+	if (trial->errand->is_attached)
+		run.socket = prefix_use_daemon("--ram 32M --disk DISK --disk-size 32M", PATIENT_NS)
+				     ->socket;
 	if (only)
 		return strikes_at(only);
 	while (strikes_at(nth))

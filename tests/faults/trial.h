@@ -20,6 +20,7 @@ struct errand {
 	const char *name;
 	void (*run)(const struct errand *errand);
 	const char *policy; /* one that starts with a comma has parameters for projections */
+	bool is_attached; /* to a daemon, which all runs share */
 };
 
 struct trial {
