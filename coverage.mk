@@ -1,5 +1,6 @@
 # make coverage   line coverage of the C source by the C suites; fails under COVERAGE_PERCENT
 #
+# With a CUDA toolkit, the plug-in's host code is counted too, by two suites on the emulator.
 # CK_RUN_SUITE=NAME make coverage-more adds one suite's counts to those of the last run.
 
 COVERAGE_PERCENT ?= 90
@@ -32,7 +33,7 @@ COVERAGE_ENV = GCOV_ERROR_FILE=/dev/null
 run-coverage: suites $(if $(HAS_CUDA),$(EMULATED_PLUGIN))
 	@$(COVERAGE_ENV) $(SUITES_ENV) $(BUILD)/bin/kvpager-tests
 ifneq ($(HAS_CUDA),)
-	@test -n "$$CK_RUN_SUITE" || for suite in backend-cuda cuda tools; do \
+	@test -n "$$CK_RUN_SUITE" || for suite in backend-cuda plugin; do \
 		$(COVERAGE_ENV) $(EMULATED_ENV) CK_INCLUDE_TAGS=cuda CK_RUN_SUITE=$$suite \
 			$(BUILD)/bin/kvpager-tests || exit; done
 else

@@ -50,8 +50,8 @@ START_TEST(test_limits_of_a_pager)
 	require_error(try_pager((struct kvp_config){ .nr_threads = 1025 }), -EINVAL,
 		      "limit of 1024");
 	require_error(try_pager((struct kvp_config){ .daemon = ops.socket,
-						     .daemon_password = letters(1025) }),
-		      -EINVAL, "password must have 1 to");
+						     .daemon_password = letters(513) }),
+		      -EINVAL, "512");
 	require_error(try_pager((struct kvp_config){ .daemon = letters(PATH_MAX) }), -EINVAL,
 		      "socket is too long");
 }
