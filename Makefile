@@ -214,6 +214,7 @@ lint: lint-c lint-python
 
 lint-c:
 	@scripts/need-packages $(LINT_PACKAGES)
+	@scripts/check-layers
 	@clang-format --dry-run --Werror $(FORMATTED)
 	@$(call tidy,examples/*.c,-std=c11 -Ipager $(WARNINGS))
 	@$(call tidy,$(filter-out $(TEST_SOURCES),$(SOURCES)),$(TIDY_FLAGS))

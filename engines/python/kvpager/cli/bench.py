@@ -1,4 +1,4 @@
-"""Measure attention, prefix reuse and pruning beside torch's SDPA and transformers' DynamicCache."""
+"""Measure attention, prefix reuse and pruning beside torch's SDPA and DynamicCache."""
 
 import argparse
 import json

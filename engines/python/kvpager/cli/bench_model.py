@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -46,6 +47,23 @@ def _attend_to_nothing(module: object, query: torch.Tensor, *_: Any, **__: Any) 
     return query.transpose(1, 2), None
 
 
+def _fastest_reader(len_bytes: int) -> tuple[float, Callable[[], object]]:
+    """A function that reads that much memory, and the seconds that it takes."""
+    # Huge pages, as the pager's frames have.
+    memory = mmap.mmap(-1, len_bytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    data = torch.frombuffer(memory, dtype=torch.float32).fill_(1)
+    readers: list[Callable[[], object]] = [data.sum]
+    # A core reads faster from several places at once, as it does for a matrix's rows.
+    for width in 1 << 10, 1 << 13, 1 << 16:
+        if nr_rows := len(data) // width:
+            matrix = data[: nr_rows * width].view(nr_rows, width)
+            readers.append(functools.partial(torch.mv, matrix, torch.ones(width)))
+    trials = [(timeit.timeit(read, number=1), read) for _ in range(5) for read in readers]
+    return min(trials, key=lambda trial: trial[0])
+
+
 class _Floor:
     """What no cache can beat: a step without attention, and reading as many bytes as the KV has."""
 
@@ -53,20 +71,7 @@ class _Floor:
         AttentionInterface.register(_NO_ATTENTION, _attend_to_nothing)
         self._model, self._token = model, ids[:, -1:]
         self.read_bytes = kv_bytes
-        # Huge pages, as the pager's frames have.
-        memory = mmap.mmap(-1, kv_bytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        data = torch.frombuffer(memory, dtype=torch.float32).fill_(1)
-        # A core reads faster from several places at once, as a matrix product has it do.
-        readers: list[Callable[[], object]] = [data.sum]
-        for width in 1 << 10, 1 << 13, 1 << 16:
-            matrix = data[: len(data) // width * width].view(-1, width)
-            readers.append(functools.partial(torch.mv, matrix, torch.ones(width)))
-        trials = [[time_each(lambda _: read(), 1) for read in readers] for _ in range(5)]  # noqa: B023
-        best = [min(times) for times in zip(*trials, strict=True)]
-        self.read_seconds = min(best)
-        self._read = readers[best.index(self.read_seconds)]
+        self.read_seconds, self._read = _fastest_reader(kv_bytes)
 
     @torch.no_grad()
     def _step(self, _: int) -> None:
