@@ -172,6 +172,18 @@ START_TEST(test_blocks_outlive_a_kill_and_can_be_purged)
 }
 END_TEST
 
+START_TEST(test_a_default_folder_of_another_user_is_refused)
+{
+	const char *folder = ops_format("%s/kvpager", ops.dir);
+
+	*ops.socket = '\0';
+	setenv("XDG_RUNTIME_DIR", ops.dir, 1);
+	require(!mkdir(folder, 0777) && !chown(folder, NOBODY, NOBODY));
+	ops_run("--ram 16M", 1, "the default socket's folder, is uid 65534's");
+	require(!rmdir(folder));
+}
+END_TEST
+
 void ops_add_socket_tests(Suite *suite)
 {
 	TCase *tcase = ops_case(suite, "sockets");
@@ -181,6 +193,8 @@ void ops_add_socket_tests(Suite *suite)
 	tcase_add_test(tcase, test_of_rivals_for_a_stale_socket_one_wins);
 	tcase_add_test(tcase, test_a_live_socket_and_a_store_in_use_are_left_alone);
 	tcase_add_test(tcase, test_what_is_no_socket_is_never_removed);
+	if (ops_is_root(1))
+		tcase_add_test(tcase, test_a_default_folder_of_another_user_is_refused);
 	tcase_add_test(tcase, test_systemd_hears_of_start_and_stop);
 	tcase_add_test(tcase, test_without_io_uring_it_falls_back_and_shows_that);
 	tcase_add_test(tcase, test_blocks_outlive_a_kill_and_can_be_purged);

@@ -1,4 +1,6 @@
 /* limits.c - the limits of docs/limits.md: the value itself is taken, and one more is refused. */
+#include <math.h>
+
 #include "pager/pager.h"
 #include "tests/daemon/common.h"
 #include "tests/scale/cases.h"
@@ -69,6 +71,9 @@ static int try_model(struct kvp_pager *pager, struct kvp_model_desc desc, size_t
 	return err;
 }
 
+#define require_model_limit(variable, limit, cause) \
+	require_limit(variable, limit, try_model(rig->pager, desc, id_bytes), -EINVAL, cause)
+
 START_TEST(test_limits_of_a_model)
 {
 	struct rig *rig = rig_open(RIG_CPU, GIB, RIG_NO_DISK);
@@ -78,8 +83,6 @@ START_TEST(test_limits_of_a_model)
 					      .layers = &layer, .nr_layer_descs = 1);
 	size_t id_bytes = 1;
 
-#define require_model_limit(variable, limit, cause) \
-	require_limit(variable, limit, try_model(rig->pager, desc, id_bytes), -EINVAL, cause)
 	require_model_limit(layer.latent_dim, 512, "2 to 512 values, not 513");
 	layer.latent_dim = 0;
 	require_model_limit(id_bytes, 127, "longer than 127 bytes");
@@ -90,6 +93,28 @@ START_TEST(test_limits_of_a_model)
 	require_model_limit(desc.page_tokens, 256, "up to 256");
 	desc.page_tokens += 16;
 	require_error(try_model(rig->pager, desc, 1), -EINVAL, "up to 256");
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_limits_of_a_models_arrays)
+{
+	struct rig *rig = rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK);
+	float frequencies[5] = { 1, 1, 1, 1, 1 };
+	uint8_t classes[3] = { 0 };
+	struct kvp_layer_desc layer = KVP_INIT(kvp_layer_desc, .nr_q_heads = 1, .nr_kv_heads = 1,
+					       .key_dim = 8, .rope_frequencies = frequencies);
+	struct kvp_model_desc desc =
+		KVP_INIT(kvp_model_desc, .dtype = KVP_F16, .nr_layers = 1, .layers = &layer,
+			 .token_classes = classes, .nr_token_classes = ARRAY_SIZE(classes));
+	size_t id_bytes = 1;
+
+	require_model_limit(layer.nr_rope_pairs, 4, "1 to 4 pairs");
+	require_model_limit(classes[2], KVP_TOKEN_PUNCTUATION, "token 2 has the unknown class 3");
+	frequencies[3] = INFINITY;
+	require_error(try_model(rig->pager, desc, 1), -EINVAL, "frequency 3 is not finite");
+	desc.nr_token_classes = UINT64_C(1) << 31;
+	require_error(try_model(rig->pager, desc, 1), -EINVAL, "below 2^31");
 	rig_close(rig);
 }
 END_TEST
@@ -239,6 +264,7 @@ void kvp_add_limit_tests(Suite *suite)
 
 	tcase_add_test(tcase, test_limits_of_a_pager);
 	tcase_add_test(tcase, test_limits_of_a_model);
+	tcase_add_test(tcase, test_limits_of_a_models_arrays);
 	tcase_add_loop_test(tcase, test_limits_of_sequences, 0, 2);
 	tcase_add_test(tcase, test_limits_of_policies);
 	tcase_add_loop_test(tcase, test_limits_of_the_daemons_settings, 0, 2);

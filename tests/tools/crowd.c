@@ -98,6 +98,18 @@ START_TEST(test_its_own_daemon_gets_the_settings_file_and_keeps_a_log)
 }
 END_TEST
 
+START_TEST(test_the_text_report_gives_the_verdict)
+{
+	start_load(OWN PATIENT
+		   "--context 256 --prompts 4 --block-bytes 64K --clients 2 --seconds 0 %s",
+		   _i ? "--wrong-byte" : "--kill-clients 1s");
+	kvp_child_finish(&child, _i);
+	assert_contains(child.out, "clients      2, threads 1");
+	assert_contains(child.out, _i ? "result       FAILED" : "result       ok");
+	ck_assert_int_eq(!strstr(child.out, "comparisons, 0 mismatches"), _i);
+}
+END_TEST
+
 START_TEST(test_a_running_daemon_is_shared_and_left_as_it_was)
 {
 	json_t *report;
@@ -251,12 +263,14 @@ TCase *kvp_crowd_case(void)
 	tcase_add_test(tcase, test_a_running_daemon_is_shared_and_left_as_it_was);
 	tcase_add_test(tcase, test_clients_and_daemon_are_killed_at_random);
 	if (HUNTING_RACES) {
-		kvp_skip_tests(9, "failures of the daemon's load, which give TSan no further race");
+		kvp_skip_tests(11,
+			       "failures of the daemon's load, which give TSan no further race");
 		return tcase;
 	}
 	tcase_add_loop_test(tcase, test_a_planted_wrong_byte_fails_the_load, 0, 2);
 	tcase_add_test(tcase, test_a_trace_runs_through_a_daemon_and_is_warm_the_second_time);
 	tcase_add_test(tcase, test_its_own_daemon_gets_the_settings_file_and_keeps_a_log);
+	tcase_add_loop_test(tcase, test_the_text_report_gives_the_verdict, 0, 2);
 	tcase_add_test(tcase, test_what_makes_no_sense_is_refused);
 	if (access("/proc/thread-self/children", R_OK)) {
 		kvp_skip_tests(4, "this kernel does not list a process's children");
