@@ -71,6 +71,9 @@ int kvp_address_parse(const char *text, struct kvp_address *out)
 		return kvp_fail(-EINVAL, "expected a path, HOST:PORT or [IPv6]:PORT, with a port "
 					 "up to 65535");
 	snprintf(host, sizeof(host), "%.*s", len - 2 * bracketed, text + bracketed);
+	/* To Redis that means every address, and to getaddrinfo() loopback. */
+	if (!strcmp(host, "*"))
+		return kvp_fail(-EINVAL, "for every address write 0.0.0.0 or [::], not *");
 	return look_up(*host ? host : "127.0.0.1", port, out);
 }
 

@@ -59,6 +59,7 @@ static const struct {
 	{ "password = a\npassword-file = b", "line 2: the password was already set on line 1" },
 	{ "password = x\n" OPS_TWO_TENANTS, "line 2: with tenant sections there is no password" },
 	{ "metrics = localhost", "line 1: metrics = localhost: expected a path, HOST:PORT" },
+	{ "resp = *:6379", "line 1: resp = *:6379: for every address write 0.0.0.0" },
 	{ "socket-mode = 688", "line 1: socket-mode = 688: expected an octal mode" },
 	{ "ram = 32M\n" OPS_TWO_TENANTS "ram = 33M", "the tenants' quotas add up to 33.0 MiB" },
 	{ "ram = 32M\n" OPS_TWO_TENANTS "ram = 20M", "too little for 1 more tenant" },

@@ -4,6 +4,7 @@
  * The linker sends the product's calls of these functions here. So no name from an input is
  * looked up, no path from one is opened, and nothing is connected to.
  */
+#include <arpa/inet.h>
 #include <grp.h>
 #include <netdb.h>
 #include <pwd.h>
@@ -26,10 +27,13 @@ int __wrap_getaddrinfo(const char *host, const char *port, const struct addrinfo
 		       struct addrinfo **out)
 {
 	struct addrinfo numeric = *hints;
+	struct in6_addr address;
 
+	/* The flag is not enough: "*" gives two addresses, which glibc ranks by connecting. */
+	if (inet_pton(AF_INET, host, &address) != 1 && inet_pton(AF_INET6, host, &address) != 1)
+		return EAI_NONAME;
 	numeric.ai_flags |= AI_NUMERICHOST | AI_NUMERICSERV;
-	/* After a % comes the name of an interface, which would be looked up too. */
-	return strchr(host, '%') ? EAI_NONAME : __real_getaddrinfo(host, port, &numeric, out);
+	return __real_getaddrinfo(host, port, &numeric, out);
 }
 
 struct passwd *__wrap_getpwnam(const char *name)
