@@ -24,7 +24,7 @@ const struct target address_target = {
 	.name = "address",
 	.quick_runs = 3000,
 	.max_bytes = 1200,
-	.seeds = TEXTS("6379", ":80", "127.0.0.1:65535", "[::1]:9477", "[::ffff:1.2.3.4]:1",
+	.seeds = TEXTS("6379", "*:1", ":80", "127.0.0.1:65535", "[::1]:9477", "[::ffff:1.2.3.4]:1",
 		       "run/kv.sock", "localhost", "http://a.invalid:80/"),
 	.run = run,
 };
