@@ -141,6 +141,17 @@ def test_bench_reports_the_median_of_its_rounds(command, folder):
         assert row["ratio"] == statistics.median(peer / ours for peer, ours in rounds)
         assert row["baseline"]
         assert row["target"] is None
+    floors = [row["read_gb_per_s"] for row in rows if row["name"].endswith(", floor")]
+    assert min(floors) > 0
+
+
+def test_bench_checks_the_prefills_that_it_times(command, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})
+    status, out, err = command("bench", "--quick", "--only", "prefill", "--rounds", 1, "--json")
+    assert status == 0, err
+    errors = {row["name"].split(",")[0]: row["relative_error"] for row in json.loads(out)["rows"]}
+    assert errors.keys() == {"prefill f32", "prefill f16", "prefill bf16"}
+    assert max(errors.values()) < 0.02
 
 
 def test_bench_counts_what_recall_reads(command, folder):
