@@ -191,7 +191,7 @@ gpu-check: need-cuda
 CHECKED_PLUGIN := $(if $(EMULATE),$(EMULATED_PLUGIN),$(PLUGIN))
 CHECKED_PROBE := $(if $(EMULATE),$(EMULATED)/probe,$(BUILD)/bin/probe)
 
-run-gpu-check: lib embedded-suites $(CHECKED_PLUGIN) $(CHECKED_PROBE) $(EMULATED)/probe \
+run-gpu-check: lib suites $(CHECKED_PLUGIN) $(CHECKED_PROBE) $(EMULATED)/probe \
 		$(BUILD)/bin/find-device
 	@$(SUITES_ENV) KVPAGER_CUDA_PLUGIN=$(abspath $(CHECKED_PLUGIN)) \
 		scripts/gpu-check $(BUILD) $(CHECKED_PROBE) $(RESULTS) $(GPU_DEPS)
