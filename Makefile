@@ -66,7 +66,7 @@ TIDY_FLAGS := $(LANGUAGE) $(WARNINGS) $(if $(AVX2_SOURCES),$(AVX2_FLAGS))
 tidy = printf '%s\n' $(1) | xargs -P$(JOBS) -I{} clang-tidy --quiet --checks='$(3)' {} -- $(2) \
 	-Werror -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
-.PHONY: all lib run test test-asan test-tsan run-suites suites embedded-suites python-package run-model \
+.PHONY: all lib run test test-asan test-tsan run-suites suites python-package run-model \
 	test-engines test-docs test-install test-oracle bench bench-c bench-python packages lint lint-c \
 	lint-python format clean
 
@@ -145,9 +145,7 @@ test-tsan:
 run-suites: suites
 	@$(SUITES_ENV) $(BUILD)/bin/kvpager-tests
 
-suites: embedded-suites $(BUILD)/bin/kvpagerd
-
-embedded-suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager
+suites: $(BUILD)/bin/kvpager-tests $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
 	@mkdir -p $(BUILD)/scratch
 
 python-package:

@@ -102,6 +102,12 @@ def take_samples(load: Load, root_pid: int, history: dict[Process, list[Sample]]
             )
 
 
+def spread(samples: list[Sample]) -> str:
+    """The least, the median and the most."""
+    sizes = [sample.resident_bytes / MIB for sample in samples]
+    return f"{min(sizes):.1f}/{median(sizes):.1f}/{max(sizes):.1f}"
+
+
 def judge_process(process: Process, samples: list[Sample]) -> Iterator[str]:
     """A client's figures rise and fall with each pager that it opens. A leak lifts them all."""
     third = len(samples) // 3
@@ -111,9 +117,9 @@ def judge_process(process: Process, samples: list[Sample]) -> Iterator[str]:
     most_early_descriptors = max(sample.descriptors for sample in early)
     late_descriptors = median(sample.descriptors for sample in late)
     who = f"{process.load}: {process.program} {process.pid}"
-    memory = f"resident {early_bytes / MIB:.1f} -> {late_bytes / MIB:.1f} MiB"
+    memory = f"resident {spread(early)} -> {spread(late)} MiB"
     descriptors = f"descriptors {most_early_descriptors} -> {late_descriptors:g}"
-    print(f"{who:<26}{memory:<32}{descriptors}")
+    print(f"{who:<26}{memory:<56}{descriptors}")
     if late_bytes > early_bytes * (1 + SLACK_SHARE) + SLACK_BYTES:
         yield f"{who} leaks memory: {memory}"
     if late_descriptors > most_early_descriptors:
