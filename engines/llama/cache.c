@@ -18,8 +18,7 @@ static int check_options(struct llama_context *context, const struct kvp_llama_o
 		return kvp_llama_fail(-EINVAL, "the context's params and a digest of the weights "
 					       "are required");
 	if (!llama_get_memory(context) || llama_model_has_encoder(model) ||
-	    llama_model_is_diffusion(model) ||
-	    options->params->attention_type == LLAMA_ATTENTION_TYPE_NON_CAUSAL)
+	    llama_model_is_diffusion(model) || !llama_get_causal_attn(context))
 		return kvp_llama_fail(-ENOTSUP, "only a causal decoder has prefixes to cache");
 	if ((uint32_t)options->spare_seq >= nr_seqs)
 		return kvp_llama_fail(-EINVAL, "the spare sequence %d is not below n_seq_max, %u",
@@ -45,6 +44,9 @@ static uint32_t choose_block_tokens(const struct kvp_llama *cache, uint32_t want
 	    !llama_memory_can_shift(cache->memory))
 		return 0;
 	/* A state leaves out what lies before the window of its last token. */
+	if (window && block_tokens & (block_tokens - 1))
+		/* A window may be a chunk, as Llama 4's is, and then blocks must divide it. */
+		block_tokens = 1u << (31 - __builtin_clz(block_tokens));
 	while (window && block_tokens > window)
 		block_tokens /= 2;
 	return block_tokens;

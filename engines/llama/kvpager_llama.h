@@ -45,7 +45,7 @@ struct kvp_llama_options {
 	 * Prompts can then share blocks. 0: none, so sequences are stored whole.
 	 */
 	llama_seq_id spare_seq;
-	uint32_t block_tokens; /* halved until it fits a sliding window. 0: 64 */
+	uint32_t block_tokens; /* with a window, cut to a power of two within it. 0: 64 */
 };
 
 /*

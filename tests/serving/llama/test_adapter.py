@@ -168,6 +168,7 @@ def test_blocks_of_a_sliding_window_fit_it(engine, pager):
         count, logits = served.serve(prompt)
         assert count == expected
         assert_close(logits, computed(engine("sliding"), prompt))
+    assert engine("sliding").open(pager, block_tokens=40).block_tokens == 32
 
 
 @pytest.mark.parametrize(
@@ -254,6 +255,10 @@ def test_misuse_is_refused_with_its_cause(engine, pager, tmp_path):
         engine().open(pager, weights=b"")
     with fails(errno.ENOTSUP, "causal"):
         engine(attention_type=llama.LLAMA_ATTENTION_TYPE_NON_CAUSAL).open(pager)
+    bidirectional = engine()
+    llama.llama_set_causal_attn(bidirectional.context, False)
+    with fails(errno.ENOTSUP, "causal"):
+        bidirectional.open(pager)
     with fails(errno.ENOENT, "cannot open .*absent"):
         digest(tmp_path / "absent.gguf")
     with fails(errno.EISDIR, "cannot read"):

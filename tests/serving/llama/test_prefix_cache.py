@@ -242,5 +242,9 @@ def test_what_a_hit_would_change_is_refused(model, pager, tiny, monkeypatch):
     ]:
         with pytest.raises(kvpager.UnsupportedError, match=cause):
             model(**settings).cached(pager)
+    bidirectional = model()
+    llama_cpp.llama_set_causal_attn(bidirectional.ctx, False)
+    with pytest.raises(kvpager.UnsupportedError, match="causal"):
+        bidirectional.cached(pager)
     with pytest.raises(kvpager.InvalidArgumentError, match="block_tokens"):
         model().cached(pager, block_tokens=0)

@@ -27,7 +27,7 @@ def _check_support(model: llama_cpp.Llama) -> None:
         raise UnsupportedError("a chat handler for images gives the cache no key for them")
     if (
         model.context_params.embeddings
-        or model.context_params.attention_type == llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL
+        or not llama_cpp.llama_get_causal_attn(model.ctx)
         or not llama_cpp.llama_get_memory(model.ctx)
         or llama_cpp.llama_model_has_encoder(model.model)
         or llama_cpp.llama_model_is_diffusion(model.model)
