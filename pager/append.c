@@ -186,7 +186,10 @@ static int append_head(struct batch *batch, struct kvp_table *table, uint32_t nr
 			kvp_twin_follow(table, index);
 		/* A former sharer, or the archive, may still have reads of these slots queued. */
 		table->fence = kvp_max(table->fence, frame->arena->fence);
-		table->seq->may_have_bulk |= slot + nr_slots == page_tokens;
+		if (slot + nr_slots == page_tokens) {
+			table->seq->may_have_bulk = true;
+			kvp_seq_update_lru(table->seq);
+		}
 		batch->tables[batch->nr_ios] = table;
 		batch->ios[batch->nr_ios++] = (struct kvp_page_io){
 			.page = kvp_frame_data(frame),

@@ -3,6 +3,8 @@
 
 #include <time.h>
 
+#include "pager/transfer.h"
+
 /* A mutex is not fair: without a pause we would have it back before a waiter has woken. */
 #define PAUSE_NS 50000
 
@@ -20,6 +22,8 @@ void kvp_pace(struct kvp_pager *pager, uint64_t *nr_done, uint64_t nr_pages)
 	pager->nr_stints++;
 	if (!has_company(pager))
 		return;
+	/* Or the laundry, with no write under way, would look stuck. */
+	kvp_transfers_start(pager);
 	pthread_cond_broadcast(&pager->progress);
 	pthread_mutex_unlock(&pager->lock);
 	nanosleep(&(struct timespec){ .tv_nsec = PAUSE_NS }, NULL);

@@ -113,6 +113,7 @@ struct kvp_pager {
 	bool relieving; /* a thread is compressing sequences for want of RAM */
 	uint64_t unmet_bytes; /* of a refused step, for which they are to make room */
 	struct kvp_seq *refused; /* whose step that was */
+	uint32_t nr_freeing; /* sequences that are being emptied in stints */
 	uint64_t nr_families; /* ever started */
 	uint64_t nr_unweighed; /* demands since pressure was last weighed */
 	uint64_t unweighed_bytes; /* what they asked for */

@@ -348,7 +348,10 @@ void kvp_seq_free(struct kvp_seq *seq)
 	if (!seq || kvp_seq_enter(seq))
 		return;
 	pager = seq->pager;
+	kvp_pressure_forget(seq);
+	pager->nr_freeing++;
 	empty_out(seq);
+	pager->nr_freeing--;
 	kvp_seq_destroy(seq);
 	kvp_pager_leave(pager);
 }
@@ -396,6 +399,9 @@ static int fork_seq(struct kvp_seq *parent, struct kvp_seq **out)
 	if (nr_ids)
 		memcpy(child->token_ids, parent->token_ids, nr_ids * sizeof(*child->token_ids));
 	set_logical_length(child, parent->nr_tokens);
+	/* A sweep between the stints saw no window in a child without a length. */
+	child->may_trail = true;
+	kvp_seq_update_lru(child);
 	child->flags = parent->flags;
 	child->stream = parent->stream;
 	if (parent->policy)

@@ -76,7 +76,7 @@ static inline void kvp_vec_accumulate_pairs(__m256i *sums, __m256i a, const __m2
 
 	__asm__ volatile("vpmaddwd %4, %3, %2\n\tvpaddd %2, %0, %0\n\t"
 			 "vpmaddwd %5, %3, %2\n\tvpaddd %2, %1, %1"
-			 : "+x"(first), "+x"(second), "=&x"(products)
+			 : "+&x"(first), "+x"(second), "=&x"(products)
 			 : "x"(a), "x"(b[0]), "x"(b[1]));
 	sums[0] = first;
 	sums[1] = second;

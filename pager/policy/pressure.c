@@ -15,12 +15,12 @@
 /* Or after one demand for every so many sequences. */
 #define SEQUENCES_PER_DEMAND 8
 
-/* Another thread's relief holds the turns of all that were idle. */
+/* Another thread's relief holds the turns of all that were idle. A free is about to give room. */
 static bool await_other_relief(struct kvp_pager *pager)
 {
-	bool waited = pager->relieving;
+	bool waited = pager->relieving || pager->nr_freeing;
 
-	while (pager->relieving)
+	while (pager->relieving || pager->nr_freeing)
 		kvp_pager_sleep(pager);
 	return waited;
 }

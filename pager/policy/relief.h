@@ -22,6 +22,7 @@ struct kvp_relief {
 	struct kvp_list passes;
 };
 
+/* A fork has no length until all its tables are shared, so relief passes it by till then. */
 static inline bool kvp_seq_is_auto(const struct kvp_seq *seq)
 {
 	return seq->policy && seq->policy->spec.preset->is_auto && seq->nr_tokens;
