@@ -19,9 +19,10 @@
 #define GROUP (KVP_DECODER_Q_HEADS / KVP_DECODER_KV_HEADS)
 /* Rows of noise that are quantized; the rest are copies. */
 #define NOISE_ROWS 1024
-/* Ample for a sequence's graph, queries and output, or for one computation's work, but for logits.
- */
+/* Ample for a sequence's graph, queries and output, but for logits. */
 #define SPARE_BYTES (256 * KIB)
+/* Likewise for one computation's work. ggml aborts if either is short. */
+#define WORK_BYTES (16 * MIB)
 
 struct arena {
 	size_t len_bytes;
@@ -167,7 +168,7 @@ int kvp_ggml_open(const char *dir, const struct kvp_ggml_spec *spec, struct kvp_
 	ggml->spec = *spec;
 	ggml->memory = arena.base;
 	ggml->tensors = api.init(arena);
-	ggml->work = api.init((struct arena){ .len_bytes = spare_bytes });
+	ggml->work = api.init((struct arena){ .len_bytes = WORK_BYTES + spare_bytes });
 	kvp_decoder_noise(ggml->noise, KVP_F32, ARRAY_SIZE(ggml->noise), &state);
 	while (ggml->nr_seqs < nr_seqs)
 		ggml->graphs[ggml->nr_seqs++] = new_graph(ggml, &state);
