@@ -206,7 +206,8 @@ packages:
 
 # Deeper in tests/ than the suites' wildcard reaches.
 HARNESS_SOURCES := $(FUZZ_SOURCES) $(wildcard tests/scale/preload/*.c)
-FORMATTED := $(SOURCES) $(HEADERS) $(HARNESS_SOURCES) $(FUZZ_HEADERS) $(CUDA_FILES) examples/*.c
+FORMATTED := $(SOURCES) $(HEADERS) $(HARNESS_SOURCES) $(FUZZ_HEADERS) $(CUDA_FILES) examples/*.c \
+	tests/scale/preload/*.h
 
 lint: lint-c lint-python
 

@@ -5,7 +5,7 @@
 
 SOAK_SECONDS ?= 1200
 STRESS_LENGTH ?= 10
-SOAK = python3 scripts/soak.py $(BUILD)/bin/kvpager $(BUILD)/scratch
+SOAK = python3 scripts/soak.py $(BUILD)/bin/kvpager $(BUILD)/lib/heap.so $(BUILD)/scratch
 
 .PHONY: stress stress-tests soak soak-leaky soak-programs
 
@@ -24,20 +24,21 @@ stress-tests:
 soak-programs:
 	@scripts/need-packages $(BUILD_PACKAGES)
 	@command -v python3 >/dev/null || scripts/need-packages python3
-	@$(SUBMAKE) $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd
+	@$(SUBMAKE) $(BUILD)/bin/kvpager $(BUILD)/bin/kvpagerd $(BUILD)/lib/heap.so
 	@mkdir -p $(BUILD)/scratch
 
 soak: soak-programs
 	$(SOAK) --seconds $(SOAK_SECONDS)
 
-$(BUILD)/lib/leak.so: tests/scale/preload/leak.c
+$(BUILD)/lib/heap.so $(BUILD)/lib/leak.so: $(BUILD)/lib/%.so: tests/scale/preload/%.c \
+		tests/scale/preload/each_second.h
 	@mkdir -p $(@D)
 	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -fPIC -shared $< -ldl -o $@
 
 soak-leaky: soak-programs $(BUILD)/lib/leak.so
 	@! LD_PRELOAD=$(abspath $(BUILD))/lib/leak.so $(SOAK) --seconds 40 >$(BUILD)/soak-leaky.log 2>&1
 	@for who in 'exact: kvpager' 'lossy: kvpager' 'daemon: kvpagerd'; do \
-		for what in memory descriptors; do \
-			grep "$$who [0-9]* leaks $$what" $(BUILD)/soak-leaky.log || \
-			{ echo "kvpager: the soak misses that $$who leaks $$what" >&2; exit 1; }; \
+		for what in 'leaks memory' grows 'leaks descriptors'; do \
+			grep "$$who [0-9]* $$what" $(BUILD)/soak-leaky.log || \
+			{ echo "kvpager: the soak misses that $$who $$what" >&2; exit 1; }; \
 		done; done

@@ -1,11 +1,13 @@
 """Run `kvpager load` for a long time, and fail unless memory and descriptors stay flat.
 
 Three loads run side by side: two embedded, and one through a kvpagerd that it starts. Each
-checks its own answers. This script watches all of their processes from outside, through /proc.
+checks its own answers. This script watches all of their processes from outside, through /proc;
+a preloaded library adds how much of their memory malloc() keeps free.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,12 +23,13 @@ MIB = 1 << 20
 SAMPLES = 600
 # Budgets and stores fill meanwhile.
 WARM_UP_SHARE = 1 / 4
-# What the allocator keeps after a burst, and stacks that have run deeper once.
+# Stacks that have run deeper once, and code that has run late for the first time.
 SLACK_BYTES = MIB
 SLACK_SHARE = 0.03
 # For the fill, the audits and the daemon's flush.
 GRACE_SECONDS = 600
 SOCKET = "soak.sock"
+HEAPS = "heaps"
 
 TRAFFIC = (
     "--model tiny --layers 4 --head-dim 64 --sequences 24 --arrival-rate 200 --context 768 "
@@ -73,6 +76,7 @@ class Process:
 @dataclass(frozen=True)
 class Sample:
     resident_bytes: int
+    free_bytes: int
     descriptors: int
 
 
@@ -86,7 +90,17 @@ def family_of(pid: int) -> Iterator[int]:
         yield from family_of(int(child))
 
 
-def take_samples(load: Load, root_pid: int, history: dict[Process, list[Sample]]) -> None:
+def free_heap_bytes(heaps: Path, pid: int) -> int:
+    """A process that never asks for the time tells nothing, so all its memory counts as used."""
+    try:
+        return int(os.readlink(heaps / str(pid)))
+    except FileNotFoundError:
+        return 0
+
+
+def take_samples(
+    load: Load, root_pid: int, heaps: Path, history: dict[Process, list[Sample]]
+) -> None:
     for pid in family_of(root_pid):
         folder = Path(f"/proc/{pid}")
         try:
@@ -97,8 +111,9 @@ def take_samples(load: Load, root_pid: int, history: dict[Process, list[Sample]]
         status = dict(line.split(":", 1) for line in lines)
         # A process that has ended has no such line.
         if "VmRSS" in status:
+            resident_bytes = int(status["VmRSS"].split()[0]) * 1024
             history[Process(load.name, status["Name"].strip(), pid)].append(
-                Sample(int(status["VmRSS"].split()[0]) * 1024, descriptors)
+                Sample(resident_bytes, free_heap_bytes(heaps, pid), descriptors)
             )
 
 
@@ -108,20 +123,31 @@ def spread(samples: list[Sample]) -> str:
     return f"{min(sizes):.1f}/{median(sizes):.1f}/{max(sizes):.1f}"
 
 
+def used_bytes(samples: list[Sample]) -> float:
+    return median(sample.resident_bytes - sample.free_bytes for sample in samples)
+
+
+def has_grown(early_bytes: float, late_bytes: float) -> bool:
+    return late_bytes > early_bytes * (1 + SLACK_SHARE) + SLACK_BYTES
+
+
 def judge_process(process: Process, samples: list[Sample]) -> Iterator[str]:
-    """A client's figures rise and fall with each pager that it opens. A leak lifts them all."""
+    """The free heap wanders, so resident memory is held to the early peak, and not the median."""
     third = len(samples) // 3
     early, late = samples[:third], samples[-third:]
-    early_bytes = max(sample.resident_bytes for sample in early)
+    most_early_bytes = max(sample.resident_bytes for sample in early)
     late_bytes = median(sample.resident_bytes for sample in late)
     most_early_descriptors = max(sample.descriptors for sample in early)
     late_descriptors = median(sample.descriptors for sample in late)
     who = f"{process.load}: {process.program} {process.pid}"
     memory = f"resident {spread(early)} -> {spread(late)} MiB"
+    used = f"in use {used_bytes(early) / MIB:.1f} -> {used_bytes(late) / MIB:.1f} MiB"
     descriptors = f"descriptors {most_early_descriptors} -> {late_descriptors:g}"
-    print(f"{who:<26}{memory:<56}{descriptors}")
-    if late_bytes > early_bytes * (1 + SLACK_SHARE) + SLACK_BYTES:
-        yield f"{who} leaks memory: {memory}"
+    print(f"{who:<26}{used:<26}{memory:<48}{descriptors}")
+    if has_grown(used_bytes(early), used_bytes(late)):
+        yield f"{who} leaks memory: {used}"
+    if has_grown(most_early_bytes, late_bytes):
+        yield f"{who} grows: {memory}"
     if late_descriptors > most_early_descriptors:
         yield f"{who} leaks {descriptors}"
 
@@ -166,16 +192,23 @@ def stop(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
-def soak(command: Path, folder: Path, seconds: float, seed: int) -> list[str]:
+def soak(command: Path, gauge: Path, folder: Path, seconds: float, seed: int) -> list[str]:
     history: dict[Process, list[Sample]] = defaultdict(list)
     failures: list[str] = []
     children: dict[Load, subprocess.Popen[bytes]] = {}
     common = ["--seconds", str(seconds), "--seed", str(seed), "--json", "--quiet"]
+    heaps = folder.resolve() / HEAPS
+    heaps.mkdir()
+    preloads = f"{gauge} {os.environ.get('LD_PRELOAD', '')}"
+    environment = {**os.environ, "LD_PRELOAD": preloads, "SOAK_HEAPS": str(heaps)}
     with ExitStack() as stack:
         for load in LOADS:
             with (folder / f"{load.name}.json").open("wb") as report:
                 children[load] = subprocess.Popen(
-                    [command, "load", *load.options.split(), *common], cwd=folder, stdout=report
+                    [command, "load", *load.options.split(), *common],
+                    cwd=folder,
+                    stdout=report,
+                    env=environment,
                 )
             stack.callback(stop, children[load])
         started = time.monotonic()
@@ -188,7 +221,7 @@ def soak(command: Path, folder: Path, seconds: float, seed: int) -> list[str]:
                 if not history:
                     failures += judge_store(command, folder)
                 for load, child in children.items():
-                    take_samples(load, child.pid, history)
+                    take_samples(load, child.pid, heaps, history)
             time.sleep(seconds / SAMPLES)
         for load, child in children.items():
             try:
@@ -203,12 +236,15 @@ def soak(command: Path, folder: Path, seconds: float, seed: int) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", type=Path, help="kvpager, with kvpagerd beside it")
+    parser.add_argument("gauge", type=Path, help="tests/scale/preload/heap.c as a library")
     parser.add_argument("folder", type=Path, help="for temporary files, on a real disk")
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="soak-", dir=args.folder) as folder:
-        failures = soak(args.command.resolve(), Path(folder), args.seconds, args.seed)
+        failures = soak(
+            args.command.resolve(), args.gauge.resolve(), Path(folder), args.seconds, args.seed
+        )
     sys.stdout.flush()
     for failure in failures:
         print(f"soak: {failure}", file=sys.stderr)
