@@ -160,6 +160,20 @@ START_TEST(test_broken_bound_is_caught)
 }
 END_TEST
 
+START_TEST(test_a_policy_promises_the_same_however_it_is_spelled)
+{
+	struct kvp_promise promise;
+
+	require_ok(kvp_promise_read(&promise, "Streaming: Sinks = 2, BUDGET =2048", false));
+	ck_assert_uint_eq(promise.budget, 2048);
+	ck_assert_uint_eq(promise.nr_protected, 2);
+	require_ok(kvp_promise_read(&promise, "auto: ratio= 4 ,Tolerance=0, quant=BF16", true));
+	ck_assert(promise.ratio == 4 && promise.is_exact && promise.narrows);
+	require_ok(kvp_promise_read(&promise, " Quest : budget=64, dense=1", false));
+	ck_assert(promise.recalls && promise.read_budget == 64 && promise.nr_dense_layers == 1);
+}
+END_TEST
+
 START_TEST(test_answer_that_is_not_over_the_kept_set_is_caught)
 {
 	struct kvp_answer answer = { 0 };
@@ -224,6 +238,7 @@ TCase *kvp_loss_case(void)
 	tcase_add_test(tcase, test_wrong_shift_is_caught);
 	tcase_add_test(tcase, test_revived_token_is_caught_unless_it_is_a_new_one);
 	tcase_add_test(tcase, test_broken_bound_is_caught);
+	tcase_add_test(tcase, test_a_policy_promises_the_same_however_it_is_spelled);
 	tcase_add_test(tcase, test_answer_that_is_not_over_the_kept_set_is_caught);
 	tcase_add_test(tcase, test_archive_that_loses_anything_is_caught);
 	tcase_add_loop_test(tcase, test_skipping_other_than_promised_is_caught, 0, 4);

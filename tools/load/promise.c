@@ -10,6 +10,7 @@
 
 #include "base/util.h"
 
+#define BLANKS " \t\r\n"
 #define DEFAULT_BUDGET 1024
 #define DEFAULT_DENSE_LAYERS 2
 /*
@@ -30,12 +31,22 @@
 #define STAGING_SHARE 48
 #define MIN_STAGING_PAGES 4
 
-/* The number after @key in a valid @policy, or else @fallback. */
+/* What follows @word at the start of @text, or NULL. As in the pager, case and blanks are free. */
+static const char *after(const char *text, const char *word)
+{
+	text += strspn(text, BLANKS);
+	return strncasecmp(text, word, strlen(word)) ? NULL : text + strlen(word);
+}
+
+/* The number that a valid @policy gives @key, or else @fallback. */
 static double parameter_or(const char *policy, const char *key, double fallback)
 {
-	for (const char *at = strchr(policy, ':'); at; at = strchr(at + 1, ','))
-		if (!strncmp(at + 1, key, strlen(key)))
-			return strtod(at + 1 + strlen(key), NULL);
+	for (const char *at = strchr(policy, ':'); at; at = strchr(at + 1, ',')) {
+		const char *rest = after(at + 1, key), *value = rest ? after(rest, "=") : NULL;
+
+		if (value)
+			return strtod(value, NULL);
+	}
 	return fallback;
 }
 
@@ -48,19 +59,19 @@ static void add_recall(struct kvp_promise *promise, const char *policy, bool is_
 {
 	promise->recalls = true;
 	promise->evicts = false;
-	promise->is_exact = parameter_or(policy, "tolerance=", 1) == 0;
-	promise->narrows = strstr(policy, "f16") || (promise->ratio != 0 && !promise->is_exact);
+	promise->is_exact = parameter_or(policy, "tolerance", 1) == 0;
+	promise->narrows = strcasestr(policy, "f16") || (promise->ratio != 0 && !promise->is_exact);
 	if (!is_quest)
 		return;
 	promise->has_bounds = true;
 	promise->read_budget = promise->budget ? promise->budget : DEFAULT_BUDGET;
-	promise->nr_dense_layers = (uint32_t)parameter_or(policy, "dense=", DEFAULT_DENSE_LAYERS);
+	promise->nr_dense_layers = (uint32_t)parameter_or(policy, "dense", DEFAULT_DENSE_LAYERS);
 	promise->budget = 0;
 }
 
 int kvp_promise_read(struct kvp_promise *promise, const char *policy, bool has_lower_tier)
 {
-	bool is_quest = !strncmp(policy, "quest", strlen("quest"));
+	bool is_quest = after(policy, "quest");
 	uint32_t traits;
 	int err = kvp_policy_traits(policy, &traits);
 
@@ -70,11 +81,11 @@ int kvp_promise_read(struct kvp_promise *promise, const char *policy, bool has_l
 		.lossy = traits & KVP_POLICY_LOSSY,
 		.evicts = traits & KVP_POLICY_EVICTS,
 		.projects = traits & KVP_POLICY_PROJECTS,
-		.budget = (uint32_t)parameter(policy, "budget="),
-		.ratio = parameter(policy, "ratio="),
+		.budget = (uint32_t)parameter(policy, "budget"),
+		.ratio = parameter(policy, "ratio"),
 		.nr_protected =
-			(uint64_t)(parameter(policy, "sinks=") + parameter(policy, "recent=") +
-				   parameter(policy, "window=") + parameter(policy, "residual=")),
+			(uint64_t)(parameter(policy, "sinks") + parameter(policy, "recent") +
+				   parameter(policy, "window") + parameter(policy, "residual")),
 	};
 	if ((traits & KVP_POLICY_TAKES_BUDGET) && !promise->budget && promise->ratio == 0)
 		promise->budget = DEFAULT_BUDGET;
