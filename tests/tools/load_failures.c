@@ -87,6 +87,10 @@ START_TEST(test_one_wrong_token_fails_a_lossy_run)
 		      "load --policy keep:quant=int4,residual=0 --model tiny --context 260 "
 		      "--sequences 1 --seconds 0 --wrong-token");
 	assert_contains(child.err, "KV head 1: the value at position 259 is further off");
+	kvp_child_run(&child, 1,
+		      "load --policy zipcache --model tiny --context 300 --sequences 1 --seconds 0 "
+		      "--wrong-token");
+	assert_contains(child.err, "KV head 1: the value at position 299 is further off");
 }
 END_TEST
 

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/error.h"
 #include "kernels/page.h"
@@ -54,16 +53,22 @@ static int begin(struct kvp_stepper *stepper, struct kvp_load_seq *seq, uint32_t
 	return kvp_step_begin(seq->seq, nr_tokens, stepper->token_ids);
 }
 
-/* For --wrong-token: zeroes one value of the first prompt's last token, in the last layer. */
+/* For --wrong-token: negates one value of the first prompt's last token, in the last layer. */
 static void spoil(const struct kvp_geometry *geometry, const struct kvp_load_seq *seq,
 		  const struct kvp_span *part, const struct kvp_piece *piece)
 {
-	size_t row_bytes = geometry->value_dim * kvp_geometry_element_bytes(geometry);
-	size_t last_row = (size_t)part->nr_tokens * part->nr_heads - 1;
+	size_t end = (size_t)part->nr_tokens * part->nr_heads * geometry->value_dim;
 
-	if (!seq->id && !seq->nr_decoded && part->layer == geometry->nr_layers - 1 &&
-	    part->first + part->nr_tokens == seq->floor)
-		memset((char *)piece->values.data + last_row * row_bytes, 0, row_bytes);
+	if (seq->id || seq->nr_decoded || part->layer != geometry->nr_layers - 1 ||
+	    part->first + part->nr_tokens != seq->floor)
+		return;
+	/* Zeros would be within the error of 2 bits. */
+	for (size_t i = end - geometry->value_dim; i < end; i++) {
+		if (geometry->dtype == KVP_F32)
+			((float *)piece->values.data)[i] *= -1;
+		else
+			((uint16_t *)piece->values.data)[i] ^= 0x8000;
+	}
 }
 
 /* The host's copy of the keys and values, from token @first on. */
