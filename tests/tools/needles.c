@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/util.h"
+#include "tests/latent/fixture.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/child.h"
 
@@ -31,7 +32,7 @@ static double part(const char *key, const char *member)
 
 static void search(int status, const char *options)
 {
-	char line[512];
+	char line[PATH_MAX + 512];
 
 	release();
 	snprintf(line, sizeof(line), SMALL "--json %s", options);
@@ -98,6 +99,20 @@ START_TEST(test_seed_decides_the_needles_and_angles_may_hide_them)
 	ck_assert_double_eq(part("needle_weight", "mean"), weight);
 	search(0, "--margin angle --gap 0 --seed 6");
 	ck_assert_double_ne(part("needle_weight", "mean"), weight);
+}
+END_TEST
+
+START_TEST(test_latent_tokens_are_no_mismatch)
+{
+	struct rig_model tiny = fixture_model(2, KVP_F16);
+	struct projections *made = projections_create(&tiny, "cskv", 32, 24);
+	char options[PATH_MAX + 256];
+
+	snprintf(options, sizeof(options), "--head-dim 32 --context 256 --gap 0 --policy %s",
+		 fixture_policy(made, "").text);
+	search(0, options);
+	projections_free(made);
+	ck_assert_double_gt(number("verified_steps"), 8);
 }
 END_TEST
 
@@ -169,6 +184,7 @@ TCase *kvp_needles_case(void)
 	tcase_add_loop_test(tcase, test_eviction_loses_the_needles, 0, 2);
 	tcase_add_test(tcase, test_recall_finds_them_and_reads_only_a_part);
 	tcase_add_test(tcase, test_seed_decides_the_needles_and_angles_may_hide_them);
+	tcase_add_test(tcase, test_latent_tokens_are_no_mismatch);
 	tcase_add_loop_test(tcase, test_one_wrong_token_fails_the_run, 0, 3);
 	tcase_add_test(tcase, test_report_and_a_lack_of_room_are_in_words);
 	tcase_add_test(tcase, test_signal_ends_the_search_with_a_report);

@@ -2,7 +2,8 @@
  * haystack.c - keys and values with a real model's norms, as functions of their coordinates.
  *
  * A key is its head's mean plus noise, and neighbours have no more in common than any two
- * tokens, so no page is easier to summarize than another. docs/load.md has the measurements.
+ * tokens, so no page is easier to summarize than another.
+ * docs/load-needles.md has the measurements.
  */
 #include "tools/load/haystack.h"
 

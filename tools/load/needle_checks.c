@@ -60,7 +60,10 @@ static bool is_known_from_seed(const struct kvp_kept_token *token)
 	       !kvp_bits_are_quantized(token->value_bits) && !token->shift;
 }
 
-/* Quantized keys are left to the ordinary load, whose bounds suit its own keys alone. */
+/*
+ * Quantized keys are left to the ordinary load, whose bounds suit its own keys alone. How far
+ * off a latent token may be, only the file of projections says.
+ */
 static bool find_wrong_row(const struct kvp_haystack *haystack, const struct kvp_kept *kept,
 			   struct kvp_flaw *flaw)
 {
@@ -71,6 +74,8 @@ static bool find_wrong_row(const struct kvp_haystack *haystack, const struct kvp
 		const struct kvp_kept_token *token = &kept->tokens[i];
 		struct kvp_place place = { kept->layer, kept->head, token->position };
 
+		if (token->flags & KVP_KEPT_LATENT)
+			continue;
 		*flaw = (struct kvp_flaw){ "value", token->position, "reads back changed" };
 		kvp_haystack_value(haystack, place, &row);
 		if (!(token->flags & KVP_KEPT_MEAN) && !kvp_loss_is_faithful_value(kept, i, row.at))
