@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include "tests/support/sandbox.h"
 #include "tests/tools/cases.h"
@@ -142,6 +143,22 @@ START_TEST(test_more_namespaces_than_a_superblock_has_room_for_stay_purged)
 }
 END_TEST
 
+START_TEST(test_a_prefix_is_unclear_in_a_folder_with_its_own_store_and_a_tenants)
+{
+	struct stock *stock = stock_filled();
+	char dir[PATH_MAX / 2], path[PATH_MAX];
+
+	snprintf(dir, sizeof(dir), "%s/tenant-a", stock->dir);
+	snprintf(path, sizeof(path), "%s/kvpager.store", dir);
+	require(!mkdir(dir, 0700) && !link(stock->path, path));
+	purge_space(stock, 2, stock->ids[2], 8);
+	assert_contains(stock->child.err, "several stores");
+	require(!unlink(path) && !rmdir(dir));
+	ck_assert_uint_eq(stock_count(stock, NULL), STOCK_BLOCKS);
+	stock_destroy(stock);
+}
+END_TEST
+
 START_TEST(test_nothing_is_called_done_that_is_not_durable)
 {
 	struct stock *stock = stock_filled();
@@ -167,6 +184,8 @@ TCase *kvp_purge_case(void)
 	tcase_add_loop_test(tcase, test_a_namespace_goes_for_good_and_may_be_filled_again, 0, 2);
 	tcase_add_test(tcase, test_a_namespace_that_is_unclear_purges_nothing);
 	tcase_add_test(tcase, test_more_namespaces_than_a_superblock_has_room_for_stay_purged);
+	tcase_add_test(tcase,
+		       test_a_prefix_is_unclear_in_a_folder_with_its_own_store_and_a_tenants);
 	tcase_add_test(tcase, test_nothing_is_called_done_that_is_not_durable);
 	return tcase;
 }

@@ -46,6 +46,16 @@ static bool has_own_store(const char *dir)
 	return !access(path, F_OK);
 }
 
+bool kvp_store_has_several(const char *path)
+{
+	struct kvp_folder *folders;
+	size_t nr_folders;
+	int err = kvp_folders_list(path, &folders, &nr_folders);
+
+	free(folders);
+	return !err && nr_folders + has_own_store(path) > 1;
+}
+
 static json_int_t total_of(const json_t *reports, const char *key)
 {
 	json_int_t total = 0;

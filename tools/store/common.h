@@ -27,6 +27,9 @@ typedef int kvp_store_fn(struct kvp_store_args *args, const char *path, void *co
 int kvp_store_for_each(const char *command, struct kvp_store_args *args, kvp_store_fn *work,
 		       void *context);
 
+/* Whether that would be more than one store, without --tenant. */
+bool kvp_store_has_several(const char *path);
+
 /* kvp_print_store_report() for one store of those. */
 int kvp_store_report(const char *command, struct kvp_store_args *args, json_t *report);
 

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "blockstore/inspect/amend.h"
-#include "cli/folders.h"
 #include "cli/text.h"
 #include "tools/store/common.h"
 
@@ -138,16 +137,6 @@ static int purge_store(struct kvp_store_args *args, const char *path, void *cont
 	return status;
 }
 
-static bool has_several_stores(const char *path)
-{
-	struct kvp_folder *folders;
-	size_t nr_folders;
-	int err = kvp_folders_list(path, &folders, &nr_folders);
-
-	free(folders);
-	return !err && nr_folders > 1;
-}
-
 int kvp_purge_main(int argc, char **argv)
 {
 	struct kvp_store_args args = { 0 };
@@ -174,8 +163,9 @@ int kvp_purge_main(int argc, char **argv)
 			"purge", "--namespace '%.200s': expected up to %zu hexadecimal digits",
 			prefix, ID_DIGITS);
 	/* It could stand for another namespace in each. */
-	if (prefix && strlen(prefix) < ID_DIGITS && !args.tenant && has_several_stores(args.path))
-		return kvp_usage_error("purge", "the folder has several tenants; give --tenant, or "
+	if (prefix && strlen(prefix) < ID_DIGITS && !args.tenant &&
+	    kvp_store_has_several(args.path))
+		return kvp_usage_error("purge", "the folder has several stores; give --tenant, or "
 						"the namespace's whole id");
 	return kvp_store_for_each("purge", &args, purge_store, &prefix);
 }
