@@ -16,14 +16,7 @@ static int conclude(const struct kvp_crowd *crowd)
 		failure = "cannot write the report";
 	if (!crowd->config->json && crowd->started)
 		kvp_crowd_print(crowd, stdout);
-	/* The cause goes last, where a terminal shows it. */
-	fflush(stdout);
-	if (!failure)
-		return KVP_EXIT_OK;
-	if (crowd->failure.err && failure != crowd->failure.message)
-		kvp_complain("load", crowd->failure.message);
-	kvp_complain("load", failure);
-	return KVP_EXIT_FAILURE;
+	return kvp_report_conclude(failure, crowd->failure.err ? crowd->failure.message : NULL);
 }
 
 int kvp_crowd_main(int argc, char **argv)

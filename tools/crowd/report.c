@@ -51,24 +51,20 @@ const char *kvp_crowd_failure(const struct kvp_crowd *crowd)
 	return board->counts[KVP_COUNT_HIT_BLOCKS] ? NULL : "no shared value came from the daemon";
 }
 
-static double ratio(uint64_t part, uint64_t whole)
-{
-	return whole ? (double)part / (double)whole : 0;
-}
-
 static double token_hit_ratio(const _Atomic uint64_t *counts)
 {
-	return ratio(counts[KVP_COUNT_TOKENS_MATCHED], counts[KVP_COUNT_TOKENS_REQUESTED]);
+	return kvp_report_ratio(counts[KVP_COUNT_TOKENS_MATCHED],
+				counts[KVP_COUNT_TOKENS_REQUESTED]);
 }
 
 static double block_hit_ratio(const _Atomic uint64_t *counts)
 {
-	return ratio(counts[KVP_COUNT_HIT_BLOCKS], counts[KVP_COUNT_BLOCKS]);
+	return kvp_report_ratio(counts[KVP_COUNT_HIT_BLOCKS], counts[KVP_COUNT_BLOCKS]);
 }
 
 static double per_second(const struct kvp_crowd *crowd, enum kvp_count count)
 {
-	return ratio(crowd->board->counts[count], crowd->serving_ns) * 1e9;
+	return kvp_report_ratio(crowd->board->counts[count], crowd->serving_ns) * 1e9;
 }
 
 static enum kvp_call longest_call(const struct kvp_board *board)

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "cli/options.h"
-#include "cli/text.h"
 #include "tools/commands.h"
 #include "tools/crowd/crowd.h"
 #include "tools/load/interrupt.h"
@@ -13,6 +12,7 @@
 static int conclude(const struct kvp_load_run *run)
 {
 	const char *failure = kvp_report_failure(run);
+	int status;
 
 	if (run->failure.phase == KVP_PHASE_SETUP && kvp_report_is_bad_input(run->failure.err))
 		return kvp_usage_error("load", "%s", run->failure.message);
@@ -20,15 +20,9 @@ static int conclude(const struct kvp_load_run *run)
 		failure = "cannot write the report";
 	if (!run->config->json && run->phase != KVP_PHASE_SETUP)
 		kvp_report_print(run, stdout);
-	/* The cause goes last, where a terminal shows it. */
-	fflush(stdout);
-	if (!failure)
-		return KVP_EXIT_OK;
-	if (run->failure.err && failure != run->failure.message)
-		kvp_complain("load", run->failure.message);
-	kvp_complain("load", failure);
+	status = kvp_report_conclude(failure, run->failure.err ? run->failure.message : NULL);
 	kvp_report_print_hint(run->config, run->failure.err);
-	return KVP_EXIT_FAILURE;
+	return status;
 }
 
 static bool has_option(int argc, char **argv, const char *name)

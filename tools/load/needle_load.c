@@ -1,10 +1,7 @@
 /* needle_load.c - kvpager load --needles: from the command line to an exit status. */
-#include <errno.h>
 #include <stdlib.h>
 
-#include "cli/exit.h"
 #include "cli/options.h"
-#include "cli/text.h"
 #include "tools/load/interrupt.h"
 #include "tools/load/needle_run.h"
 #include "tools/load/report.h"
@@ -92,6 +89,7 @@ static int conclude(const struct kvp_needle_run *run)
 {
 	const struct kvp_load_config *config = &run->config->load;
 	const char *failure = kvp_needle_run_failure(run);
+	int status;
 
 	if (run->phase == KVP_NEEDLES_SETUP && kvp_report_is_bad_input(run->err))
 		return kvp_usage_error(COMMAND, "%s", run->error);
@@ -99,15 +97,9 @@ static int conclude(const struct kvp_needle_run *run)
 		failure = "cannot write the report";
 	if (!config->json && run->phase != KVP_NEEDLES_SETUP)
 		kvp_needle_report_print(run, stdout);
-	/* The cause goes last, where a terminal shows it. */
-	fflush(stdout);
-	if (!failure)
-		return KVP_EXIT_OK;
-	if (run->err && failure != run->error)
-		kvp_complain("load", run->error);
-	kvp_complain("load", failure);
+	status = kvp_report_conclude(failure, run->err ? run->error : NULL);
 	kvp_report_print_hint(config, run->err);
-	return KVP_EXIT_FAILURE;
+	return status;
 }
 
 int kvp_needle_load_main(int argc, char **argv)

@@ -9,14 +9,9 @@
 
 #define SIZE(bytes) kvp_size_format((uint64_t)(bytes)).text
 
-static double ratio(uint64_t part, uint64_t whole)
-{
-	return whole ? (double)part / (double)whole : 0;
-}
-
 static double per_step(const struct kvp_needle_run *run, uint64_t total)
 {
-	return ratio(total, run->step_ns.count);
+	return kvp_report_ratio(total, run->step_ns.count);
 }
 
 /* Of pages that the sequence does not keep in the top tier. */
@@ -27,12 +22,13 @@ static uint64_t spilled_bytes(const struct kvp_needle_run *run)
 
 static double share_of_spilled(const struct kvp_needle_run *run, uint64_t total_bytes)
 {
-	return ratio(total_bytes, run->step_ns.count * spilled_bytes(run));
+	return kvp_report_ratio(total_bytes, run->step_ns.count * spilled_bytes(run));
 }
 
 static double compression(const struct kvp_needle_run *run)
 {
-	return ratio(run->sequence.dense_16bit_bytes, kvp_promise_charged_bytes(&run->sequence));
+	return kvp_report_ratio(run->sequence.dense_16bit_bytes,
+				kvp_promise_charged_bytes(&run->sequence));
 }
 
 static double seconds(const struct kvp_needle_run *run, enum kvp_needle_phase phase)
@@ -59,8 +55,8 @@ static void print_findings(const struct kvp_needle_run *run, FILE *out)
 	print_spread("margin, nats", &tally.margin_nats, out);
 	print_spread("cosine", &tally.cosine, out);
 	fprintf(out, "\nrecall       %.1f%%: %u of %u questions; exact attention finds %u\n",
-		100 * ratio(all->nr_found, all->nr_questions), all->nr_found, all->nr_questions,
-		all->nr_found_by_exact);
+		100 * kvp_report_ratio(all->nr_found, all->nr_questions), all->nr_found,
+		all->nr_questions, all->nr_found_by_exact);
 	fputs("by depth    ", out);
 	for (int i = 0; i < KVP_DEPTH_BINS; i++)
 		fprintf(out, " %u/%u", tally.by_depth[i].nr_found, tally.by_depth[i].nr_questions);
@@ -129,7 +125,7 @@ void kvp_needle_report_print(const struct kvp_needle_run *run, FILE *out)
 
 static json_t *share_json(uint32_t part, uint32_t whole)
 {
-	return whole ? json_real(ratio(part, whole)) : json_null();
+	return whole ? json_real(kvp_report_ratio(part, whole)) : json_null();
 }
 
 static json_t *spread_json(const struct kvp_spread *spread)

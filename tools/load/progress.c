@@ -67,6 +67,11 @@ void kvp_progress_message(struct kvp_progress *progress, const char *label, cons
 	pthread_mutex_unlock(&progress->lock);
 }
 
+void kvp_progress_log(void *progress, enum kvp_log_level level, const char *message)
+{
+	kvp_progress_message(progress, level == KVP_LOG_ERROR ? "error: " : "warning: ", message);
+}
+
 void kvp_progress_destroy(struct kvp_progress *progress)
 {
 	clear_locked(progress);

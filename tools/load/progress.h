@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "pager/kvpager.h"
+
 struct kvp_progress {
 	bool quiet;
 	bool terminal; /* rewrite one line; otherwise add one now and then */
@@ -25,5 +27,8 @@ void kvp_progress_show(struct kvp_progress *progress, const char *status, bool n
 
 /* Prints "kvpager load: @label@message" on a line of its own, even when quiet. */
 void kvp_progress_message(struct kvp_progress *progress, const char *label, const char *message);
+
+/* The same as a pager's log, whose context is the progress. */
+void kvp_progress_log(void *progress, enum kvp_log_level level, const char *message);
 
 #endif

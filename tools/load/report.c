@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "cli/exit.h"
 #include "cli/text.h"
 
 #define SIZE(bytes) kvp_size_format(bytes).text
@@ -32,6 +33,18 @@ const char *kvp_report_failure(const struct kvp_load_run *run)
 {
 	return kvp_report_judge(&run->verdicts, run->failure.err ? run->failure.message : NULL,
 				&run->final);
+}
+
+int kvp_report_conclude(const char *failure, const char *error)
+{
+	/* The cause goes last, where a terminal shows it. */
+	fflush(stdout);
+	if (!failure)
+		return KVP_EXIT_OK;
+	if (error && error != failure)
+		kvp_complain("load", error);
+	kvp_complain("load", failure);
+	return KVP_EXIT_FAILURE;
 }
 
 void kvp_report_print_hint(const struct kvp_load_config *config, int err)
@@ -70,14 +83,9 @@ bool kvp_report_is_bad_input(int err)
 	return false;
 }
 
-static double ratio(uint64_t part, uint64_t whole)
-{
-	return whole ? (double)part / (double)whole : 0;
-}
-
 double kvp_report_tokens_per_second(const struct kvp_load_run *run)
 {
-	return ratio(run->counts.tokens_decoded, run->serving_ns) * 1e9;
+	return kvp_report_ratio(run->counts.tokens_decoded, run->serving_ns) * 1e9;
 }
 
 double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run)
@@ -85,20 +93,24 @@ double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run)
 	const struct kvp_geometry *geometry = &run->config->geometry;
 	uint64_t token_bytes = kvp_geometry_token_bytes(geometry) * geometry->nr_layers;
 
-	return ratio(run->tokens_filled * token_bytes, run->phase_ns[KVP_PHASE_FILL]) * 1e9;
+	return kvp_report_ratio(run->tokens_filled * token_bytes, run->phase_ns[KVP_PHASE_FILL]) *
+	       1e9;
 }
 
 double kvp_report_compression(const struct kvp_load_run *run)
 {
-	return ratio(run->counts.dense_16bit_bytes, run->counts.footprint_bytes);
+	return kvp_report_ratio(run->counts.dense_16bit_bytes, run->counts.footprint_bytes);
 }
 
 struct kvp_recall_rates kvp_report_recall_rates(const struct kvp_stats *stats)
 {
 	return (struct kvp_recall_rates){
-		.skipped_mass = ratio(stats->recall_skipped_ppm, stats->recall_rows) / 1e6,
-		.refaults_per_token = ratio(stats->pages_refaulted, stats->recall_tokens),
-		.refault_bytes_per_token = ratio(stats->refault_bytes, stats->recall_tokens),
+		.skipped_mass =
+			kvp_report_ratio(stats->recall_skipped_ppm, stats->recall_rows) / 1e6,
+		.refaults_per_token =
+			kvp_report_ratio(stats->pages_refaulted, stats->recall_tokens),
+		.refault_bytes_per_token =
+			kvp_report_ratio(stats->refault_bytes, stats->recall_tokens),
 	};
 }
 
@@ -184,11 +196,12 @@ static void print_disk(const struct kvp_load_run *run, FILE *out)
 		final->pages_faulted, SIZE(final->disk_read_bytes), final->disk_reads);
 	if (!run->config->device)
 		fprintf(out, ", %.0f%% read ahead",
-			100 * ratio(final->pages_read_ahead, final->pages_faulted));
+			100 * kvp_report_ratio(final->pages_read_ahead, final->pages_faulted));
 	fputc('\n', out);
 	fprintf(out, "             %" PRIu64 " of them while serving, %s per token\n",
 		run->serving_pages_faulted,
-		SIZE((uint64_t)ratio(run->serving_read_bytes, run->counts.tokens_decoded)));
+		SIZE((uint64_t)kvp_report_ratio(run->serving_read_bytes,
+						run->counts.tokens_decoded)));
 	fprintf(out, "reclaim      %" PRIu64 " in the background, %" PRIu64 " direct\n",
 		final->background_reclaims, final->direct_reclaims);
 }
@@ -203,7 +216,7 @@ static void print_device(const struct kvp_load_run *run, FILE *out)
 		"host tier    %s; %" PRIu64 " pages offloaded, %" PRIu64
 		" onloaded, %.0f%% ahead\n",
 		SIZE(run->loaded.host_tier_bytes), final->pages_offloaded, final->pages_onloaded,
-		100 * ratio(final->pages_read_ahead, final->pages_onloaded));
+		100 * kvp_report_ratio(final->pages_read_ahead, final->pages_onloaded));
 	fprintf(out,
 		"host syncs   %" PRIu64 ", those of verification included; %s of tables uploaded\n",
 		final->host_syncs, SIZE(final->table_upload_bytes));
@@ -251,8 +264,8 @@ static void print_memory(const struct kvp_load_run *run, FILE *out)
 
 	fprintf(out, "KV cache     %s, peak %s: %.1f times the %s it took\n",
 		SIZE(loaded->logical_bytes), SIZE(final->logical_peak_bytes),
-		ratio(final->logical_peak_bytes,
-		      final->resident_peak_bytes + final->device_peak_bytes),
+		kvp_report_ratio(final->logical_peak_bytes,
+				 final->resident_peak_bytes + final->device_peak_bytes),
 		run->config->device ? "memory" : "RAM");
 	if (run->config->device)
 		print_device(run, out);

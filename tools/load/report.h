@@ -13,6 +13,12 @@ const char *kvp_report_failure(const struct kvp_load_run *run);
 const char *kvp_report_judge(const struct kvp_verdicts *verdicts, const char *error,
 			     const struct kvp_stats *final);
 
+/*
+ * After a report: names the @failure on stderr, if there is one, and returns the exit status.
+ * @error is the run's own, or NULL. A mismatch outranks it, but it is named too.
+ */
+int kvp_report_conclude(const char *failure, const char *error);
+
 /* Says on stderr what to change, if the pager's @err is for want of room. */
 void kvp_report_print_hint(const struct kvp_load_config *config, int err);
 
@@ -26,6 +32,11 @@ void kvp_report_print(const struct kvp_load_run *run, FILE *out);
 int kvp_report_print_json(const struct kvp_load_run *run, FILE *out);
 
 /* The figures that both forms derive. */
+
+static inline double kvp_report_ratio(uint64_t part, uint64_t whole)
+{
+	return whole ? (double)part / (double)whole : 0;
+}
 
 double kvp_report_tokens_per_second(const struct kvp_load_run *run);
 double kvp_report_fill_bytes_per_second(const struct kvp_load_run *run);

@@ -48,14 +48,6 @@ int kvp_load_create_seq(struct kvp_load_run *run, struct kvp_seq **out)
 	return err;
 }
 
-static void log_message(void *context, enum kvp_log_level level, const char *message)
-{
-	struct kvp_load_run *run = context;
-
-	kvp_progress_message(&run->progress,
-			     level == KVP_LOG_ERROR ? "error: " : "warning: ", message);
-}
-
 static void complain(void *context, const char *message)
 {
 	struct kvp_load_run *run = context;
@@ -229,8 +221,8 @@ static int open_pager(struct kvp_load_run *run)
 {
 	struct kvp_config config = kvp_load_pager_config(run->config);
 
-	config.log = log_message;
-	config.log_context = run;
+	config.log = kvp_progress_log;
+	config.log_context = &run->progress;
 	return kvp_pager_open(&config, &run->pager);
 }
 

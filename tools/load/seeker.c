@@ -19,11 +19,6 @@
 /* By default a chunk takes this share of the budget, and a prompt is at least that many. */
 #define CHUNK_SHARE 8
 
-static void log_message(void *progress, enum kvp_log_level level, const char *message)
-{
-	kvp_progress_message(progress, level == KVP_LOG_ERROR ? "error: " : "warning: ", message);
-}
-
 static int open_sequence(struct kvp_seeker *seeker, struct kvp_progress *progress)
 {
 	const struct kvp_load_config *config = seeker->config;
@@ -32,7 +27,7 @@ static int open_sequence(struct kvp_seeker *seeker, struct kvp_progress *progres
 	struct kvp_model *model;
 	int err;
 
-	pager_config.log = progress ? log_message : NULL;
+	pager_config.log = progress ? kvp_progress_log : NULL;
 	pager_config.log_context = progress;
 	err = kvp_pager_open(&pager_config, &seeker->pager);
 	if (!err)

@@ -127,6 +127,7 @@ static void hint_at_index(const struct kvp_trace_run *run)
 static int conclude(const struct kvp_trace_run *run)
 {
 	const char *failure = kvp_trace_run_failure(run);
+	int status;
 
 	if (!run->started && kvp_report_is_bad_input(run->failure.err))
 		return kvp_usage_error(COMMAND, "%s", failure);
@@ -134,14 +135,10 @@ static int conclude(const struct kvp_trace_run *run)
 		failure = "cannot write the report";
 	if (!run->config->json && run->started)
 		kvp_trace_report_print(run, stdout);
-	/* The cause goes last, where a terminal shows it. */
-	fflush(stdout);
-	if (!failure) {
+	status = kvp_report_conclude(failure, run->failure.err ? run->failure.message : NULL);
+	if (!failure)
 		hint_at_index(run);
-		return KVP_EXIT_OK;
-	}
-	kvp_complain("load", failure);
-	return KVP_EXIT_FAILURE;
+	return status;
 }
 
 int kvp_trace_load_main(int argc, char **argv)

@@ -26,15 +26,10 @@ const char *kvp_trace_run_failure(const struct kvp_trace_run *run)
 	return run->verified ? NULL : "nothing was verified, since no block was cached";
 }
 
-static double ratio(uint64_t part, uint64_t whole)
-{
-	return whole ? (double)part / (double)whole : 0;
-}
-
 /* Writing behind is part of the work, so rates count the flush. */
 static double per_second(const struct kvp_trace_run *run, uint64_t count)
 {
-	return ratio(count, run->serving_ns + run->flush_ns) * 1e9;
+	return kvp_report_ratio(count, run->serving_ns + run->flush_ns) * 1e9;
 }
 
 static double bytes_per_second(const struct kvp_trace_run *run)
@@ -45,7 +40,7 @@ static double bytes_per_second(const struct kvp_trace_run *run)
 
 static double write_amplification(const struct kvp_stats *stats)
 {
-	return ratio(stats->store_written_bytes, stats->store_put_bytes);
+	return kvp_report_ratio(stats->store_written_bytes, stats->store_put_bytes);
 }
 
 static void print_hits(const struct kvp_trace_run *run, FILE *out)
@@ -53,7 +48,7 @@ static void print_hits(const struct kvp_trace_run *run, FILE *out)
 	fprintf(out,
 		"hits         %.2f%%: %" PRIu64 " blocks, %" PRIu64 " from RAM and %" PRIu64
 		" from the store\n",
-		100 * ratio(run->hit_blocks, run->blocks), run->hit_blocks,
+		100 * kvp_report_ratio(run->hit_blocks, run->blocks), run->hit_blocks,
 		run->stats.blocks_hit_memory, run->stats.blocks_hit_store);
 	fprintf(out, "replay       %.2f%% with the %" PRIu64 " blocks that the tiers can hold%s\n",
 		100 * kvp_replay_hit_ratio(&run->usable.counts), run->usable.capacity_blocks,
@@ -102,7 +97,7 @@ void kvp_trace_report_print(const struct kvp_trace_run *run, FILE *out)
 		config->daemon ? "by the daemon" : config->replacement);
 	if (config->daemon)
 		fprintf(out, "hits         %.2f%%: %" PRIu64 " blocks\n",
-			100 * ratio(run->hit_blocks, run->blocks), run->hit_blocks);
+			100 * kvp_report_ratio(run->hit_blocks, run->blocks), run->hit_blocks);
 	else
 		print_hits(run, out);
 	fprintf(out, "puts         %" PRIu64 " blocks, %" PRIu64 " declined\n\n", run->put_blocks,
@@ -195,10 +190,10 @@ static json_t *replay_json(const struct kvp_trace_run *run,
 
 static json_t *ratios(const struct kvp_trace_run *run)
 {
-	return json_pack("{sf so so so}", "hit_ratio", ratio(run->hit_blocks, run->blocks),
-			 "replay_hit_ratio", replay_json(run, &run->usable),
-			 "nominal_replay_hit_ratio", replay_json(run, &run->nominal),
-			 "write_amplification",
+	return json_pack("{sf so so so}", "hit_ratio",
+			 kvp_report_ratio(run->hit_blocks, run->blocks), "replay_hit_ratio",
+			 replay_json(run, &run->usable), "nominal_replay_hit_ratio",
+			 replay_json(run, &run->nominal), "write_amplification",
 			 run->stats.store_put_bytes ? json_real(write_amplification(&run->stats)) :
 						      json_null());
 }

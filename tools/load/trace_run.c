@@ -19,14 +19,6 @@
 /* Often enough to see the fullest that RAM gets, and seldom enough to cost nothing. */
 #define SAMPLE_REQUESTS 8
 
-static void log_message(void *context, enum kvp_log_level level, const char *message)
-{
-	struct kvp_trace_run *run = context;
-
-	kvp_progress_message(&run->progress,
-			     level == KVP_LOG_ERROR ? "error: " : "warning: ", message);
-}
-
 /* Ids mean nothing outside their trace, so the namespace covers it, and all else in a payload. */
 static int open_namespace(struct kvp_trace_run *run)
 {
@@ -51,7 +43,7 @@ static int open_tiers(struct kvp_trace_run *run, const char *dir)
 		.io_engine = config->io_engine, .replacement = config->replacement,
 		.daemon = config->daemon,
 		.daemon_password = config->daemon ? getenv(KVP_LOAD_PASSWORD_VARIABLE) : NULL,
-		.log = log_message, .log_context = run);
+		.log = kvp_progress_log, .log_context = &run->progress);
 	pid_t listener;
 	/* A pager would go on without it, and only miss. */
 	int err = config->daemon ? kvp_socket_listener(config->daemon, &listener) : 0;
