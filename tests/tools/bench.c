@@ -147,6 +147,30 @@ START_TEST(test_reopening_is_measured_on_a_store_of_its_own)
 }
 END_TEST
 
+START_TEST(test_a_store_of_its_own_is_measured_at_two_sizes)
+{
+	static const char *const names[] = { "scale disk: put", "scale disk: get",
+					     "scale disk: restart" };
+	struct stock *stock = stock_filled();
+	struct stock_bytes before = stock_read_file(stock);
+	json_t *report, *rows, *row;
+	size_t index;
+
+	stock_run(stock, 0, "bench --json --rounds 1 --working-set 1M --only disk: --disk");
+	report = kvp_child_json(&stock->child);
+	rows = json_object_get(report, "rows");
+	ck_assert_uint_eq(json_array_size(rows), ARRAY_SIZE(names));
+	json_array_foreach(rows, index, row) {
+		ck_assert_str_eq(kvp_json_text(row, "name"), names[index]);
+		ck_assert_double_gt(kvp_json_number(row, "ratio"), 0);
+		assert_contains(kvp_json_text(row, "note"), "2560; ");
+	}
+	json_decref(report);
+	stock_require_unchanged(stock, before);
+	stock_destroy(stock);
+}
+END_TEST
+
 START_TEST(test_an_interrupted_bench_removes_its_store)
 {
 	struct kvp_child child = { 0 };
@@ -244,6 +268,7 @@ TCase *kvp_bench_case(void)
 	tcase_add_test(tcase, test_recall_races_exact_streaming);
 	tcase_add_loop_test(tcase, test_the_store_races_fio_or_says_that_it_is_missing, 0, 2);
 	tcase_add_test(tcase, test_reopening_is_measured_on_a_store_of_its_own);
+	tcase_add_test(tcase, test_a_store_of_its_own_is_measured_at_two_sizes);
 	tcase_add_test(tcase, test_an_interrupted_bench_removes_its_store);
 	tcase_add_test(tcase, test_lossy_policies_have_rows);
 	tcase_add_loop_test(tcase, test_the_daemon_races_redis_or_says_that_it_is_missing, 0, 2);
