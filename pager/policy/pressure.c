@@ -166,8 +166,7 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 {
 	struct kvp_pager *pager = own->pager;
 	struct kvp_relief relief = { .pager = pager, .own = own, .demand = *demand };
-	uint64_t start_ns, end_ns;
-	struct timespec now;
+	uint64_t limit_ns;
 
 	if (!pager->nr_lossy || pager->spills || !*patience_ns ||
 	    !kvp_relief_shortfall(&relief, 0) || !other_threads_may_yield(pager, own) ||
@@ -175,13 +174,10 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 		return false;
 	pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
 	pager->refused = own;
-	start_ns = kvp_now_ns();
-	clock_gettime(CLOCK_REALTIME, &now);
-	end_ns = now.tv_nsec + *patience_ns;
-	pthread_cond_timedwait(&pager->progress, &pager->lock,
-			       &(struct timespec){ now.tv_sec + (time_t)(end_ns / 1000000000),
-						   (long)(end_ns % 1000000000) });
-	*patience_ns = kvp_excess(*patience_ns, kvp_now_ns() - start_ns);
+	limit_ns = kvp_now_ns() + *patience_ns;
+	pthread_cond_clockwait(&pager->progress, &pager->lock, CLOCK_MONOTONIC,
+			       &(struct timespec){ limit_ns / 1000000000, limit_ns % 1000000000 });
+	*patience_ns = kvp_excess(limit_ns, kvp_now_ns());
 	return true;
 }
 
