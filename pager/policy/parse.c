@@ -259,8 +259,7 @@ static int unknown_param(const struct parser *parser, struct kvp_text name)
 	if (!parser->allowed)
 		return kvp_fail(-EINVAL,
 				"the policy \"exact\" is lossless and takes no parameters, but got "
-				"\"%.*s\"; "
-				"\"keep\" quantizes without evicting",
+				"\"%.*s\"; \"keep\" quantizes without evicting",
 				QUOTED(name));
 	for (size_t i = 0; i < ARRAY_SIZE(params); i++)
 		if (parser->allowed >> i & 1)
@@ -368,6 +367,10 @@ static int settle(struct parser *parser)
 	spec->positions_given = is_given(parser, "positions");
 	if (parser->given & bits_of("tolerance,hot") && spec->recall == KVP_RECALL_OFF)
 		return kvp_fail(-EINVAL, "tolerance and hot have no meaning with recall=off");
+	if (spec->recent == KVP_HALF_BUDGET && !(spec->preset->traits & KVP_POLICY_TAKES_BUDGET))
+		return kvp_fail(-EINVAL,
+				"recent=half needs a budget, and the policy \"%s\" has none",
+				spec->preset->name);
 	if (spec->width % 2 == 0)
 		return kvp_fail(-EINVAL, "width must be odd, not %u", spec->width);
 	if ((parser->allowed & bits_of("scorer")) && !spec->scorer_name[0])

@@ -71,6 +71,7 @@ static const struct {
 	{ "pyramidinfer:every=0", "every" },
 	{ "pyramidinfer:budget=64", "decode" },
 	{ "h2o:recent=0.2", "recent" },
+	{ "cskv:projections=file,recent=half", "needs a budget" },
 };
 
 START_TEST(test_bad_parameters_are_refused_with_the_choices)
