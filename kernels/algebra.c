@@ -2,7 +2,6 @@
 #include <stdatomic.h>
 
 #include "base/util.h"
-#include "kernels/attention_state.h"
 #include "kernels/kernel.h"
 #include "kernels/merge.h"
 #include "kernels/rope_pair.h"

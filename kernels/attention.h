@@ -55,8 +55,7 @@ struct kvp_attn_unit {
 	/* Optional, and added to. Units that are finished together must not share them. */
 	float *page_mass; /* [end_page] */
 	float *token_mass; /* [end_page][page_tokens], up to the last query's slot */
-	/* Where a device must leave the kept weights, query after query. The CPU has them in state.
-	 */
+	/* Where a device leaves the kept weights, query after query. The CPU has them in state. */
 	float *weights;
 	bool keeps_weights; /* for kvp_attn_weights(); excludes the two masses */
 	/* Its pages all have this format, unless it is 0 and its pieces have extras. */

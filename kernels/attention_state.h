@@ -11,12 +11,6 @@
 #include "kernels/attention.h"
 #include "kernels/kernel.h"
 
-/*
- * Work, in multiply-adds, that is worth a thread: about 10 microseconds, which
- * is what waking one costs.
- */
-#define KVP_THREAD_WORK (1u << 18)
-
 /* What one row gave one page. It becomes a mass once the row's final sum is known. */
 enum {
 	KVP_RECORD_MAX, /* the row's, after this page */

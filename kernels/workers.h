@@ -4,6 +4,12 @@
 
 #include <stdint.h>
 
+/*
+ * Work, in multiply-adds, that is worth a thread: about 10 microseconds, which
+ * is what waking one costs.
+ */
+#define KVP_THREAD_WORK (1u << 18)
+
 struct kvp_executor {
 	/* Calls @work(@arg) on between one and @nr_threads threads, and waits for them. */
 	void (*run)(void *context, void (*work)(void *arg), void *arg, uint32_t nr_threads);

@@ -47,8 +47,8 @@ struct kvp_projections {
 	float *block; /* in the backend's memory */
 	uint64_t len_bytes;
 	struct kvp_model *models[KVP_FORMAT_BF16 + 1]; /* by type; NULL until it is needed */
-	struct kvp_layer_projection
-		layers[]; /* a layer that shares KV has a copy of its source's */
+	/* A layer that shares KV has a copy of its source's. */
+	struct kvp_layer_projection layers[];
 };
 
 static inline uint64_t kvp_projection_floats(const struct kvp_projection *projection)

@@ -1,5 +1,4 @@
-/* safetensors.c - a file is the length of its header, that header in JSON, and the tensors' bytes.
- */
+/* safetensors.c - a file is its header's length, that header in JSON, and the tensors' bytes. */
 #include "pager/latent/safetensors.h"
 
 #include <endian.h>

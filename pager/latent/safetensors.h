@@ -1,5 +1,4 @@
-/* safetensors.h - read f32 tensors and metadata from a safetensors file. None of it needs a lock.
- */
+/* safetensors.h - read f32 tensors and metadata from a safetensors file, without any lock. */
 #ifndef KVP_PAGER_LATENT_SAFETENSORS_H
 #define KVP_PAGER_LATENT_SAFETENSORS_H
 

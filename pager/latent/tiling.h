@@ -27,8 +27,7 @@ struct kvp_tiling {
 	const struct kvp_maker_ops *ops;
 	struct kvp_attn attn; /* with the layout of a tile's pages */
 	uint32_t nr_heads;
-	/* Above 0, all heads have the same values, in so many slices. Outputs are as wide as all.
-	 */
+	/* If not 0, all heads have the same values, in so many slices. Outputs span them all. */
 	uint32_t nr_slices;
 	bool makes_on_host; /* so on a device it gets a carving of the host's memory */
 	struct kvp_feed feed;

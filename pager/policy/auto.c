@@ -149,8 +149,7 @@ int kvp_auto_prepare(struct kvp_pass *pass)
 
 	pass->price = 0;
 	pass->owed_bytes = 0;
-	/* A first round also drops what windows have left behind, which may be all that is needed.
-	 */
+	/* A first round also drops what windows have left behind, which may be enough. */
 	if (quantizes_new_pages(pass) || (!pass->round && seq->model->has_windows))
 		return 0;
 	wanted_bytes = kvp_excess(packed_footprint(seq) + slack_bytes, target_bytes);

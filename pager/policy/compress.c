@@ -75,8 +75,7 @@ static struct kvp_workspace workspace_at(uint64_t *memory, const struct sizes *s
 				       wishes, wishes + sizes->nr_slots, sizes->staging_bytes };
 }
 
-/* No query will see them again. Without a policy that evicts, the latest step can still be undone.
- */
+/* No query will see them again. Unless the policy evicts, the latest step can still be undone. */
 static void drop_behind_window(struct kvp_pass *pass, struct kvp_table *table)
 {
 	const struct kvp_seq *seq = pass->seq;
@@ -183,8 +182,7 @@ static void run_round(struct kvp_list *passes, struct kvp_workspace *workspace, 
 			pass->active = !pass->err && !pass->postponed;
 		}
 	}
-	/* A table that fails does not hold up the others, which may free the room that it lacked.
-	 */
+	/* A table that fails does not hold up the others, which may free the room it lacked. */
 	for (uint32_t index = 0; index < nr_streams; index++) {
 		for_each_pass(pass, passes) {
 			uint32_t nr_own = pass->seq->model->nr_streams;

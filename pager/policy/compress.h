@@ -1,5 +1,4 @@
-/* compress.h - run policies on their sequences. These need the lock and the turns, and may sleep.
- */
+/* compress.h - run policies on sequences. These need the lock and the turns, and may sleep. */
 #ifndef KVP_PAGER_POLICY_COMPRESS_H
 #define KVP_PAGER_POLICY_COMPRESS_H
 
@@ -8,8 +7,7 @@
 /* After a step of any sequence, unless its prompt goes on. */
 int kvp_compress_if_due(struct kvp_seq *seq);
 
-/* What scoring or compressing would need beyond the scratch allowance, with more tokens. Never
- * sleeps. */
+/* What scoring or compressing more tokens would need beyond the scratch allowance. No sleep. */
 uint64_t kvp_compress_excess_scratch(const struct kvp_seq *seq, uint32_t nr_added);
 
 /* Readies the sequence's pass, aimed at its ratio, and adds it to @passes. */

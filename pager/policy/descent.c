@@ -66,8 +66,7 @@ static uint64_t key_at(const struct descent *descent, uint32_t i, struct kvp_foo
 			    kvp_pick_position(workspace->picks[i]));
 }
 
-/* A page costs the same however full it is. What rounding adds in one head, it takes in the next.
- */
+/* A page costs the same however full. What rounding adds in one head, it takes in the next. */
 static uint32_t round_to_pages(const struct descent *descent, uint32_t rung, uint32_t nr_worthy,
 			       uint32_t nr_protected, uint32_t nr_eligible)
 {

@@ -171,8 +171,7 @@ static void note_ages(const struct kvp_sight *sight, float keep, float gain)
 	const uint32_t *positions = sight->table->ledger->positions;
 	uint32_t nr_ages = kvp_excess(sight->position + 1, KVP_NR_SINKS),
 		 nr_grown = kvp_excess(nr_ages, YOUTH);
-	/* Neighbours are mostly of one age; four sums for each spare them waiting for each other.
-	 */
+	/* Neighbours are mostly of one age; with four sums, none waits for the one before. */
 	float sums[NR_AGES][4] = { 0 };
 
 	for (uint32_t slot = 0; slot < sight->nr_slots; slot++)
@@ -341,9 +340,8 @@ uint32_t kvp_influence_forecast(const struct kvp_pass *pass, const struct kvp_ta
 	struct prior prior = prior_of(head);
 
 	/*
-	 * Noise in a value matters even where that is close to the output. The prior
-	 * favours unusual values, which is what keeps a key or a name that nobody has asked for
-	 * yet.
+	 * Noise in a value matters even where that is close to the output. The prior favours
+	 * unusual values, which keeps a key or a name that nobody has asked for yet.
 	 */
 	for (uint32_t i = 0; i < nr_picks; i++) {
 		uint32_t word = ((const uint32_t *)ledger->state)[kvp_pick_slot(picks[i])];
@@ -359,8 +357,7 @@ uint32_t kvp_influence_forecast(const struct kvp_pass *pass, const struct kvp_ta
 	}
 	add_neighbours(scores, own, picks, nr_picks, false);
 	add_neighbours(scores, own, picks, nr_picks, true);
-	/* Equal scores would all fall at one price. A little noise, or else age, tells them apart.
-	 */
+	/* Equal scores would all fall at one price. A little noise, or else age, parts them. */
 	for (uint32_t i = 0; i < nr_picks; i++) {
 		uint32_t position = kvp_pick_position(picks[i]);
 		float jitter = 1 + (float)(position * 0x9e3779b1u >> 24) / 2048;

@@ -7,8 +7,7 @@
 /* The position from which the policy wants the weights of @layer's queries, or KVP_NO_TOKEN. */
 uint32_t kvp_observe_first(const struct kvp_table *table, uint32_t layer);
 
-/* Announces a prompt to an empty sequence. Returns how many of its last queries the policy wants.
- */
+/* Announces a prompt to an empty sequence. Returns how many of its last queries are wanted. */
 uint32_t kvp_observe_prompt(struct kvp_seq *seq, uint32_t nr_tokens);
 
 /* What a policy can learn from one unit. It does not depend on the step being still open. */

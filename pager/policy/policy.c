@@ -173,8 +173,8 @@ int kvp_policy_check_truncation(const struct kvp_seq *seq, uint32_t nr_tokens)
 	if (nr_tokens < history->evicted_at && nr_tokens > history->lowest_evicted)
 		return kvp_fail(-ERANGE,
 				"cannot truncate to %u tokens: that would revive tokens that were "
-				"evicted at a "
-				"length of %u; only lengths up to %u or from %u on are possible",
+				"evicted at a length of %u; only lengths up to %u or from %u on "
+				"are possible",
 				nr_tokens, history->evicted_at, history->lowest_evicted,
 				history->evicted_at);
 	return 0;

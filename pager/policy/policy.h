@@ -1,5 +1,4 @@
-/* policy.h - the state of a sequence whose policy is lossy. It belongs to the holder of the turn.
- */
+/* policy.h - the state of a lossy sequence. It belongs to the holder of the turn. */
 #ifndef KVP_PAGER_POLICY_POLICY_H
 #define KVP_PAGER_POLICY_POLICY_H
 
@@ -21,8 +20,7 @@ struct kvp_history {
 	uint32_t budget_cut; /* tokens by which the estimate for a ratio proved too high */
 	uint32_t local_window; /* fastgen's or pyramidinfer's, from the prompt */
 	uint32_t classified_at; /* by zipcache */
-	/* By pyramidinfer: the end of what it has cut, and its latest prompt's unprotected tokens.
-	 */
+	/* By pyramidinfer: where its cuts end, and its latest prompt's unprotected tokens. */
 	uint32_t judged_end;
 	uint32_t prompt_first;
 	uint32_t prompt_end;
@@ -59,10 +57,9 @@ struct kvp_pass {
 	uint8_t first_round; /* above 0 if it goes on with one that lagged */
 	int err;
 
-	/* For "auto": the loss that a byte is worth, 0 without a plan; and what rounding has added.
-	 */
-	float price;
-	float owed_bytes;
+	/* For "auto". */
+	float price; /* the loss that a byte is worth; 0 without a plan */
+	float owed_bytes; /* what rounding to pages has added */
 };
 
 /* Under the lock, while pressure is being weighed. */
@@ -70,8 +67,8 @@ struct kvp_standing {
 	uint64_t footprint_bytes;
 	uint64_t floor_bytes;
 	uint64_t dense_bytes;
-	uint64_t
-		frozen_bytes; /* of shared pages that stay as they are; the others leave them out */
+	/* Of shared pages that stay as they are. The sizes above leave them out. */
+	uint64_t frozen_bytes;
 };
 
 struct kvp_policy {
@@ -107,8 +104,7 @@ static inline bool kvp_policy_learns_by_mail(const struct kvp_seq *seq)
 	return kvp_policy_is_hurried(seq) && (!spec->scorer || spec->preset->is_auto);
 }
 
-/* These need the lock. Enrolling, before admission, makes the plan allow for a sequence's formats.
- */
+/* These need the lock. Enrolling, before admission, has the plan allow for the formats. */
 int kvp_policy_enrol(struct kvp_model *model, const struct kvp_spec *spec);
 void kvp_policy_withdraw(struct kvp_model *model, const struct kvp_spec *spec);
 uint64_t kvp_policy_bytes(const struct kvp_model *model, const struct kvp_spec *spec);

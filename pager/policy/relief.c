@@ -241,8 +241,7 @@ bool kvp_relieve_by_level(struct kvp_relief *relief)
 		any |= kvp_relief_reaches(relief, seq);
 	if (!any)
 		return false;
-	/* Unsharing loses much at once, so it comes late.
-	 */
+	/* Unsharing loses much at once, so it comes late. */
 	unshared_level = relief->spills || !kvp_relief_shortfall(relief, 2 * KVP_START_SHARE) ?
 				 -1 :
 				 find_level(relief, true);

@@ -29,11 +29,6 @@ static uint64_t page_cost(const struct kvp_table *archived)
 	return archived->class->frame_bytes + sizeof(struct kvp_frame);
 }
 
-static uint32_t full_pages(const struct kvp_table *archived)
-{
-	return archived->nr_slots / kvp_page_tokens(archived);
-}
-
 static uint8_t heat_of(const struct kvp_table *archived, uint32_t index)
 {
 	const struct kvp_digest *digest =
@@ -51,8 +46,8 @@ static uint64_t cached_bytes(const struct kvp_seq *seq)
 	uint64_t bytes = 0;
 
 	for_each_archived(table, seq) {
-		bool has_tail = full_pages(table) < kvp_table_used_pages(table) &&
-				kvp_entry_is_kept(kvp_entry_state(table, full_pages(table)));
+		bool has_tail = kvp_full_pages(table) < kvp_table_used_pages(table) &&
+				kvp_entry_is_kept(kvp_entry_state(table, kvp_full_pages(table)));
 
 		bytes += (table->nr_kept - has_tail) * page_cost(table);
 	}
@@ -80,7 +75,7 @@ static void take_census(const struct kvp_seq *seq, struct census *census)
 	for_each_archived(table, seq) {
 		uint64_t cost = page_cost(table);
 
-		for (uint32_t i = table->first_page, end = full_pages(table); i < end; i++) {
+		for (uint32_t i = table->first_page, end = kvp_full_pages(table); i < end; i++) {
 			uint8_t heat = heat_of(table, i);
 			bool is_kept = kvp_entry_is_kept(kvp_entry_state(table, i));
 
@@ -99,7 +94,7 @@ static uint64_t release(struct kvp_seq *seq, uint32_t heat, uint64_t partial_byt
 
 	for_each_archived(table, seq) {
 		for (uint32_t i = kvp_max(table->first_page, table->lowest_kept),
-			      end = full_pages(table);
+			      end = kvp_full_pages(table);
 		     i < end; i++) {
 			if (!kvp_entry_is_kept(kvp_entry_state(table, i)) ||
 			    heat_of(table, i) >= heat + (partial_bytes > 0))
@@ -187,11 +182,11 @@ bool kvp_recall_admits(const struct kvp_table *archived, uint32_t index)
 	if (archived->pages[index]->frame->keeps)
 		return false;
 	/* The next step appends to the last page. */
-	if (index < full_pages(archived) && (heat_of(archived, index) < recall->least_heat ||
-					     recall->room_bytes < page_cost(archived)))
+	if (index < kvp_full_pages(archived) && (heat_of(archived, index) < recall->least_heat ||
+						 recall->room_bytes < page_cost(archived)))
 		return false;
 	if (pager->kept_bytes + archived->class->frame_bytes > kvp_watermark_stop(pager))
 		return false;
-	recall->room_bytes -= index < full_pages(archived) ? page_cost(archived) : 0;
+	recall->room_bytes -= index < kvp_full_pages(archived) ? page_cost(archived) : 0;
 	return true;
 }

@@ -10,8 +10,7 @@
 /* Once a chunk's queries have left under this share of the pages, reading is the cheaper way. */
 #define FEW_LEFT_SHARE 8
 #define NR_PEAKS 8
-/* Of the tolerance. With more, reads would grow nearly as fast as the context, for no more needles.
- */
+/* Of the tolerance. With more, reads grow nearly as fast as the context, for no more needles. */
 #define MAX_SHARES 8192
 #define HEAT_SHIFT 3
 #define HEAT_GAIN 30

@@ -12,15 +12,13 @@ struct kvp_expectation {
 
 struct kvp_choice {
 	const struct kvp_attn *attn;
-	const struct kvp_attn_unit
-		*unit; /* with its queries in the host, and the archive's pages */
+	const struct kvp_attn_unit *unit; /* with queries in the host, and the archive's pages */
 	const struct kvp_table *hot;
 	uint32_t layer;
 	const float *hot_sums; /* [nr_queries][group]: the log-sum-exp over the hot tokens */
 
 	/* In kvp_choice_bytes() of scratch, by kvp_choice_place(). */
-	uint16_t
-		*masks; /* for each tile of the table, a bit for each slot that is not to be read */
+	uint16_t *masks; /* for each tile, a bit for each slot that is not to be read */
 	float *masses;
 	float *energies;
 	uint64_t *keys;

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdatomic.h>
 
-#include "kernels/attention_state.h"
 #include "pager/carving.h"
 #include "pager/courier.h"
 
