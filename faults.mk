@@ -3,7 +3,7 @@
 INJECTED_CALLS := malloc calloc realloc reallocarray aligned_alloc strdup strndup realpath \
 	free mmap mremap munmap pthread_create pthread_join open eventfd io_uring_queue_init \
 	pread pwrite preadv pwritev io_uring_submit io_uring_submit_and_wait \
-	fallocate ftruncate fsync fdatasync
+	fallocate ftruncate fsync fdatasync nanosleep
 OBJCOPY ?= objcopy
 
 $(BUILD)/lib/libkvpager-faults.a: $(BUILD)/lib/libkvpager.a faults.mk

@@ -3,6 +3,7 @@
 
 #include "pager/pager.h"
 #include "tests/blocks/stall.h"
+#include "tests/pager/pauses.h"
 #include "tests/support/probe.h"
 
 static uint64_t resident_bytes(const struct shadow *shadow)
@@ -422,5 +423,6 @@ Suite *kvp_reclaim_suite(void)
 	tcase_add_loop_test(tcase, test_a_prompt_that_waits_for_the_disk_leaves_room_for_decoding,
 			    0, 2);
 	tcase_add_test(tcase, test_a_long_sequence_is_paged_out_whole_in_several_batches);
+	kvp_add_pause_tests(suite);
 	return suite;
 }

@@ -25,6 +25,8 @@ static _Atomic enum fault armed;
 static _Atomic int64_t chances_left, nr_blocks, mapped_bytes, nr_threads;
 static atomic_bool is_lasting, is_paused, has_struck;
 static _Atomic int zeros_fd = -1;
+static _Thread_local void (*nap_hook)(void *arg);
+static _Thread_local void *nap_arg;
 
 void inject_start(enum fault fault, uint32_t nth, bool lasts)
 {
@@ -67,6 +69,12 @@ bool inject_strikes(enum fault fault)
 		backtrace_symbols_fd(callers, backtrace(callers, ARRAY_SIZE(callers)),
 				     STDERR_FILENO);
 	return true;
+}
+
+void inject_into_naps(void (*hook)(void *arg), void *arg)
+{
+	nap_hook = hook;
+	nap_arg = arg;
 }
 
 struct holdings inject_holdings(void)
@@ -196,6 +204,13 @@ INJECTED(int, pthread_join, pthread_t thread, void **result)
 {
 	add(nr_threads, -1);
 	return pthread_join(thread, result);
+}
+
+INJECTED(int, nanosleep, const struct timespec *time, struct timespec *left)
+{
+	if (nap_hook)
+		nap_hook(nap_arg);
+	return nanosleep(time, left);
 }
 
 INJECTED(int, open, const char *path, int flags, ...)

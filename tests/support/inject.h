@@ -31,6 +31,9 @@ bool inject_has_struck(void);
 /* Counts a chance for @fault, and says whether to fail. */
 bool inject_strikes(enum fault fault);
 
+/* Has @hook run whenever the library naps on this thread, as between stints. NULL ends that. */
+void inject_into_naps(void (*hook)(void *arg), void *arg);
+
 /* What the library holds of each. */
 struct holdings {
 	int64_t nr_blocks;
