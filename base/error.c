@@ -1,10 +1,11 @@
 /* error.c - the message that goes with a negative errno. */
 #include "base/error.h"
 
-#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "base/printable.h"
 
 /* Per thread, like errno, so that calls without a pager can explain themselves too. */
 static _Thread_local char message[KVP_MESSAGE_BYTES];
@@ -20,10 +21,7 @@ void kvp_error_set(const char *format, ...)
 	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
 
-	/* Messages quote users' text, which must not forge log lines or steer a terminal. */
-	for (char *c = text; *c; c++)
-		if (iscntrl((unsigned char)*c))
-			*c = '?';
+	kvp_make_printable(text);
 	memcpy(message, text, strlen(text) + 1);
 }
 

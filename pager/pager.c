@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/printable.h"
 #include "kernels/kernel.h"
 #include "pager/abi.h"
 #include "pager/background.h"
@@ -41,6 +42,7 @@ void kvp_pager_log(struct kvp_pager *pager, enum kvp_log_level level, const char
 	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
+	kvp_make_printable(message);
 	pager->log(pager->log_context, level, message);
 }
 
@@ -269,8 +271,7 @@ void kvp_pager_close(struct kvp_pager *pager)
 		return;
 	kvp_cache_stop(pager);
 	pager->closing = true;
-	/* An archive, an inner sequence or an inner model comes after its owner, and goes with it.
-	 */
+	/* An archive, inner sequence or inner model comes after its owner, and goes with it. */
 	while (!kvp_list_empty(&pager->sequences))
 		kvp_seq_destroy(kvp_list_first(&pager->sequences, struct kvp_seq, link));
 	close_client(pager);

@@ -109,6 +109,18 @@ START_TEST(test_a_fallback_is_logged_and_counted)
 }
 END_TEST
 
+START_TEST(test_a_path_cannot_forge_a_line_of_the_log)
+{
+	char message[KVP_MESSAGE_BYTES] = "", socket[256];
+	struct kvp_pager *pager;
+
+	snprintf(socket, sizeof(socket), "%s/absent\nforged\033", test_dir());
+	require_ok(OPEN(.daemon = socket, .log = keep_message, .log_context = message));
+	require_msg(strstr(message, "/absent?forged?"), "it logged: %s", message);
+	kvp_pager_close(pager);
+}
+END_TEST
+
 #define LAYER(...) (&(struct kvp_layer_desc)KVP_INIT(kvp_layer_desc, __VA_ARGS__))
 
 static int create_model(struct rig *rig, uint32_t dtype, uint32_t page_tokens, uint32_t nr_layers,
@@ -234,6 +246,7 @@ Suite *kvp_arguments_suite(void)
 	tcase_add_test(tcase, test_a_bad_configuration_is_refused);
 	tcase_add_test(tcase, test_older_and_newer_structs_work);
 	tcase_add_test(tcase, test_a_fallback_is_logged_and_counted);
+	tcase_add_test(tcase, test_a_path_cannot_forge_a_line_of_the_log);
 	tcase_add_test(tcase, test_a_bad_geometry_is_refused);
 	rig_add_test(tcase, test_calls_out_of_order_are_refused_and_change_nothing);
 	rig_add_test(tcase, test_a_bad_batch_is_refused_whole);
