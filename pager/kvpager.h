@@ -149,7 +149,7 @@ struct kvp_config {
 	uint32_t flags;
 	uint32_t reserved;
 	/*
-	 * The store's part of @disk_bytes, which swap may use while no store is open.
+	 * The store's part of @disk_bytes, which swap may use until a store is opened.
 	 * 0: half. Without @disk_bytes too, the store keeps its size, and a new one gets
 	 * half, up to 64 GiB.
 	 */

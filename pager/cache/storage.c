@@ -165,18 +165,22 @@ static int catch_up(struct kvp_pager *pager)
 int kvp_storage_open(struct kvp_pager *pager)
 {
 	struct kvp_cache *cache = pager->cache;
+	uint64_t former_share_bytes;
 	int err;
 
 	await_change(pager);
 	if (cache->store)
 		return 0;
+	/* A store that was closed still has its file. */
+	former_share_bytes =
+		kvp_excess(pager->cache_config.disk_limit_bytes, pager->swap->limit_bytes);
 	cache->store_changing = true;
 	err = reserve_memory(pager);
 	if (!err)
 		err = open_store(pager);
 	if (err) {
 		release_memory(pager, 0);
-		limit_swap(pager, 0);
+		limit_swap(pager, former_share_bytes);
 	} else {
 		err = catch_up(pager);
 	}

@@ -274,6 +274,27 @@ START_TEST(test_swap_and_the_store_stay_within_the_disk_size_across_restarts)
 }
 END_TEST
 
+START_TEST(test_a_store_that_was_handed_over_keeps_its_part_of_the_disk_size)
+{
+	struct rig *first, *second;
+	struct shadow *filler;
+
+	prefix_use_folder();
+	first = rig_open(RIG_CPU, MIB, 4 * MIB);
+	second = rig_open(RIG_CPU, MIB, 4 * MIB);
+	filler = shadow_create(&first->model, 0);
+	require_ok(kvp_pager_open_store(first->pager));
+	require_ok(kvp_pager_close_store(first->pager));
+	require_error(shadow_begin(filler, 3 * MIB / RIG_TOKEN_BYTES), -ENOSPC, "limited to 2");
+	require_ok(kvp_pager_open_store(second->pager));
+	ck_assert_int_eq(kvp_pager_open_store(first->pager), -EBUSY);
+	require_error(shadow_begin(filler, 3 * MIB / RIG_TOKEN_BYTES), -ENOSPC, "limited to 2");
+	shadow_free(filler);
+	rig_close(first);
+	rig_close(second);
+}
+END_TEST
+
 START_TEST(test_impossible_stores_are_refused_with_their_cause)
 {
 	struct kvp_config config = KVP_INIT(kvp_config, .store_bytes = 8 * MIB);
@@ -310,5 +331,6 @@ void add_restart_tests(Suite *suite)
 			    NR_RIG_KINDS);
 	tcase_add_test(tcase, test_a_store_has_one_pager_at_a_time_and_can_change_hands);
 	tcase_add_test(tcase, test_swap_and_the_store_stay_within_the_disk_size_across_restarts);
+	tcase_add_test(tcase, test_a_store_that_was_handed_over_keeps_its_part_of_the_disk_size);
 	tcase_add_test(tcase, test_impossible_stores_are_refused_with_their_cause);
 }
