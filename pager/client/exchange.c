@@ -7,6 +7,7 @@
 #include "pager/client/exchange.h"
 
 #include "pager/cache/keys.h"
+#include "pager/values/segments.h"
 
 /* A copy shows the daemon this often that it is going on. */
 #define STEP_BYTES MIB
@@ -23,13 +24,7 @@ struct progress {
 
 static uint64_t room_bytes(const struct kvp_job *job, uint32_t index)
 {
-	const struct kvp_block_item *item = kvp_job_item(job, index);
-	uint64_t len_bytes = 0;
-
-	if (job->batch.op == KVP_BLOCK_GET || job->batch.op == KVP_BLOCK_PUT)
-		for (uint32_t i = 0; i < item->nr_segments; i++)
-			len_bytes += item->segments[i].len_bytes;
-	return len_bytes;
+	return kvp_segments_bytes(kvp_job_item(job, index), job->batch.op);
 }
 
 /* ---- The request ---- */
@@ -110,41 +105,18 @@ static int await_step(struct progress *progress)
 
 /* ---- Values ---- */
 
-struct cursor {
-	const struct kvp_segment *segment;
-	uint64_t offset;
-};
-
-/* The segments have that much left. */
-static void copy(struct cursor *cursor, char *shared, uint64_t len_bytes, bool is_put)
-{
-	while (len_bytes) {
-		uint64_t part_bytes =
-			kvp_min(cursor->segment->len_bytes - cursor->offset, len_bytes);
-		char *own;
-
-		if (!part_bytes) {
-			*cursor = (struct cursor){ cursor->segment + 1, 0 };
-			continue;
-		}
-		own = (char *)cursor->segment->data + cursor->offset;
-		memcpy(is_put ? shared : own, is_put ? own : shared, part_bytes);
-		cursor->offset += part_bytes;
-		shared += part_bytes;
-		len_bytes -= part_bytes;
-	}
-}
-
 static void give_value(struct progress *progress, const struct kvp_wire_note *note)
 {
 	struct kvp_connection *connection = progress->connection;
-	struct cursor cursor = { kvp_job_item(progress->job, progress->next_grant++)->segments, 0 };
+	struct kvp_segment_cursor cursor = {
+		kvp_job_item(progress->job, progress->next_grant++)->segments, 0
+	};
 
 	for (uint64_t done_bytes = 0; done_bytes < note->len_bytes; done_bytes += STEP_BYTES) {
 		if (done_bytes)
 			kvp_link_step(&connection->link);
-		copy(&cursor, connection->window + note->offset + done_bytes,
-		     kvp_min(note->len_bytes - done_bytes, STEP_BYTES), true);
+		kvp_segments_copy(&cursor, connection->window + note->offset + done_bytes,
+				  kvp_min(note->len_bytes - done_bytes, STEP_BYTES), true);
 	}
 }
 
@@ -152,7 +124,9 @@ static void give_value(struct progress *progress, const struct kvp_wire_note *no
 static int take_value(struct progress *progress, const struct kvp_wire_note *note)
 {
 	struct kvp_connection *connection = progress->connection;
-	struct cursor cursor = { kvp_job_item(progress->job, progress->job->next)->segments, 0 };
+	struct kvp_segment_cursor cursor = {
+		kvp_job_item(progress->job, progress->job->next)->segments, 0
+	};
 	uint64_t done_bytes = 0;
 
 	while (done_bytes < note->len_bytes) {
@@ -167,7 +141,8 @@ static int take_value(struct progress *progress, const struct kvp_wire_note *not
 			continue;
 		ready_bytes =
 			kvp_min(kvp_min(ready_bytes, note->len_bytes - done_bytes), STEP_BYTES);
-		copy(&cursor, connection->window + note->offset + done_bytes, ready_bytes, false);
+		kvp_segments_copy(&cursor, connection->window + note->offset + done_bytes,
+				  ready_bytes, false);
 		done_bytes += ready_bytes;
 		if (done_bytes % STEP_BYTES < ready_bytes)
 			kvp_link_step(&connection->link);

@@ -62,15 +62,6 @@ uint32_t kvp_blocks_hurry(struct kvp_block_batch *batch)
 	return job.next;
 }
 
-static void count_as_used(struct kvp_pager *pager, const struct kvp_key *key)
-{
-	uint64_t hash = kvp_key_hash(key);
-	struct kvp_stamp stamp;
-
-	kvp_learner_request(pager->cache->learner, &hash, 1, KVP_HINT_LIKELY, &stamp);
-	kvp_cache_touch(pager, key, stamp);
-}
-
 void kvp_value_glance(struct kvp_namespace *space, const struct kvp_bytes *name,
 		      uint16_t spare_seconds, struct kvp_glance *out)
 {
@@ -92,7 +83,7 @@ void kvp_value_glance(struct kvp_namespace *space, const struct kvp_bytes *name,
 	} else if (pager->cache->store) {
 		out->value_bytes = kvp_store_probe(pager->cache->store, &key, NULL);
 		if (out->value_bytes && spare_seconds)
-			count_as_used(pager, &key);
+			kvp_values_note_request(pager, &key, KVP_HINT_LIKELY);
 	}
 	pthread_mutex_unlock(&pager->lock);
 }

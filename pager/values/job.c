@@ -7,6 +7,7 @@
 #include "pager/client/batch.h"
 #include "pager/hosting.h"
 #include "pager/values/errand.h"
+#include "pager/values/segments.h"
 
 int kvp_job_begin(struct kvp_job *job)
 {
@@ -80,16 +81,6 @@ void kvp_job_relock(struct kvp_job *job)
 	notice_store(job);
 }
 
-static uint64_t segment_bytes(const struct kvp_job *job, const struct kvp_block_item *item)
-{
-	uint64_t len_bytes = 0;
-
-	if (job->batch.op == KVP_BLOCK_GET || job->batch.op == KVP_BLOCK_PUT)
-		for (uint32_t i = 0; i < item->nr_segments; i++)
-			len_bytes += item->segments[i].len_bytes;
-	return len_bytes;
-}
-
 void kvp_job_fill_window(struct kvp_job *job)
 {
 	const struct kvp_key *space = &job->batch.space->node.key;
@@ -111,7 +102,7 @@ void kvp_job_fill_window(struct kvp_job *job)
 
 		window->keys[i] = kvp_key_of_value(space, &item->key);
 		window->hashes[i] = kvp_key_hash(&window->keys[i]);
-		window->len_bytes[i] = segment_bytes(job, item);
+		window->len_bytes[i] = kvp_segments_bytes(item, job->batch.op);
 	}
 }
 

@@ -4,15 +4,6 @@
 #include "pager/cache/keys.h"
 #include "pager/values/value.h"
 
-static void note_request(struct kvp_pager *pager, const struct kvp_key *key, uint32_t hint)
-{
-	uint64_t hash = kvp_key_hash(key);
-	struct kvp_stamp stamp;
-
-	kvp_learner_request(pager->cache->learner, &hash, 1, (enum kvp_hint)hint, &stamp);
-	kvp_cache_touch(pager, key, stamp);
-}
-
 struct terms {
 	uint64_t max_bytes; /* nothing more is lent once these are */
 	uint64_t room_bytes; /* nothing is lent that would pass these */
@@ -41,7 +32,7 @@ static bool lend(const struct kvp_block_batch *batch, struct kvp_block_item *ite
 		return false;
 	kvp_entry_get(pager, &value->entry);
 	if (!(batch->flags & (KVP_BLOCKS_CHAIN | KVP_BLOCKS_PEEK)))
-		note_request(pager, key, batch->hint);
+		kvp_values_note_request(pager, key, (enum kvp_hint)batch->hint);
 	pager->stats.blocks_hit_memory++;
 	return true;
 }

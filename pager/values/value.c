@@ -3,7 +3,7 @@
 
 #include <assert.h>
 
-#include "pager/cache/value_room.h"
+#include "pager/values/value_room.h"
 
 /* New slabs for a value's record and for its write. */
 #define NR_EXTRA_PAGES 2
@@ -145,6 +145,15 @@ struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *
 
 	assert(!entry || entry->ops == &value_ops);
 	return entry ? value_of(entry) : NULL;
+}
+
+void kvp_values_note_request(struct kvp_pager *pager, const struct kvp_key *key, enum kvp_hint hint)
+{
+	uint64_t hash = kvp_key_hash(key);
+	struct kvp_stamp stamp;
+
+	kvp_learner_request(pager->cache->learner, &hash, 1, hint, &stamp);
+	kvp_cache_touch(pager, key, stamp);
 }
 
 static void prefetch_value(const struct kvp_value *value)

@@ -35,6 +35,10 @@ void kvp_value_put(struct kvp_pager *pager, struct kvp_value *value);
 
 struct kvp_value *kvp_value_find(struct kvp_pager *pager, const struct kvp_key *key);
 
+/* Tells the learner of a request for @key alone, and stamps its value in every tier. */
+void kvp_values_note_request(struct kvp_pager *pager, const struct kvp_key *key,
+			     enum kvp_hint hint);
+
 /* Asks for what using their values will touch, so that the cache misses overlap. */
 void kvp_values_prefetch(struct kvp_pager *pager, const struct kvp_key *keys, uint32_t nr_keys);
 

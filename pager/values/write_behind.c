@@ -2,7 +2,7 @@
 #include "pager/values/write_behind.h"
 
 #include "pager/cache/storage.h"
-#include "pager/cache/value_room.h"
+#include "pager/values/value_room.h"
 
 struct kvp_write_behind {
 	struct kvp_record record;

@@ -1,30 +1,8 @@
 /* value_bytes.c - move a value's bytes to and from callers and the store. */
 #include <stdlib.h>
 
+#include "pager/values/segments.h"
 #include "pager/values/value.h"
-
-struct cursor {
-	const struct kvp_segment *segment;
-	uint64_t offset_bytes;
-};
-
-static void copy_stretch(char *ours, uint64_t len_bytes, struct cursor *at, bool inward)
-{
-	while (len_bytes) {
-		uint64_t part_bytes = kvp_min(len_bytes, at->segment->len_bytes - at->offset_bytes);
-		char *theirs;
-
-		if (!part_bytes) {
-			*at = (struct cursor){ at->segment + 1, 0 };
-			continue;
-		}
-		theirs = (char *)at->segment->data + at->offset_bytes;
-		memcpy(inward ? ours : theirs, inward ? theirs : ours, part_bytes);
-		at->offset_bytes += part_bytes;
-		ours += part_bytes;
-		len_bytes -= part_bytes;
-	}
-}
 
 static char *short_bytes(struct kvp_value *value)
 {
@@ -33,17 +11,17 @@ static char *short_bytes(struct kvp_value *value)
 
 static void copy(struct kvp_value *value, const struct kvp_segment *segments, bool inward)
 {
-	struct cursor at = { segments, 0 };
+	struct kvp_segment_cursor at = { segments, 0 };
 	uint64_t left_bytes = value->len_bytes;
 
 	if (kvp_value_is_short(left_bytes)) {
-		copy_stretch(short_bytes(value), left_bytes, &at, inward);
+		kvp_segments_copy(&at, short_bytes(value), left_bytes, inward);
 		return;
 	}
 	kvp_list_for_each_item(extent, &value->extents, struct kvp_extent, link) {
 		uint64_t len_bytes = kvp_min(left_bytes, kvp_extent_bytes(extent));
 
-		copy_stretch(kvp_extent_data(extent), len_bytes, &at, inward);
+		kvp_segments_copy(&at, kvp_extent_data(extent), len_bytes, inward);
 		left_bytes -= len_bytes;
 	}
 }

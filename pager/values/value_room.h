@@ -1,6 +1,6 @@
 /* value_room.h - get the heap its share of the budget, and make room in it. */
-#ifndef KVP_PAGER_CACHE_VALUE_ROOM_H
-#define KVP_PAGER_CACHE_VALUE_ROOM_H
+#ifndef KVP_PAGER_VALUES_VALUE_ROOM_H
+#define KVP_PAGER_VALUES_VALUE_ROOM_H
 
 #include "pager/values/blocks.h"
 

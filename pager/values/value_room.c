@@ -1,5 +1,5 @@
 /* value_room.c - get the heap its share of the budget, and make room in it. */
-#include "pager/cache/value_room.h"
+#include "pager/values/value_room.h"
 
 #include "pager/cache/share.h"
 #include "pager/values/job.h"
