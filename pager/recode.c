@@ -234,8 +234,7 @@ static int make_room(struct kvp_recoder *recoder, struct kvp_class *class, bool 
 	}
 }
 
-/* Needs the lock. Copies the bay's page into a frame. A twin stays in its archive, so frees none.
- */
+/* Needs the lock. Copies the bay's page into a frame. A twin stays archived, so frees none. */
 static int install(struct staged *staged)
 {
 	struct kvp_recoder *recoder = staged->recoder;

@@ -9,8 +9,7 @@
 #include "pager/swap_space.h"
 #include "pager/transfer.h"
 
-/* By how much B4 would be broken with @spare_bytes more. Without a lower tier, admission saw to it.
- */
+/* By how much @spare_bytes more would break B4. Without a lower tier, admission saw to it. */
 static uint64_t excess_with(const struct kvp_pager *pager, const struct kvp_need *need,
 			    uint64_t spare_bytes)
 {

@@ -141,8 +141,7 @@ void kvp_seq_set_length(struct kvp_seq *seq, uint32_t nr_tokens)
 		;
 }
 
-/* The same in stints, so it may sleep. A ledger would be walked anew for each, and gets just one.
- */
+/* The same in stints, so it may sleep. A ledger would be walked anew in each, so it gets one. */
 static void shorten(struct kvp_seq *seq, uint32_t nr_tokens)
 {
 	const struct kvp_model *model = seq->model;

@@ -1,5 +1,4 @@
-/* soundness.c - judge a new page by its errors, and choose a better format if they are too large.
- */
+/* soundness.c - judge a new page by its errors, and choose a better format if need be. */
 #include "pager/soundness.h"
 
 #include <float.h>

@@ -1,5 +1,4 @@
-/* soundness.h - judge a new page by its errors, and choose a better format if they are too large.
- */
+/* soundness.h - judge a new page by its errors, and choose a better format if need be. */
 #ifndef KVP_PAGER_SOUNDNESS_H
 #define KVP_PAGER_SOUNDNESS_H
 

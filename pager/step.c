@@ -15,8 +15,7 @@
 #include "pager/reclaim.h"
 
 #define MAX_RELIEFS 3
-/* An engine may hand open steps between threads, so a wait for one could be a wait for ourselves.
- */
+/* An engine may hand open steps between threads, so we could be waiting for our own. */
 #define PATIENCE_NS UINT64_C(5000000000)
 
 /* Only this sequence's own fork could share an unshared page, and none comes during a step. */
@@ -89,8 +88,7 @@ static struct kvp_demand step_demand(const struct kvp_seq *seq, uint32_t length,
 		if (seq->recall)
 			add_archive_demand(&seq->tables[i], length, &demand);
 	}
-	/* Only looked for, not set aside: RAM must not fill so far that nothing can be compressed.
-	 */
+	/* Looked for, not set aside: RAM must not fill so far that nothing can be compressed. */
 	if (seq->policy && !seq->outer && !seq->pager->spills)
 		demand.metadata_bytes += kvp_compress_excess_scratch(seq, length - seq->nr_tokens);
 	return demand;

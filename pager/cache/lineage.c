@@ -128,10 +128,10 @@ void kvp_lineage_truncate(struct kvp_seq *seq, uint32_t nr_tokens)
 	struct kvp_lineage *lineage = seq->lineage;
 	uint32_t nr_links = nr_tokens / seq->model->page_tokens;
 
-	if (lineage && lineage->first_damaged >= kvp_div_up(nr_tokens, seq->model->page_tokens))
-		lineage->first_damaged = KVP_NO_PAGE;
 	if (!lineage)
 		return;
+	if (lineage->first_damaged >= kvp_div_up(nr_tokens, seq->model->page_tokens))
+		lineage->first_damaged = KVP_NO_PAGE;
 	/* A lossy sequence has no links until it publishes. */
 	lineage->nr_backed = kvp_min(lineage->nr_backed, nr_links);
 	if (lineage->nr_links <= nr_links)

@@ -56,7 +56,7 @@ int kvp_lineage_reserve(struct kvp_seq *seq, uint32_t nr_links);
 
 uint64_t kvp_lineage_bytes(const struct kvp_seq *seq);
 
-/* As much as its parent has is admitted, and the child has the tables already. */
+/* As much as its parent has is admitted. The child gets the blocks' pages next. */
 int kvp_lineage_fork(struct kvp_seq *child, const struct kvp_seq *parent);
 
 /* Its first tokens are about to come. */

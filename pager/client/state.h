@@ -78,8 +78,7 @@ bool kvp_client_sleep(struct kvp_client *client, uint64_t limit_ns);
 
 /* ---- standing.c ---- */
 
-/* Tells the daemon of the invalidations that it is owed. Fails if it may lack @space's, or any's.
- */
+/* Tells the daemon of owed invalidations. Fails if it may lack @space's or, for NULL, any. */
 int kvp_standing_settle(struct kvp_client *client, struct kvp_namespace *space,
 			uint64_t patience_ns);
 void kvp_standing_forget_debts(struct kvp_client *client);
