@@ -24,7 +24,8 @@
  *	-ECHILD	the pager was opened by a parent process, before fork()
  *
  * Threads. Any thread may call anything. Calls on one sequence take turns.
- * Nothing may be in progress on an object that is being freed.
+ * Nothing may be in progress on an object that is being freed. A thread that
+ * attends, or that an executor lends, should have 512 KiB of stack.
  *
  * Structs begin with their size and grow only at the end. Zero selects a
  * field's default, so start from KVP_INIT(). The elements of an array all have
