@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/util.h"
@@ -14,7 +13,6 @@
 static int resize(struct kvp_tenant *tenant, uint64_t ram_bytes)
 {
 	uint64_t former_bytes = tenant->ram_bytes;
-	char cause[KVP_MESSAGE_BYTES];
 	int err = kvp_tenant_set_ram(tenant, ram_bytes);
 
 	if (!err) {
@@ -22,9 +20,8 @@ static int resize(struct kvp_tenant *tenant, uint64_t ram_bytes)
 			kvp_size_format(former_bytes).text, kvp_size_format(ram_bytes).text);
 		return 0;
 	}
-	snprintf(cause, sizeof(cause), "%s", kvp_error_message());
 	return kvp_fail(err, "tenant \"%s\" cannot go to %s: %s", tenant->name,
-			kvp_size_format(ram_bytes).text, cause);
+			kvp_size_format(ram_bytes).text, kvp_error_message());
 }
 
 /* Those that shrink go first, so that the sum never passes the total. */
@@ -165,16 +162,9 @@ static int reload_locked(struct kvp_daemon *daemon, struct kvp_settings *new)
 
 static int reload(struct kvp_daemon *daemon, int argc, char **argv)
 {
-	const char *path = daemon->settings->config_file;
 	struct kvp_settings *new;
-	struct stat info;
-	int err;
+	int err = kvp_settings_reload(argc, argv, &new);
 
-	/* A pipe would now be empty, which means no passwords, or would never end. */
-	if (path && !stat(path, &info) && !S_ISREG(info.st_mode))
-		return kvp_fail(-EINVAL, "%.300s is no regular file, so it is read only once",
-				path);
-	err = kvp_settings_load(argc, argv, &new, &(int){ 0 });
 	if (!new)
 		return err;
 	pthread_mutex_lock(&daemon->change_lock);

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -149,11 +150,31 @@ struct kvp_tenant_settings *kvp_settings_tenant(struct kvp_settings *settings, c
 	return NULL;
 }
 
+/* A pipe would now be empty, which means no passwords, or would never end. */
+static int check_rereading(const struct kvp_settings *settings, const char *path)
+{
+	struct stat info;
+
+	if (!settings->is_reload || !path || stat(path, &info) || S_ISREG(info.st_mode))
+		return 0;
+	return kvp_fail(-EINVAL, "%.300s is no regular file, so it is read only once", path);
+}
+
+int kvp_settings_load_secret(const struct kvp_settings *settings, const char *password,
+			     const char *file, struct kvp_secret *out)
+{
+	int err = check_rereading(settings, file);
+
+	return err ? err : kvp_secret_load(password, file, out);
+}
+
 /* The flags name the file, and win over it. */
 static int add_file(struct kvp_settings *settings, int argc, char **argv, int *exit_status)
 {
 	int err = kvp_settings_expand_home(settings, &settings->config_file);
 
+	if (!err)
+		err = check_rereading(settings, settings->config_file);
 	if (!err)
 		err = kvp_settings_read_file(settings, settings->config_file);
 	if (!err)
@@ -161,7 +182,7 @@ static int add_file(struct kvp_settings *settings, int argc, char **argv, int *e
 	return err;
 }
 
-int kvp_settings_load(int argc, char **argv, struct kvp_settings **out, int *exit_status)
+static int load(int argc, char **argv, bool is_reload, struct kvp_settings **out, int *exit_status)
 {
 	struct kvp_settings *settings = calloc(1, sizeof(*settings));
 	bool runs;
@@ -170,6 +191,7 @@ int kvp_settings_load(int argc, char **argv, struct kvp_settings **out, int *exi
 	*out = NULL;
 	if (!settings)
 		return kvp_fail(-ENOMEM, "the system refused memory for the settings");
+	settings->is_reload = is_reload;
 	settings->replacement = replacements[0];
 	settings->io_engine = io_engines[0];
 	settings->login_seconds = 5;
@@ -188,6 +210,16 @@ int kvp_settings_load(int argc, char **argv, struct kvp_settings **out, int *exi
 	else
 		kvp_settings_free(settings);
 	return err;
+}
+
+int kvp_settings_load(int argc, char **argv, struct kvp_settings **out, int *exit_status)
+{
+	return load(argc, argv, false, out, exit_status);
+}
+
+int kvp_settings_reload(int argc, char **argv, struct kvp_settings **out)
+{
+	return load(argc, argv, true, out, &(int){ 0 });
 }
 
 void kvp_settings_free(struct kvp_settings *settings)

@@ -36,7 +36,7 @@ struct kvp_tenant_settings {
 
 struct kvp_settings {
 	const char *config_file;
-	bool only_checks, prints_version;
+	bool only_checks, prints_version, is_reload;
 
 	/* As given: NULL or 0 where there is no default, or it depends on the others. */
 	const char *socket, *resp, *metrics, *socket_mode, *socket_group;
@@ -67,6 +67,8 @@ size_t kvp_settings_options(struct kvp_settings *settings, struct kvp_option *op
  * the version, or are wrong: that has been printed, and *@exit_status says which.
  */
 int kvp_settings_load(int argc, char **argv, struct kvp_settings **out, int *exit_status);
+/* The same in a running daemon, which reads only regular files. */
+int kvp_settings_reload(int argc, char **argv, struct kvp_settings **out);
 void kvp_settings_free(struct kvp_settings *settings);
 
 /* A text that lives as long as @settings. NULL, with a message, for want of memory. */
@@ -75,6 +77,10 @@ __attribute__((format(printf, 2, 3))) char *kvp_settings_keep(struct kvp_setting
 
 /* Replaces a leading ~ or ~USER in *@path. */
 int kvp_settings_expand_home(struct kvp_settings *settings, const char **path);
+
+/* As kvp_secret_load(), but a reload refuses a @file that is not regular. */
+int kvp_settings_load_secret(const struct kvp_settings *settings, const char *password,
+			     const char *file, struct kvp_secret *out);
 
 /* NULL if there is none. */
 struct kvp_tenant_settings *kvp_settings_tenant(struct kvp_settings *settings, const char *name);

@@ -16,12 +16,7 @@
 /* Puts @subject before this thread's message. */
 static int about(const char *subject, int err)
 {
-	char cause[KVP_MESSAGE_BYTES];
-
-	if (!err)
-		return 0;
-	snprintf(cause, sizeof(cause), "%s", kvp_error_message());
-	return kvp_fail(err, "%s: %s", subject, cause);
+	return err ? kvp_fail(err, "%s: %s", subject, kvp_error_message()) : 0;
 }
 
 static bool parse_digits(const char *text, const char *digits, uint64_t max, uint32_t *out)
@@ -129,8 +124,8 @@ static int add_default_tenant(struct kvp_settings *settings)
 		.nr_uids = 2,
 		.uids = { geteuid(), 0 },
 	};
-	return kvp_secret_load(settings->password, settings->password_file,
-			       &tenant->access.password);
+	return kvp_settings_load_secret(settings, settings->password, settings->password_file,
+					&tenant->access.password);
 }
 
 static int resolve_tenants(struct kvp_settings *settings)
@@ -186,8 +181,9 @@ int kvp_settings_check(struct kvp_settings *settings)
 	if (!err)
 		err = resolve_tenants(settings);
 	if (!err)
-		err = kvp_secret_load(settings->metrics_password, settings->metrics_password_file,
-				      &settings->metrics_secret);
+		err = kvp_settings_load_secret(settings, settings->metrics_password,
+					       settings->metrics_password_file,
+					       &settings->metrics_secret);
 	if (!err)
 		err = kvp_settings_check_exposure(settings);
 	if (!err && settings->remote_url)

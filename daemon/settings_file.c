@@ -167,8 +167,8 @@ static int add_users(struct file *file, char *list)
 static int set_tenant_password(struct file *file)
 {
 	struct kvp_tenant_settings *tenant = file->tenant;
-	int err =
-		kvp_secret_load(tenant->password, tenant->password_file, &tenant->access.password);
+	int err = kvp_settings_load_secret(file->settings, tenant->password, tenant->password_file,
+					   &tenant->access.password);
 
 	for (struct kvp_tenant_settings *at = file->settings->tenants; !err && at < tenant; at++)
 		if (kvp_secret_matches(&at->access.password, &tenant->access.password))
@@ -227,7 +227,6 @@ static int set_value(struct file *file, const struct kvp_option *option, const c
 {
 	bool is_secret =
 		!strcmp(option->placeholder, "TEXT") || !strcmp(option->placeholder, "URL");
-	char cause[KVP_MESSAGE_BYTES];
 	const char *value = text;
 	int err = keep_value(file, option, &value);
 
@@ -237,9 +236,8 @@ static int set_value(struct file *file, const struct kvp_option *option, const c
 		err = check_value(file, option, value);
 	if (!err)
 		return 0;
-	snprintf(cause, sizeof(cause), "%s", kvp_error_message());
 	return kvp_fail(err, "%s%s%.60s: %s", option->name, is_secret ? "" : " = ",
-			is_secret ? "" : text, cause);
+			is_secret ? "" : text, kvp_error_message());
 }
 
 /* The line that has set @option already, or its twin: a password and its file. 0: none. */
@@ -311,7 +309,7 @@ static int check_tenants(const struct kvp_settings *settings, int *line)
 int kvp_settings_read_file(struct kvp_settings *settings, const char *path)
 {
 	struct file file = { .settings = settings, .path = path };
-	char *text, cause[KVP_MESSAGE_BYTES];
+	char *text;
 	int line, err = kvp_text_file_read(path, &text);
 
 	if (err)
@@ -324,6 +322,5 @@ int kvp_settings_read_file(struct kvp_settings *settings, const char *path)
 		err = check_tenants(settings, &line);
 	if (!err)
 		return 0;
-	snprintf(cause, sizeof(cause), "%s", kvp_error_message());
-	return kvp_fail(err, "%.200s, line %d: %s", path, line, cause);
+	return kvp_fail(err, "%.200s, line %d: %s", path, line, kvp_error_message());
 }

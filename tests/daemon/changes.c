@@ -55,6 +55,23 @@ START_TEST(test_a_reload_applies_all_or_nothing)
 }
 END_TEST
 
+/* Opening it would hold the thread that takes signals, so the daemon could not be stopped. */
+START_TEST(test_a_reload_does_not_wait_for_a_pipe_of_passwords)
+{
+	static const char *const configs[] = { "password-file = secret",
+					       "[tenant a]\npassword-file = secret",
+					       "password = pa\nmetrics-password-file = secret" };
+	const char *path = ops_format("%s/secret", ops.dir);
+
+	daemon_write_file(path, "pa", 2);
+	ops_configure(configs[_i]);
+	daemon_start(&ops, "--ram 16M");
+	require(!unlink(path) && !mkfifo(path, 0600) && !kill(ops.pid, SIGHUP));
+	daemon_await_log(&ops, "is read only once; the old settings stay");
+	require_ok(ops_ask("pa", STAT));
+}
+END_TEST
+
 START_TEST(test_bad_requests_are_refused_by_name)
 {
 	daemon_start(&ops, "--ram 16M");
@@ -131,6 +148,7 @@ void ops_add_change_tests(Suite *suite)
 
 	tcase_add_test(tcase, test_set_moves_ram_and_gives_it_back);
 	tcase_add_test(tcase, test_a_reload_applies_all_or_nothing);
+	tcase_add_loop_test(tcase, test_a_reload_does_not_wait_for_a_pipe_of_passwords, 0, 3);
 	tcase_add_test(tcase, test_bad_requests_are_refused_by_name);
 	if (ops_is_root(1))
 		tcase_add_test(tcase, test_a_tenant_sees_only_itself);
