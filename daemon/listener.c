@@ -175,7 +175,7 @@ int kvp_listener_start(struct kvp_roster *roster, const struct kvp_endpoint *end
 	if (listener->spare_fd < 0)
 		err = kvp_fail(-EMFILE, "the system refused descriptors for the listener");
 	for (int i = 0; !err && i < KVP_NR_PROTOCOLS; i++)
-		if (endpoints[i].is_open && protocols[i]->open)
+		if (endpoints[i].is_open)
 			err = protocols[i]->open(config, &listener->servers[i]);
 	if (!err)
 		err = kvp_thread_start(&listener->thread, "kvp-listener", run, listener);

@@ -127,14 +127,11 @@ static int read_roots(struct kvp_image *image, struct kvp_disk_root *root)
 static int identify(struct kvp_image *image)
 {
 	struct kvp_disk_root root;
-	char cause[KVP_MESSAGE_BYTES];
 	int copy = read_roots(image, &root);
 
-	if (copy == -ENOTSUP) {
-		snprintf(cause, sizeof(cause), "%s", kvp_error_message());
+	if (copy == -ENOTSUP)
 		return kvp_fail(copy, "the store \"%.300s\" is from a later release: %.150s",
-				image->path, cause);
-	}
+				image->path, kvp_error_message());
 	if (image->file_bytes && image->file_bytes < PAGE)
 		return refuse_foreign(image, "");
 	/* With both roots overwritten, its first region still tells whose it is. */

@@ -14,7 +14,6 @@
 #define TICK_NS 20000000
 /* Each pulse wakes a client, on a machine that is probably busy. */
 #define PULSES_PER_DEADLINE 16
-#define DEFAULT_STALL_NS UINT64_C(10000000000)
 
 struct kvp_native {
 	/* Constant. */
@@ -226,15 +225,12 @@ static void destroy(struct kvp_native *server)
 
 static int open_server(const struct kvp_server_config *config, struct kvp_server **out)
 {
-	struct kvp_native *server;
+	struct kvp_native *server = calloc(1, sizeof(*server));
 	int err;
 
-	if (sodium_init() < 0)
-		return kvp_fail(-EIO, "libsodium did not start");
-	server = calloc(1, sizeof(*server));
 	if (!server)
 		return kvp_fail(-ENOMEM, "the system refused memory for a server");
-	server->stall_ns = config->stall_ns ? config->stall_ns : DEFAULT_STALL_NS;
+	server->stall_ns = config->stall_ns;
 	randombytes_buf(&server->instance, sizeof(server->instance));
 	server->instance |= 1;
 	pthread_mutex_init(&server->lock, NULL);

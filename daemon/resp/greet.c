@@ -18,9 +18,7 @@ struct args {
 static bool log_in(struct kvp_resp_session *session, const struct kvp_bytes *user,
 		   const struct kvp_bytes *password)
 {
-	/* Clients send this name when they were given none. */
-	bool is_default = user && user->len_bytes == 7 && !memcmp(user->data, "default", 7);
-	int err = kvp_peer_login(session->peer, is_default ? NULL : user, password);
+	int err = kvp_peer_login(session->peer, user, password);
 
 	if (err) {
 		kvp_resp_reply_error(session, "%s %s", err == -EACCES ? "WRONGPASS" : "ERR",

@@ -87,8 +87,7 @@ static void adopt(struct kvp_server *server, struct kvp_peer *peer)
 	kvp_list_init(&conn->queue_link);
 	kvp_resp_session_init(&conn->session, peer, ++server->nr_adopted);
 	/* If its credentials do not do, it waits among those that have yet to send AUTH. */
-	if (!peer->tenant)
-		(void)kvp_peer_login(peer, NULL, NULL);
+	(void)kvp_peer_login(peer, NULL, NULL);
 	route(server, conn);
 }
 
