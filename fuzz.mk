@@ -14,7 +14,7 @@ PARSER_SOURCES := $(wildcard blockstore/inspect/*.c cli/*.c tools/trace/*.c daem
 		daemon/settings*.c daemon/resp/parse*.c) \
 	$(patsubst %,blockstore/store/%.c,format open recover read entries) \
 	$(patsubst %,daemon/%.c,address control http ini secret) \
-	$(patsubst %,daemon/remote/%.c,format line nodes slots url) \
+	$(patsubst %,daemon/remote/%.c,format line nodes record slots url) \
 	$(patsubst %,daemon/resp/%.c,dispatch get greet inspect record report set verbs buffer \
 		session session_input session_output) \
 	$(patsubst %,pager/client/%.c,connection control exchange link wire) \

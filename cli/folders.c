@@ -36,13 +36,12 @@ int kvp_folder_of(const char *disk_dir, const char *tenant, struct kvp_folder *o
 	return 0;
 }
 
-/* Only the spelling that kvp_folder_of() gives counts, so no two folders are one tenant's. */
-static bool recognize(const char *disk_dir, const char *name, struct kvp_folder *out)
+bool kvp_folder_parse(const char *disk_dir, const char *name, struct kvp_folder *out)
 {
 	char tenant[NAME_MAX + 1] = "";
 	size_t len = 0;
 
-	if (strncmp(name, PREFIX, strlen(PREFIX)) != 0)
+	if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 || strlen(name) > NAME_MAX)
 		return false;
 	for (const char *at = name + strlen(PREFIX); *at; at++) {
 		if (*at == '%' && at[1] && at[2]) {
@@ -85,7 +84,8 @@ int kvp_folders_list(const char *disk_dir, struct kvp_folder **out, size_t *nr_f
 		return kvp_fail(err, "cannot list \"%.300s\": %s", disk_dir, kvp_strerror(err));
 	folders = calloc(nr_entries + 1, sizeof(*folders));
 	for (int i = 0; i < nr_entries; i++) {
-		if (folders && recognize(disk_dir, entries[i]->d_name, &folders[*nr_folders]))
+		if (folders &&
+		    kvp_folder_parse(disk_dir, entries[i]->d_name, &folders[*nr_folders]))
 			*nr_folders += has_store(&folders[*nr_folders]);
 		free(entries[i]);
 	}

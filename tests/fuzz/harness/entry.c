@@ -17,7 +17,7 @@ static const struct target *const targets[] = {
 	&size_target,	 &options_target,   &text_target,  &policy_target, &url_target,
 	&address_target, &settings_target,  &times_target, &trace_target,  &projections_target,
 	&store_target,	 &resp_scan_target, &resp_target,  &native_target, &client_target,
-	&http_target,	 &remote_target,
+	&http_target,	 &remote_target,    &epoch_target, &folder_target,
 };
 
 static const struct target *target;

@@ -33,10 +33,10 @@ struct target {
 		__VA_ARGS__, NULL \
 	}
 
-extern const struct target address_target, client_target, http_target, native_target,
-	options_target, policy_target, projections_target, remote_target, resp_scan_target,
-	resp_target, settings_target, size_target, store_target, text_target, times_target,
-	trace_target, url_target;
+extern const struct target address_target, client_target, epoch_target, folder_target, http_target,
+	native_target, options_target, policy_target, projections_target, remote_target,
+	resp_scan_target, resp_target, settings_target, size_target, store_target, text_target,
+	times_target, trace_target, url_target;
 
 /* ---- entry.c ---- */
 
