@@ -21,7 +21,7 @@ def test_any_editors_file_chooses_the_tenant(attach, new_daemon, tmp_path):
     daemon = new_daemon("--config", tmp_path / "k.ini")
     with attach(daemon.socket, b"correct horse") as pager:
         assert pager.namespace("x").put(["key"], [b"value"]).nr_leading == 1
-    for encoding in "utf-8-sig", "utf-16":
+    for encoding in "utf-8-sig", "utf-16", "utf-32":
         with attach(daemon.socket, "correct horse\r\n\r\n".encode(encoding)) as pager:
             assert pager.namespace("x").probe(["key"]).nr_leading == 1
 

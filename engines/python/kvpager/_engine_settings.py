@@ -1,12 +1,12 @@
 """Reads the settings that a serving engine passes on, and opens the pager that they describe."""
 
-import codecs
 import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ._byte_order import marked_encoding
 from .errors import InvalidArgumentError, StoreBusyError
 from .pager import Pager, Size, parse_size
 
@@ -100,8 +100,7 @@ def _read_password(path: str | None) -> str | None:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(marked_encoding(data) or "utf-8").removeprefix("\ufeff")
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"kvpager cannot read daemon_password_file: {error}") from None
     password, _, rest = text.replace("\r", "\n").partition("\n")

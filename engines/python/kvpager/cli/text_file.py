@@ -1,21 +1,13 @@
 """Reads plain text however an editor saved it."""
 
-import codecs
 import re
 import sys
 from pathlib import Path
 
+from .._byte_order import marked_encoding
 from ..errors import InvalidArgumentError
 from .common import note
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive or an office document",
@@ -62,9 +54,8 @@ def _decode(name: str, data: bytes, encoding: str) -> str:
 
 
 def _detect(name: str, data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
+    if encoding := marked_encoding(data):
+        return encoding
     # Without a mark, UTF-16 shows as a zero beside most characters, always on the same side.
     body = data.rstrip(b"\0")
     even, odd = body[0::2].count(0), body[1::2].count(0)
