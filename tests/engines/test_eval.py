@@ -56,6 +56,15 @@ def rows_of(result):
     return {row["policy"]: row for row in json.loads(out)["rows"]}
 
 
+def test_two_texts_of_one_name_are_reported_apart(run_eval, folder, tmp_path):
+    other = tmp_path / "text.txt"
+    other.write_text(real_text()[::-1], encoding="utf-8")
+    rows = rows_of(
+        run_eval("--text", other, "--policy=exact", "--turns=0", "--context=32", "--json")
+    )
+    assert list(rows["exact"]["by_text"]) == [str(folder / "text.txt"), str(other)]
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text"])
 @torch.no_grad()
 def test_a_replayed_prefill_equals_a_real_one(family):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import os
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,7 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidArgumentError(f"{needy} needs --disk DIR")
     if args.capacity is not None and (args.peer or args.results or args.match_auto or args.disk):
         raise InvalidArgumentError("--capacity takes no --peer, --results, --match-auto or --disk")
-    texts = [(Path(path).name, read_text(path, args.encoding)) for path in dict.fromkeys(args.text)]
+    texts = _read_texts(args.text, args.encoding)
     task = Task(args.context, args.continuation, args.turns, args.cue, args.answer)
 
     import torch
@@ -172,6 +173,16 @@ def run(args: argparse.Namespace) -> None:
     else:
         result |= _capacity(args, policies, texts, task)
         print(json.dumps(result) if args.json else capacity_table(result))
+
+
+def _read_texts(paths: list[str], encoding: str | None) -> list[tuple[str, str]]:
+    """Each under its file's name or, where the report would then mix two up, under its path."""
+    names = {path: Path(path).name for path in paths}
+    uses = Counter(names.values())
+    return [
+        (name if uses[name] == 1 else path, read_text(path, encoding))
+        for path, name in names.items()
+    ]
 
 
 def _load(
