@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
+from ..evaluation.passages import encode, text_start
 
 _log = logging.getLogger(__name__)
 
@@ -36,9 +37,7 @@ def tokenize(tokenizer: Any, text: str, nr_tokens: int) -> tuple[list[int], list
     length = max(_PIECE_CHARACTERS, nr_tokens // 4)
     if (stride := len(text) // _NR_PIECES) > length:
         text = "\n".join(text[i * stride : i * stride + length] for i in range(_NR_PIECES))
-    start = tokenizer("a").input_ids[:1]
-    ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    return start if start == [tokenizer.bos_token_id] else [], ids
+    return text_start(tokenizer), encode(tokenizer, text)
 
 
 def split(
