@@ -1,4 +1,5 @@
-# kvpagerd beside an engine. Put your own images in, and make the scraper's password first:
+# kvpagerd beside an engine. It has not been run in a cluster.
+# Put your own images in, and make the scraper's password first:
 #   kubectl create secret generic kvpagerd --from-literal=metrics-password="$(openssl rand -hex 16)"
 apiVersion: v1
 kind: Pod
