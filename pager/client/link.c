@@ -3,9 +3,10 @@
  *
  * Waking a thread on another CPU takes longer than copying 64 KiB, so a wait begins with a
  * short spin on the board. A spin in vain doubles the number of waits that then go without,
- * which leaves next to none on a machine that is busy or a connection that is quiet.
- * Next comes a nap on a futex, which costs half as much as a nudge. Only then does it sleep on the
- * socket, which alone can tell that the other end has gone.
+ * which leaves next to none on a machine that is busy. Nor does one follow two long waits in a row,
+ * or a daemon's threads would spin for hundreds of quiet clients. One is only a pause between
+ * bursts. Next comes a nap on a futex, which costs half as much as a nudge. Only then does it sleep
+ * on the socket, which alone can tell that the other end has gone.
  */
 #include "pager/client/link.h"
 
@@ -24,6 +25,8 @@
 /* Longer than a wake-up, or two ends that both sleep would never find back to spinning. */
 #define SPIN_NS 100000
 #define MAX_SPIN_PENALTY 127
+#define LONG_WAIT_NS (4 * SPIN_NS)
+#define QUIET_WAITS 2
 #define SPINS_PER_CLOCK 16
 /* No shorter than a tick, or each nap would have to set the hardware's timer. */
 #define NAP_NS 10000000
@@ -276,7 +279,7 @@ static int spin(struct kvp_link *link, bool for_steps)
 	uint64_t end_ns;
 	int news = 0;
 
-	if (shares_cpu(link))
+	if (shares_cpu(link) || link->nr_long_waits >= QUIET_WAITS)
 		return 0;
 	if (link->nr_spins_to_skip) {
 		link->nr_spins_to_skip--;
@@ -287,11 +290,13 @@ static int spin(struct kvp_link *link, bool for_steps)
 		relax();
 		news = look(link, for_steps);
 	}
-	if (news)
+	if (news) {
 		link->spin_penalty /= 2;
-	else
+		link->nr_long_waits = 0;
+	} else {
 		link->nr_spins_to_skip = link->spin_penalty =
 			kvp_min(2 * link->spin_penalty + 1, MAX_SPIN_PENALTY);
+	}
 	return news;
 }
 
@@ -350,6 +355,7 @@ static int sleep_until(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 
 int kvp_link_wait(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 {
+	uint64_t began_ns;
 	int news = 0;
 
 	if (link->peer) {
@@ -357,11 +363,15 @@ int kvp_link_wait(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 		news = look(link, for_steps);
 		if (!news)
 			news = spin(link, for_steps);
-		if (!news)
-			news = nap(link, for_steps, limit_ns);
 	}
+	if (news)
+		return news < 0 ? news : 0;
+	began_ns = kvp_now_ns();
+	if (link->peer)
+		news = nap(link, for_steps, limit_ns);
 	if (!news)
 		news = sleep_until(link, for_steps, limit_ns);
+	link->nr_long_waits = kvp_now_ns() - began_ns > LONG_WAIT_NS ? link->nr_long_waits + 1 : 0;
 	return news < 0 ? news : 0;
 }
 

@@ -25,6 +25,7 @@ struct kvp_link {
 	uint64_t nr_steps, nr_mailed, nr_letters; /* what the board has of ours */
 	uint64_t seen_steps, seen_mail;
 	bool owes_nudge; /* there were steps since the peer was last woken */
+	uint32_t nr_long_waits; /* in a row */
 	uint32_t spin_penalty, nr_spins_to_skip;
 
 	uint32_t start, end;
