@@ -8,8 +8,9 @@
 /* The room that a pipeline of large values asks for at once. */
 #define RAM_BATCH_BYTES (256 * KIB)
 #define DISK_BATCH_BYTES (8 * MIB)
-/* Less is copied into the output: that reads cold memory faster than the kernel does. */
-#define MIN_DIRECT_BYTES (128 * KIB)
+/* Less is copied into the output, where several replies share a system call. */
+#define MIN_DIRECT_BYTES (48 * KIB)
+#define MIN_WIDE_BYTES (128 * KIB)
 #define MIN_BACKLOG_BYTES (32 * KIB)
 #define MAX_PARTS 256
 
@@ -77,7 +78,7 @@ static void deliver(struct kvp_resp_session *session, struct kvp_block_item *ite
 		judge(&items[i], footer);
 		total_bytes += items[i].value_bytes;
 	}
-	if (total_bytes >= MIN_DIRECT_BYTES)
+	if (total_bytes >= MIN_WIDE_BYTES)
 		kvp_resp_widen(session);
 	gathering.session = session;
 	gathering.is_direct = total_bytes >= MIN_DIRECT_BYTES && !session->is_blocked;
