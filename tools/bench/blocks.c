@@ -76,6 +76,21 @@ static void move_by_copy(struct race *race, const uint64_t *keys, char *buffer)
 	}
 }
 
+/* A value begins and ends with its key. The copies' values are stamped alike. */
+static void stamp_or_check(struct race *race, const uint64_t *keys, char *buffer, bool stamps)
+{
+	const uint64_t len_bytes = race->shape->len_bytes;
+
+	for (uint32_t i = 0; i < race->shape->nr_items; i++, buffer += len_bytes) {
+		uint64_t *first = (uint64_t *)buffer, *last = (uint64_t *)(buffer + len_bytes) - 1;
+
+		if (stamps)
+			*first = *last = keys[i];
+		else if (*first != keys[i] || *last != keys[i])
+			race->failed = true;
+	}
+}
+
 /* Gets are of values at random. Puts are of new keys, so each evicts once RAM is full. */
 static void work(void *arg)
 {
@@ -88,7 +103,11 @@ static void work(void *arg)
 
 		for (uint32_t i = 0; i < race->shape->nr_items; i++)
 			keys[i] = race->puts ? first + i : kvp_mix64(first + i) % race->nr_values;
+		if (race->puts)
+			stamp_or_check(race, keys, buffer, true);
 		race->move(race, keys, buffer);
+		if (!race->puts)
+			stamp_or_check(race, keys, buffer, false);
 	}
 }
 
@@ -104,7 +123,7 @@ static int run(struct race *race, uint64_t *bytes, uint64_t *elapsed_ns)
 	*bytes = kvp_round_up(*bytes, batch_bytes);
 	kvp_execute(&executor, work, race, shape->nr_threads);
 	*elapsed_ns = clock_ns() - start_ns;
-	return race->failed ? kvp_fail(-EIO, "a value in RAM was missed or declined") : 0;
+	return race->failed ? kvp_fail(-EIO, "a value in RAM was missed, declined or wrong") : 0;
 }
 
 static int pager_burst(void *context, uint64_t *bytes, uint64_t *elapsed_ns)
@@ -143,8 +162,12 @@ static int race_open(struct race *race, uint64_t set_bytes)
 	if (err)
 		return err;
 	race->puts = true;
-	race->move = move_by_pager;
+	race->move = move_by_copy;
 	err = run(race, &bytes, &elapsed_ns);
+	race->nr_moved = 0;
+	race->move = move_by_pager;
+	if (!err)
+		err = run(race, &bytes, &elapsed_ns);
 	race->puts = puts;
 	return err;
 }

@@ -208,29 +208,6 @@ static void annotate(struct kvp_bench_row *row, const struct side *redis)
 			 client->depth > 1 ? ", " : "", redis->wide ? "wide" : "default");
 }
 
-static int measure(struct kvp_bench *bench, struct kvp_bench_row row, struct race *race,
-		   const struct shape *shape, bool puts)
-{
-	struct side ours = make_side(race, shape, true, puts);
-	struct side redis = make_side(race, shape, false, puts);
-	int err = tune(&ours, false);
-
-	if (!err)
-		err = tune(&redis, !puts && shape->nr_lines == 1);
-	if (!err)
-		err = kvp_bench_compare(bench, row, (struct kvp_contender){ burst, &ours },
-					(struct kvp_contender){ burst, &redis });
-	if (!err) {
-		annotate(&bench->rows[bench->nr_rows - 1], &redis);
-		err = verify(&ours);
-	}
-	if (!err)
-		err = verify(&redis);
-	kvp_resp_client_close(&ours.client);
-	kvp_resp_client_close(&redis.client);
-	return err;
-}
-
 static int fill(struct race *race, bool ours)
 {
 	struct side side = make_side(race, &race->group->shapes[1], ours, true);
@@ -243,6 +220,42 @@ static int fill(struct race *race, bool ours)
 		err = burst(&side, &bytes, &elapsed_ns);
 	race->values.in_order = false;
 	kvp_resp_client_close(&side.client);
+	return err;
+}
+
+/* Every key gets a value that it has not had, on both servers. */
+static int renew(struct race *race)
+{
+	int err;
+
+	race->values.generation++;
+	err = fill(race, true);
+	return err ? err : fill(race, false);
+}
+
+static int measure(struct kvp_bench *bench, struct kvp_bench_row row, struct race *race,
+		   const struct shape *shape, bool puts)
+{
+	struct side ours = make_side(race, shape, true, puts);
+	struct side redis = make_side(race, shape, false, puts);
+	int err = tune(&ours, false);
+
+	if (!err)
+		err = tune(&redis, !puts && shape->nr_lines == 1);
+	if (!err)
+		err = kvp_bench_compare(bench, row, (struct kvp_contender){ burst, &ours },
+					(struct kvp_contender){ burst, &redis });
+	if (!err)
+		annotate(&bench->rows[bench->nr_rows - 1], &redis);
+	/* The timed sets wrote what was there, so a server that dropped them would pass. */
+	if (!err && puts)
+		err = renew(race);
+	if (!err)
+		err = verify(&ours);
+	if (!err)
+		err = verify(&redis);
+	kvp_resp_client_close(&ours.client);
+	kvp_resp_client_close(&redis.client);
 	return err;
 }
 
@@ -269,9 +282,7 @@ static int race_open(struct race *race, uint64_t set_bytes)
 		err = kvp_bench_servers_start(&race->servers, 2 * set_bytes + 256 * MIB);
 	if (!err && group->native)
 		err = attach(race);
-	if (!err)
-		err = fill(race, true);
-	return err ? err : fill(race, false);
+	return err ? err : renew(race);
 }
 
 static void race_close(struct race *race)

@@ -30,7 +30,7 @@ void kvp_store_client_close(struct kvp_store_client *client);
 /* Puts new blocks, and flushes. */
 int kvp_store_client_put(struct kvp_store_client *client, uint64_t nr_blocks);
 
-/* Fails unless each is a hit with its own bytes. */
+/* Fails unless each is a hit that begins with its own key. */
 int kvp_store_client_get(struct kvp_store_client *client, const uint32_t *numbers,
 			 uint64_t nr_blocks);
 

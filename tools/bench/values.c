@@ -43,9 +43,9 @@ void *kvp_bench_values_buffer(const struct kvp_bench_values *values, uint32_t in
 	return values->buffers + (uint64_t)index * nr_words(values);
 }
 
-static uint64_t stamp_of(uint32_t key, uint32_t word)
+static uint64_t stamp_of(const struct kvp_bench_values *values, uint32_t key, uint32_t word)
 {
-	return (uint64_t)key << 32 | word;
+	return ((uint64_t)key << 32 | word) + ((uint64_t)values->generation << 20);
 }
 
 static void stamp(const struct kvp_bench_values *values, uint64_t *words, uint32_t key)
@@ -53,8 +53,8 @@ static void stamp(const struct kvp_bench_values *values, uint64_t *words, uint32
 	uint32_t last = nr_words(values) - 1;
 
 	for (uint32_t i = 0; i < last; i += PAGE_WORDS)
-		words[i] = stamp_of(key, i);
-	words[last] = stamp_of(key, last);
+		words[i] = stamp_of(values, key, i);
+	words[last] = stamp_of(values, key, last);
 }
 
 uint32_t kvp_bench_values_draw(struct kvp_bench_values *values, uint32_t index, bool put,
@@ -79,10 +79,10 @@ int kvp_bench_values_check(const struct kvp_bench_values *values, uint32_t index
 	const uint64_t *words = kvp_bench_values_buffer(values, index);
 	uint64_t *expected = kvp_bench_values_buffer(values, values->nr_buffers);
 	uint32_t last = nr_words(values) - 1;
-	uint64_t differences = words[last] ^ stamp_of(key, last);
+	uint64_t differences = words[last] ^ stamp_of(values, key, last);
 
 	for (uint32_t i = 0; i < last; i += PAGE_WORDS)
-		differences |= words[i] ^ stamp_of(key, i);
+		differences |= words[i] ^ stamp_of(values, key, i);
 	if (values->thorough) {
 		stamp(values, expected, key);
 		differences |= memcmp(words, expected, values->len_bytes) != 0;

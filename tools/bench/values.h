@@ -20,6 +20,7 @@ struct kvp_bench_values {
 	/* For the next burst. */
 	bool in_order; /* or else keys are at random */
 	bool thorough; /* compare every byte, not only the stamps */
+	uint16_t generation; /* in each stamp, so that an earlier value does not pass */
 	uint64_t nr_drawn;
 };
 
