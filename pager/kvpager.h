@@ -745,7 +745,9 @@ struct kvp_attend_item {
  *
  * Returns the first error. A damaged page fails only the items that read it:
  * each item whose status is 0 has its outputs, and no other's may be used.
- * Every status is set, unless the first item's size is wrong.
+ * Every status is set, unless the first item's size is wrong. A step reserves no
+ * scratch: -ENOMEM if a full budget lacks what one query needs beyond the usual
+ * share. The call may then be repeated, once there is room.
  */
 KVP_API KVP_MUST_CHECK int kvp_attend(const struct kvp_attend_call *call,
 				      struct kvp_attend_item *items, uint32_t nr_items);

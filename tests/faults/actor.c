@@ -46,8 +46,10 @@ static bool is_alone(const struct actor *actor)
 static bool succeeds(struct actor *actor, int err)
 {
 	const bool has_failed_io = actor->troupe->fault == FAULT_IO && inject_has_struck();
+	const bool was_refused = actor->troupe->fault == FAULT_RESOURCE && inject_has_struck();
 
 	require_msg(!err || err == -ENOMEM || (err == -EIO && has_failed_io) ||
+			    (err == -EMFILE && was_refused) ||
 			    (err == -ENOSPC && (has_failed_io || actor->troupe->may_fill_disk)),
 		    "%d: %s", err, kvp_error_message());
 	actor->nr_refusals += err != 0;

@@ -27,7 +27,7 @@ static const struct {
 		       { -EIO, -ENOSPC, -EBADF },
 		       { "Input/output error", "No space left", "Bad file descriptor" } },
 	[FAULT_SHORT] = { "short", { 0 }, { NULL } },
-	[FAULT_ZEROS] = { "zeros", { -EIO, -EBADMSG }, { "damaged" } },
+	[FAULT_ZEROS] = { "zeros", { -EIO, -EBADMSG }, { "damaged", "not a safetensors file" } },
 };
 
 static struct {

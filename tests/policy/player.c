@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "tests/policy/stage.h"
 #include "tests/support/engine.h"
 #include "tests/support/reference.h"
 
@@ -198,8 +199,11 @@ static void attend_with(const struct player *player, uint32_t layer, struct scri
 		.output = { test_alloc(nr_queries, sizeof(float[Q_HEADS][DIM])), .dtype = KVP_F32 },
 		.log_sum_exp = test_alloc(nr_queries, sizeof(float[Q_HEADS])),
 		.token_mass = token_mass);
+	int err;
 
-	require_ok(engine_attend(player->model, &call, &item, 1));
+	while ((err = engine_attend(player->model, &call, &item, 1)) == -ENOMEM && stage.make_room)
+		stage.make_room();
+	require_ok(err);
 	for (uint32_t head = 0; !player->unchecked && head < KV_HEADS; head++)
 		check_head(player, layer, head, &item, indices);
 	free(item.output.data);

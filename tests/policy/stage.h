@@ -8,6 +8,8 @@ extern struct stage {
 	struct rig *rig;
 	struct rig_model model;
 	struct script *script;
+	/* If set, attention may lack scratch, and is tried again after this. */
+	void (*make_room)(void);
 } stage;
 
 /* RIG_CPU, but in a stage_deferred_case(). */

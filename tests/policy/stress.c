@@ -292,11 +292,20 @@ START_SEEDED_TEST(test_random_operations_from_threads_that_share_pages)
 }
 END_TEST
 
+/* Another thread may have lowered a budget to the very bytes that are stored. */
+static void raise_both_budgets(void)
+{
+	require_ok(kvp_pager_set_budget(stage.rig->pager, 2 * MIB));
+	require_ok(rig_set_budget(stage.rig, MIB));
+}
+
 START_SEEDED_TEST(test_random_operations_on_a_host_tier_while_both_budgets_change)
 {
 	struct rig *rig = rig_open_tiers(RIG_DEFERRED, MIB, 2 * MIB, _i ? 0 : RIG_NO_DISK);
+	struct player prompt = open_stage_on(rig, 100);
 
-	act_together(open_stage_on(rig, 100), 400 + _i * NR_THREADS, true);
+	stage.make_room = raise_both_budgets;
+	act_together(prompt, 400 + _i * NR_THREADS, true);
 	require_ok(rig_set_budget(rig, MIB));
 	require_nothing_left();
 	ck_assert_uint_gt(rig_tier_stats(rig).pages_onloaded, 0);
