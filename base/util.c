@@ -15,14 +15,11 @@ uint64_t kvp_now_ns(void)
 	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-void kvp_cond_init_monotonic(pthread_cond_t *cond)
+bool kvp_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t limit_ns)
 {
-	pthread_condattr_t monotonic;
+	const struct timespec limit = kvp_timespec(limit_ns);
 
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(cond, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	return !pthread_cond_clockwait(cond, lock, CLOCK_MONOTONIC, &limit);
 }
 
 struct kvp_size_text kvp_size_format(uint64_t bytes)

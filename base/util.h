@@ -3,8 +3,10 @@
 #define KVP_BASE_UTIL_H
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #include "base/anywhere.h"
 
@@ -61,8 +63,15 @@ KVP_ANYWHERE uint64_t kvp_round_up(uint64_t value, uint64_t unit)
 /* The monotonic clock. */
 uint64_t kvp_now_ns(void);
 
-/* For timed waits whose limit is by that clock. */
-void kvp_cond_init_monotonic(pthread_cond_t *cond);
+static inline struct timespec kvp_timespec(uint64_t ns)
+{
+	const struct timespec time = { (time_t)(ns / 1000000000), (long)(ns % 1000000000) };
+
+	return time;
+}
+
+/* One wait on @cond. Returns false if that clock has reached @limit_ns. */
+bool kvp_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t limit_ns);
 
 /* Returned by value, so that kvp_size_format(n).text can be an argument of printf. */
 struct kvp_size_text {

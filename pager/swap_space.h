@@ -29,8 +29,7 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
  */
 int kvp_swap_space_unstick(struct kvp_pager *pager);
 
-/* Frees some slots of pinned pages, which B2 counts as being in RAM alone. Returns whether it did.
- */
+/* Frees some slots of pinned pages, which B2 counts in RAM alone. Returns whether it did. */
 bool kvp_swap_space_take_back(struct kvp_pager *pager);
 
 /* Whether the smallest page might still be written: to the file, and to any tier. */

@@ -63,8 +63,8 @@ static void init(struct kvp_store *store)
 	store->stats.file_bytes = store->medium->len_bytes;
 	pthread_mutex_init(&store->lock, NULL);
 	pthread_cond_init(&store->settled, NULL);
-	kvp_cond_init_monotonic(&store->reader.wake);
-	kvp_cond_init_monotonic(&store->writer.wake);
+	pthread_cond_init(&store->reader.wake, NULL);
+	pthread_cond_init(&store->writer.wake, NULL);
 	pthread_cond_init(&store->notifier.wake, NULL);
 }
 

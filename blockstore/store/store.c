@@ -13,10 +13,8 @@ struct holder {
 
 void kvp_store_wait_until(struct kvp_store *store, pthread_cond_t *cond, uint64_t time_ns)
 {
-	struct timespec time = { (time_t)(time_ns / 1000000000), (long)(time_ns % 1000000000) };
-
 	if (time_ns)
-		pthread_cond_timedwait(cond, &store->lock, &time);
+		kvp_wait_until(cond, &store->lock, time_ns);
 	else
 		pthread_cond_wait(cond, &store->lock);
 }

@@ -84,9 +84,7 @@ static bool await_turn(struct kvp_session *session, struct claimant *claimant, u
 			break;
 		if (is_first)
 			limit_ns = now_ns + POLL_NS;
-		pthread_cond_timedwait(&claimant->is_first, &household->lock,
-				       &(struct timespec){ (time_t)(limit_ns / 1000000000),
-							   (long)(limit_ns % 1000000000) });
+		kvp_wait_until(&claimant->is_first, &household->lock, limit_ns);
 	}
 	return false;
 }
@@ -97,7 +95,7 @@ static bool queue_up(struct kvp_session *session, uint64_t len_bytes)
 	struct claimant claimant;
 	bool is_charged;
 
-	kvp_cond_init_monotonic(&claimant.is_first);
+	pthread_cond_init(&claimant.is_first, NULL);
 	pthread_mutex_lock(&household->lock);
 	kvp_list_add_tail(&household->claimants, &claimant.link);
 	household->nr_claimants++;

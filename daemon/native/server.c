@@ -130,9 +130,7 @@ static void *keep(void *arg)
 				next_ns = 0;
 		}
 		if (next_ns)
-			pthread_cond_timedwait(&server->changed, &server->lock,
-					       &(struct timespec){ (time_t)(next_ns / 1000000000),
-								   (long)(next_ns % 1000000000) });
+			kvp_wait_until(&server->changed, &server->lock, next_ns);
 		else
 			pthread_cond_wait(&server->changed, &server->lock);
 	}
@@ -234,7 +232,7 @@ static int open_server(const struct kvp_server_config *config, struct kvp_server
 	randombytes_buf(&server->instance, sizeof(server->instance));
 	server->instance |= 1;
 	pthread_mutex_init(&server->lock, NULL);
-	kvp_cond_init_monotonic(&server->changed);
+	pthread_cond_init(&server->changed, NULL);
 	kvp_list_init(&server->sessions);
 	kvp_list_init(&server->ended);
 	kvp_list_init(&server->households);

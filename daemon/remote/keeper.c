@@ -177,7 +177,7 @@ int kvp_keeper_start(struct kvp_remote *remote)
 	}
 	keeper->remote = remote;
 	pthread_mutex_init(&keeper->lock, NULL);
-	kvp_cond_init_monotonic(&keeper->changed);
+	pthread_cond_init(&keeper->changed, NULL);
 	remote->keeper = keeper;
 	err = kvp_thread_start(&keeper->thread, "kvp-keeper", run, keeper);
 	if (err) {

@@ -164,8 +164,8 @@ int kvp_outbox_start(struct kvp_remote *remote, struct kvp_outbox **out)
 		return kvp_fail(-ENOMEM, "the system refused memory for the remote tier");
 	outbox->remote = remote;
 	pthread_mutex_init(&outbox->lock, NULL);
-	kvp_cond_init_monotonic(&outbox->wanted);
-	kvp_cond_init_monotonic(&outbox->progressed);
+	pthread_cond_init(&outbox->wanted, NULL);
+	pthread_cond_init(&outbox->progressed, NULL);
 	kvp_list_init(&outbox->queue);
 	err = kvp_thread_start(&outbox->thread, "kvp-uploader", run, outbox);
 	if (err)

@@ -79,7 +79,7 @@ int kvp_remote_open(const struct kvp_remote_config *config, struct kvp_tenant *t
 	remote->timeout_ns = config->timeout_ns ? kvp_min(config->timeout_ns, MAX_TIMEOUT_NS) :
 						  DEFAULT_TIMEOUT_NS;
 	pthread_mutex_init(&remote->pool_lock, NULL);
-	kvp_cond_init_monotonic(&remote->courier_returned);
+	pthread_cond_init(&remote->courier_returned, NULL);
 	kvp_first_error_note(&failure, start(remote, config));
 	if (failure.err)
 		destroy(remote);

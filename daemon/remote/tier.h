@@ -50,14 +50,6 @@ static inline void kvp_count(_Atomic uint64_t *counter, uint64_t amount)
 		atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
-/* On a monotonic condition. Returns false once @deadline_ns has passed. */
-static inline bool kvp_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t deadline_ns)
-{
-	const struct timespec limit = { deadline_ns / KVP_SECOND_NS, deadline_ns % KVP_SECOND_NS };
-
-	return !pthread_cond_timedwait(cond, lock, &limit);
-}
-
 /* NULL if none comes free within the timeout. Giving back ignores NULL. */
 struct kvp_courier *kvp_pool_take(struct kvp_remote *remote);
 void kvp_pool_give(struct kvp_remote *remote, struct kvp_courier *courier);

@@ -9,20 +9,18 @@ void kvp_resp_crew_init(struct kvp_resp_crew *crew, void (*run)(struct kvp_list 
 {
 	*crew = (struct kvp_resp_crew){ .run = run };
 	pthread_mutex_init(&crew->lock, NULL);
-	kvp_cond_init_monotonic(&crew->has_work);
+	pthread_cond_init(&crew->has_work, NULL);
 	pthread_cond_init(&crew->has_ended, NULL);
 	kvp_list_init(&crew->pieces);
 }
 
 static bool await_piece(struct kvp_resp_crew *crew)
 {
-	struct timespec limit;
+	uint64_t limit_ns = kvp_now_ns() + IDLE_SECONDS * UINT64_C(1000000000);
 
-	clock_gettime(CLOCK_MONOTONIC, &limit);
-	limit.tv_sec += IDLE_SECONDS;
 	crew->nr_idle++;
 	while (!crew->nr_pieces && !crew->is_stopping &&
-	       !pthread_cond_timedwait(&crew->has_work, &crew->lock, &limit))
+	       kvp_wait_until(&crew->has_work, &crew->lock, limit_ns))
 		;
 	crew->nr_idle--;
 	return crew->nr_pieces;

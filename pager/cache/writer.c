@@ -351,13 +351,6 @@ static bool recall(struct kvp_writer *writer)
 	return any;
 }
 
-static void sleep_until(struct kvp_pager *pager, uint64_t limit_ns)
-{
-	const struct timespec limit = { limit_ns / 1000000000, limit_ns % 1000000000 };
-
-	pthread_cond_clockwait(&pager->progress, &pager->lock, CLOCK_MONOTONIC, &limit);
-}
-
 void kvp_writer_await_memory(struct kvp_pager *pager, uint64_t *since_ns)
 {
 	uint64_t patience_ns = pager->cache->backing->patience_ns(pager), now_ns = kvp_now_ns();
@@ -366,7 +359,8 @@ void kvp_writer_await_memory(struct kvp_pager *pager, uint64_t *since_ns)
 	if (!*since_ns)
 		*since_ns = now_ns;
 	if (now_ns - *since_ns < patience_ns)
-		sleep_until(pager, *since_ns + kvp_min(patience_ns, UINT64_MAX - *since_ns));
+		kvp_wait_until(&pager->progress, &pager->lock,
+			       *since_ns + kvp_min(patience_ns, UINT64_MAX - *since_ns));
 	else if (!patience_ns || !writer || !recall(writer))
 		kvp_pager_sleep(pager);
 }

@@ -38,7 +38,7 @@ int kvp_client_open(struct kvp_pager *pager, const struct kvp_config *config)
 								       KVP_ENDLESS_PATIENCE) :
 							       DEFAULT_READ_PATIENCE_NS;
 	pthread_mutex_init(&client->lock, NULL);
-	kvp_cond_init_monotonic(&client->changed);
+	pthread_cond_init(&client->changed, NULL);
 	kvp_list_init(&client->idle);
 	kvp_list_init(&client->debts);
 	err = kvp_client_first_contact(client);

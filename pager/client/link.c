@@ -323,9 +323,7 @@ static int nap(struct kvp_link *link, bool for_steps, uint64_t limit_ns)
 /* An interrupted wait counts as news. */
 static int poll_until(int fd, short events, uint64_t limit_ns)
 {
-	uint64_t left_ns = kvp_excess(limit_ns, kvp_now_ns());
-	const struct timespec left = { (time_t)(left_ns / 1000000000),
-				       (long)(left_ns % 1000000000) };
+	const struct timespec left = kvp_timespec(kvp_excess(limit_ns, kvp_now_ns()));
 	struct pollfd wanted = { .fd = fd, .events = events };
 
 	return ppoll(&wanted, 1, limit_ns == KVP_LINK_FOREVER ? NULL : &left, NULL) ? 0 :

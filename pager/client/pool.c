@@ -10,10 +10,7 @@
 
 bool kvp_client_sleep(struct kvp_client *client, uint64_t limit_ns)
 {
-	const struct timespec limit = { (time_t)(limit_ns / 1000000000),
-					(long)(limit_ns % 1000000000) };
-
-	return !pthread_cond_timedwait(&client->changed, &client->lock, &limit);
+	return kvp_wait_until(&client->changed, &client->lock, limit_ns);
 }
 
 /* ---- With the lock ---- */

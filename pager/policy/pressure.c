@@ -175,8 +175,7 @@ bool kvp_pressure_await(struct kvp_seq *own, const struct kvp_demand *demand, ui
 	pager->unmet_bytes = demand->page_bytes + demand->metadata_bytes;
 	pager->refused = own;
 	limit_ns = kvp_now_ns() + *patience_ns;
-	pthread_cond_clockwait(&pager->progress, &pager->lock, CLOCK_MONOTONIC,
-			       &(struct timespec){ limit_ns / 1000000000, limit_ns % 1000000000 });
+	kvp_wait_until(&pager->progress, &pager->lock, limit_ns);
 	*patience_ns = kvp_excess(limit_ns, kvp_now_ns());
 	return true;
 }

@@ -298,13 +298,12 @@ int kvp_block_queue_submit(struct kvp_block_queue *queue, struct kvp_block_batch
 static void await_first(struct kvp_block_queue *queue, int32_t timeout_ms)
 {
 	uint64_t limit_ns = kvp_now_ns() + (uint64_t)timeout_ms * 1000000;
-	const struct timespec limit = { limit_ns / 1000000000, limit_ns % 1000000000 };
 	pthread_mutex_t *lock = &queue->pager->lock;
 
 	while (kvp_list_empty(&queue->finished) && queue->nr_under_way) {
 		if (timeout_ms < 0)
 			pthread_cond_wait(&queue->has_finished, lock);
-		else if (pthread_cond_timedwait(&queue->has_finished, lock, &limit))
+		else if (!kvp_wait_until(&queue->has_finished, lock, limit_ns))
 			return;
 	}
 }
@@ -375,7 +374,7 @@ static int queue_start(struct kvp_block_queue *queue, struct kvp_pager *pager)
 	kvp_list_init(&queue->finished);
 	kvp_list_init(&queue->spare);
 	kvp_list_add(&kvp_values_of(pager)->queues, &queue->link);
-	kvp_cond_init_monotonic(&queue->has_finished);
+	pthread_cond_init(&queue->has_finished, NULL);
 	pthread_cond_init(&queue->has_work, NULL);
 	queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (queue->fd < 0) {

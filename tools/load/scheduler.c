@@ -26,7 +26,7 @@ int kvp_scheduler_init(struct kvp_scheduler *scheduler, const struct kvp_load_co
 		return -ENOMEM;
 	}
 	pthread_mutex_init(&scheduler->lock, NULL);
-	kvp_cond_init_monotonic(&scheduler->changed);
+	pthread_cond_init(&scheduler->changed, NULL);
 	kvp_list_init(&scheduler->vacant);
 	kvp_list_init(&scheduler->decoding);
 	for (uint32_t i = 0; i < config->nr_sequences; i++)
@@ -146,9 +146,8 @@ static void sleep_locked(struct kvp_scheduler *scheduler, uint64_t duration_ns)
 	uint64_t wall_ns = kvp_now_ns();
 	uint64_t left_ns = kvp_excess(scheduler->deadline_wall_ns, wall_ns);
 	uint64_t until_ns = wall_ns + kvp_min(kvp_max(duration_ns, MIN_SLEEP_NS), left_ns);
-	struct timespec until = { (time_t)(until_ns / 1000000000), (long)(until_ns % 1000000000) };
 
-	pthread_cond_timedwait(&scheduler->changed, &scheduler->lock, &until);
+	kvp_wait_until(&scheduler->changed, &scheduler->lock, until_ns);
 }
 
 /* Returns 0 after sleeping, if nothing is due. */

@@ -103,6 +103,7 @@ def model_rows(
             ours = _Decoder(model, cache, ids)
             peer = _Decoder(model, DynamicCache(config=model.config), ids)
             times = compare(ours.burst, peer.burst, nr_rounds)
+            floor = None
             if nr_tokens == max(targets):
                 floor = _Floor(model, ids, cache.stats()["cache_logical_bytes"])
                 floor_times = compare(ours.burst, floor.burst, nr_rounds)
@@ -118,7 +119,7 @@ def model_rows(
             "threads": nr_threads,
             "logit_difference": difference,
         }
-        if nr_tokens == max(targets):
+        if floor:
             yield {
                 "name": f"model decode f32, {nr_tokens} tokens, floor",
                 "baseline": "no attention, and one read of the KV's bytes",
