@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -223,6 +224,8 @@ def main():
     parser.add_argument("--rounds", type=int, choices=range(1, 9), default=3)
     parser.add_argument("--threads", type=int, default=1, help="for each model")
     options = parser.parse_args()
+    # The engines have process groups of their own, and would outlive us.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options.disk.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.disk))).resolve()
