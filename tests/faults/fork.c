@@ -126,6 +126,8 @@ START_TEST(test_a_child_is_refused_every_call_and_can_open_a_pager_of_its_own)
 	had.shadow = prefix_shadow(&had.rig->model, had.space, NULL, prompt);
 	require_ok(kvp_block_queue_create(had.rig->pager, &had.queue));
 	prefix_serve(had.shadow, PROMPT_TOKENS);
+	/* The mapping leaves no room to write the prefix through. */
+	require_ok(kvp_pager_flush(had.rig->pager));
 	require_ok(kvp_seq_map(had.shadow->seq, 0, &had.mapping));
 	require_ok(kvp_block_queue_submit(had.queue, &had.parcel->batch));
 	pthread_mutex_lock(&had.rig->pager->lock);
