@@ -80,7 +80,8 @@ void stage_open_on(struct rig *rig, struct rig_model model, uint32_t nr_tokens)
 	struct kvp_scorer scorer =
 		KVP_INIT(kvp_scorer, .name = "first-channel", .first_score = first_channel);
 
-	stage = (struct stage){ rig, model, .script = script_create(model.nr_layers, nr_tokens, 1) };
+	stage = (struct stage){ rig, model,
+				.script = script_create(model.nr_layers, nr_tokens, 1) };
 	rig_add_model(rig, &stage.model);
 	require_ok(kvp_pager_add_scorer(rig->pager, &scorer));
 }
