@@ -161,13 +161,13 @@ START_TEST(test_small_batches_of_a_queue_keep_their_order_and_their_own_results)
 	launch(&daemon, NULL, "--ram 32M");
 	client = attach(&daemon, NULL, GENEROUS_NS);
 	require_ok(kvp_block_queue_create(client.pager, &queue));
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	for (uint32_t i = 0; i < ARRAY_SIZE(parcels); i++) {
 		parcels[i] = i < 20 ? parcel_create(client.space, KVP_BLOCK_PUT, 0, 20 - i, 900) :
 				      parcel_create(client.space, KVP_BLOCK_GET, i - 20, 1, 900);
 		require_ok(kvp_block_queue_submit(queue, &parcel_fill(parcels[i], i)->batch));
 	}
-	thaw(&daemon);
+	daemon_thaw(&daemon);
 	kvp_block_queue_free(queue);
 	for (uint32_t i = 0; i < ARRAY_SIZE(parcels); i++) {
 		if (i < 20)
@@ -227,11 +227,11 @@ START_TEST(test_an_invalidation_ends_the_puts_that_were_submitted_before_it)
 	client = attach(&daemon, NULL, GENEROUS_NS);
 	put = parcel_fill(parcel_create(client.space, KVP_BLOCK_PUT, 0, 1000, 8 * KIB), 1);
 	require_ok(kvp_block_queue_create(client.pager, &queue));
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	require_ok(kvp_block_queue_submit(queue, &put->batch));
 	require(!pthread_create(&thread, NULL, invalidate, client.space));
 	usleep(10000);
-	thaw(&daemon);
+	daemon_thaw(&daemon);
 	pthread_join(thread, NULL);
 	client_land(queue);
 	require(put->batch.nr_leading == 1000 && !get_range(client.space, 0, 0, 1000, 1, 8 * KIB));

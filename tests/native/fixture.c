@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "pager/cache/cache.h"
 #include "pager/cache/keys.h"
@@ -57,19 +56,6 @@ void launch(struct test_daemon *daemon, const char *config, const char *flags)
 	daemon_prepare(daemon, config);
 	daemon->resp[0] = '\0';
 	daemon_start(daemon, flags);
-}
-
-void freeze(const struct test_daemon *daemon)
-{
-	int status;
-
-	require(!kill(daemon->pid, SIGSTOP));
-	require(waitpid(daemon->pid, &status, WUNTRACED) == daemon->pid && WIFSTOPPED(status));
-}
-
-void thaw(const struct test_daemon *daemon)
-{
-	require(!kill(daemon->pid, SIGCONT));
 }
 
 static uint32_t survey_windows(const struct test_daemon *daemon, uint64_t *len_bytes)

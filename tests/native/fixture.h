@@ -42,9 +42,6 @@ struct kvp_stats attached_stats(const struct attached *attached);
 
 /* Prepares and starts it. */
 void launch(struct test_daemon *daemon, const char *config, const char *flags);
-/* Returns once all of its threads have stopped. */
-void freeze(const struct test_daemon *daemon);
-void thaw(const struct test_daemon *daemon);
 
 /* Of its shared files: how many there are, and the pages that they have. */
 uint32_t nr_windows(const struct test_daemon *daemon);

@@ -149,7 +149,7 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes
 	launch(&daemon, NULL, RAM_ONLY);
 	client = attach(&daemon, NULL, BRIEF_NS);
 	await_condition(!put_one(client.space, 0, 0, 1, 100));
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	nr_failures = attached_stats(&client).daemon_failures;
 	abandoned = parcel_fill(parcel_create(client.space, KVP_BLOCK_GET, 0, 1, 100), 7);
 	require_ok(kvp_blocks_run(&abandoned->batch));
@@ -157,12 +157,12 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_is_used_again_when_it_wakes
 	require_outage(&client);
 	require_error(kvp_pager_flush(client.pager), -ENOTCONN, "silent");
 	require(attached_stats(&client).daemon_failures == nr_failures + 1);
-	thaw(&daemon);
+	daemon_thaw(&daemon);
 	await_condition(!get_one(client.space, 0, 0, 1, 100));
 	require(pattern_is(abandoned->data, 100, 0, 7));
 	await_condition(nr_windows(&daemon) <= 1);
 
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	require_outage(&client);
 	daemon_stop(&daemon, SIGKILL);
 	daemon_start(&daemon, RAM_ONLY);
@@ -180,7 +180,7 @@ START_TEST(test_a_daemon_that_takes_a_hung_ones_path_is_found)
 
 	launch(&daemon, NULL, RAM_ONLY);
 	client = attach(&daemon, NULL, BRIEF_NS);
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	require_outage(&client);
 	hung = daemon;
 	daemon.pid = 0;

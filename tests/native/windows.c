@@ -107,9 +107,9 @@ START_TEST(test_more_clients_than_have_room_for_windows_take_turns)
 	}
 	/* A loaded machine may let a claimant's patience run out, but not that of most. */
 	require_msg(nr_failed < nr_clients, "%u of %u gets missed", nr_failed, 2 * nr_clients);
-	freeze(&daemon);
+	daemon_freeze(&daemon);
 	require(window_bytes(&daemon) <= crowds[_i].limit_bytes);
-	thaw(&daemon);
+	daemon_thaw(&daemon);
 	for (uint32_t i = 0; i < nr_clients; i++)
 		kvp_pager_close(members[i].client.pager);
 	free(members);

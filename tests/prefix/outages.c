@@ -1,6 +1,5 @@
 /* outages.c - prefixes beside a daemon that dies, hangs or comes late. */
 #include <signal.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "pager/pager.h"
@@ -12,14 +11,6 @@
 static struct rig *open_rig(void)
 {
 	return rig_open(RIG_CPU, 4 * MIB, RIG_NO_DISK);
-}
-
-static void freeze(const struct test_daemon *daemon)
-{
-	int status;
-
-	require(!kill(daemon->pid, SIGSTOP));
-	require(waitpid(daemon->pid, &status, WUNTRACED) == daemon->pid && WIFSTOPPED(status));
 }
 
 static void await_daemon(struct rig *rig, struct kvp_namespace *space)
@@ -118,13 +109,13 @@ START_TEST(test_publishing_never_waits_for_a_hung_daemon)
 					      _i ? "keep" : NULL, prompt);
 
 	prefix_match(shadow, 640);
-	freeze(daemon);
+	daemon_freeze(daemon);
 	while (shadow->nr_tokens < 640) {
 		require_ok(shadow_grow(shadow, BLOCK_TOKENS));
 		ck_assert_uint_eq(prefix_publish(shadow), shadow->nr_tokens);
 	}
 	shadow_free(shadow);
-	require(!kill(daemon->pid, SIGCONT));
+	daemon_thaw(daemon);
 	rig_close(rig);
 	ck_assert_uint_eq(prefix_peek_anew(prompt, 641), 640);
 	free(prompt);
@@ -140,7 +131,7 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_memory_still_serves)
 	uint64_t sent_bytes;
 
 	await_daemon(rig, space);
-	freeze(daemon);
+	daemon_freeze(daemon);
 	ck_assert_uint_eq(prefix_request(rig, space, prompt, 1024), 0);
 	require(!rig_stats(rig).daemon_connected);
 	sent_bytes = rig_stats(rig).daemon_sent_bytes;
@@ -148,7 +139,7 @@ START_TEST(test_a_hung_daemon_costs_one_deadline_and_memory_still_serves)
 	require_error(kvp_pager_flush(rig->pager), -ENOTCONN, "daemon");
 	ck_assert_uint_eq(rig_stats(rig).daemon_sent_bytes, sent_bytes);
 	rig_close(rig);
-	require(!kill(daemon->pid, SIGCONT));
+	daemon_thaw(daemon);
 	free(prompt);
 }
 END_TEST
@@ -164,7 +155,7 @@ START_TEST(test_a_step_takes_back_the_memory_of_blocks_that_wait_for_the_daemon)
 	struct shadow *next;
 
 	rig->pager->cache_config.deadline_ns = SHORT_NS / 10;
-	freeze(daemon);
+	daemon_freeze(daemon);
 	for (int i = 0; i < 2; i++) {
 		require_ok(shadow_grow(ended, 1280));
 		prefix_publish(ended);
@@ -172,7 +163,7 @@ START_TEST(test_a_step_takes_back_the_memory_of_blocks_that_wait_for_the_daemon)
 	shadow_free(ended);
 	next = shadow_of_length(&rig->model, 2560);
 	probe_all(next);
-	require(!kill(daemon->pid, SIGCONT));
+	daemon_thaw(daemon);
 	require_error(kvp_pager_flush(rig->pager), -ENOTCONN, "waited too long");
 	ck_assert_uint_eq(rig_stats(rig).blocks_declined, 80);
 	require_ok(kvp_pager_flush(rig->pager));

@@ -103,6 +103,7 @@ void daemon_spawn(struct test_daemon *daemon, const char *flags)
 		require(argc + 1 < MAX_WORDS);
 		argv[argc] = strcmp(word, "DISK") ? word : daemon->disk;
 	}
+	daemon->is_frozen = false;
 	daemon->pid = fork();
 	require(daemon->pid >= 0);
 	if (!daemon->pid)
@@ -171,13 +172,32 @@ int daemon_wait(struct test_daemon *daemon)
 	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+void daemon_freeze(struct test_daemon *daemon)
+{
+	int status;
+
+	require(daemon->pid > 0 && !kill(daemon->pid, SIGSTOP));
+	require(waitpid(daemon->pid, &status, WUNTRACED) == daemon->pid && WIFSTOPPED(status));
+	daemon->is_frozen = true;
+}
+
+/*
+ * Only a frozen daemon may get SIGCONT. In one that is exiting, it can cancel the stop with which
+ * LeakSanitizer attaches to it, and the leak check then waits for ever.
+ */
+void daemon_thaw(struct test_daemon *daemon)
+{
+	require(daemon->is_frozen && !kill(daemon->pid, SIGCONT));
+	daemon->is_frozen = false;
+}
+
 void daemon_stop(struct test_daemon *daemon, int signal)
 {
 	int status;
 
 	require(daemon->pid > 0 && !kill(daemon->pid, signal));
-	/* A test may have stopped it. */
-	kill(daemon->pid, SIGCONT);
+	if (daemon->is_frozen)
+		daemon_thaw(daemon);
 	status = daemon_wait(daemon);
 	if (status != (signal == SIGTERM || signal == SIGINT ? 0 : 128 + signal))
 		daemon_fail(daemon, "ended badly after the signal", strsignal(signal));

@@ -9,6 +9,7 @@
 
 struct test_daemon {
 	pid_t pid; /* 0 while it is not running */
+	bool is_frozen;
 	char dir[256]; /* a new folder with a short path, which has all of these */
 	char socket[108], resp[108]; /* one that a test empties is not passed */
 	char disk[300], log[300], config[300];
@@ -34,6 +35,10 @@ void daemon_spawn(struct test_daemon *daemon, const char *flags);
 /* Waits for its end, and returns its exit status as a shell would. */
 int daemon_wait(struct test_daemon *daemon);
 bool daemon_has_ended(const struct test_daemon *daemon);
+
+/* The first returns once all of its threads have stopped. */
+void daemon_freeze(struct test_daemon *daemon);
+void daemon_thaw(struct test_daemon *daemon);
 
 /* Sends @signal and waits for its end. After SIGTERM it must exit with 0, so sanitizers count. */
 void daemon_stop(struct test_daemon *daemon, int signal);

@@ -172,9 +172,9 @@ START_TEST(test_a_call_that_waits_for_a_stopped_daemon_is_a_hang)
 	daemon_start(&server, "--ram 64M");
 	start_load(LIGHT "--clients 1 --seconds 200 --deadline 200 --hang 300ms");
 	await_children(&client, 1);
-	require(!kill(server.pid, SIGSTOP));
+	daemon_freeze(&server);
 	require_failure("a hang: client 0");
-	require(!kill(server.pid, SIGCONT));
+	daemon_thaw(&server);
 }
 END_TEST
 
