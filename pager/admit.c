@@ -1,9 +1,8 @@
-/* admit.c - let demands and budgets in only where B1 to B4 of budget.h go on holding. */
+/* admit.c - let demands in only where B1 to B4 of budget.h go on holding. */
 #include "pager/budget.h"
 #include "pager/cache/share.h"
+#include "pager/dma.h"
 #include "pager/host_tier.h"
-#include "pager/mail.h"
-#include "pager/policy/pressure.h"
 #include "pager/ram.h"
 #include "pager/room.h"
 #include "pager/swap_space.h"
@@ -17,7 +16,7 @@ static int exhausted(const struct kvp_pager *pager, const char *purpose, uint64_
 }
 
 static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t capacity,
-			     const struct kvp_demand *demand)
+			     const struct kvp_demand *demand, bool may_grow)
 {
 	uint64_t host_bytes = kvp_host_capacity(pager, kvp_demand_ram_bytes(demand));
 	uint64_t spare_bytes = (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
@@ -32,6 +31,8 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 				kvp_size_format(pager->budget_bytes).text,
 				kvp_size_format(pager->host->budget_bytes).text,
 				kvp_size_format(homeless_bytes).text);
+	if (pager->swap && !may_grow)
+		return kvp_swap_space_check(pager, homeless_bytes);
 	/* The file costs nothing until the tiers above it are about to fill. */
 	if (!pager->swap || (!homeless_bytes && kvp_cache_has_idle(pager)) ||
 	    stored + kvp_demand_top_bytes(pager, demand) <=
@@ -41,8 +42,8 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 	return kvp_swap_space_grow(pager, homeless_bytes, stored);
 }
 
-/* Returns 1 if it slept, so that the caller must look again. */
-static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *demand)
+/* Returns 1 if it slept to grow the swap file, so that the caller must look again. */
+static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *demand, bool may_grow)
 {
 	int64_t capacity = kvp_budget_capacity(pager, kvp_demand_top_bytes(pager, demand)) +
 			   (int64_t)(demand->from_reserve ? pager->plan.reserve_bytes : 0);
@@ -65,14 +66,19 @@ static int check_capacity(struct kvp_pager *pager, const struct kvp_demand *dema
 					       "what cannot go to RAM (tables, buffers and pins)",
 				 pinned + pager->plan.largest_frame_bytes - capacity,
 				 "raise it or free a sequence");
-	return pager->spills ? check_lower_tiers(pager, stored, capacity, demand) : 0;
+	return pager->spills ? check_lower_tiers(pager, stored, capacity, demand, may_grow) : 0;
+}
+
+int kvp_budget_check_limits(struct kvp_pager *pager)
+{
+	return check_capacity(pager, &(struct kvp_demand){ 0 }, false);
 }
 
 int kvp_budget_check_stored(struct kvp_pager *pager)
 {
 	int err;
 
-	while ((err = check_capacity(pager, &(struct kvp_demand){ 0 })) > 0)
+	while ((err = check_capacity(pager, &(struct kvp_demand){ 0 }, true)) > 0)
 		;
 	return err;
 }
@@ -87,7 +93,7 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 		int err;
 
 		kvp_cache_await_way(pager, demand);
-		err = check_capacity(pager, demand);
+		err = check_capacity(pager, demand, true);
 		if (!err && pager->host)
 			err = kvp_ram_admit(pager, kvp_demand_ram_bytes(demand));
 		/* The heap outlasts its last user, since it is slow to get again. */
@@ -100,86 +106,4 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand)
 		if (err < 0)
 			return err;
 	}
-}
-
-static void install_budget(struct kvp_pager *pager, uint64_t budget_bytes, uint64_t arena_bytes)
-{
-	pager->budget_bytes = budget_bytes;
-	pager->pool.arena_bytes = arena_bytes;
-	kvp_budget_plan(pager);
-}
-
-static int try_budget(struct kvp_pager *pager, uint64_t budget_bytes, uint64_t arena_bytes)
-{
-	int err;
-
-	install_budget(pager, budget_bytes, arena_bytes);
-	err = kvp_budget_admit(pager, &(struct kvp_demand){ 0 });
-	return err ? err : kvp_room_wait(pager, &(struct kvp_need){ .resized_arenas = true });
-}
-
-static uint64_t capacity_lost(struct kvp_pager *pager, uint64_t budget_bytes, uint64_t arena_bytes)
-{
-	uint64_t former_bytes = pager->budget_bytes, former_arena_bytes = pager->pool.arena_bytes;
-	int64_t lost_bytes = kvp_budget_capacity(pager, 0);
-
-	install_budget(pager, budget_bytes, arena_bytes);
-	lost_bytes -= kvp_budget_capacity(pager, 0);
-	install_budget(pager, former_bytes, former_arena_bytes);
-	return lost_bytes > 0 ? lost_bytes : 0;
-}
-
-static int change_budget(struct kvp_pager *pager, uint64_t budget_bytes)
-{
-	uint64_t arena_bytes = kvp_budget_arena_bytes(budget_bytes), former_arena_bytes;
-	int err;
-
-	while (pager->former_budget_bytes)
-		kvp_pager_sleep(pager);
-	pager->former_budget_bytes = pager->budget_bytes;
-	former_arena_bytes = pager->pool.arena_bytes;
-	/* Under the old budget, which still has room to work in. */
-	if (budget_bytes < pager->budget_bytes)
-		kvp_pressure_relieve(
-			pager, NULL,
-			&(struct kvp_demand){
-				.page_bytes = capacity_lost(pager, budget_bytes, arena_bytes) });
-	err = try_budget(pager, budget_bytes, arena_bytes);
-	/* Larger arenas can take more slack than a slightly larger budget brings. */
-	if (err && arena_bytes > former_arena_bytes)
-		err = try_budget(pager, budget_bytes, former_arena_bytes);
-	if (err)
-		install_budget(pager, pager->former_budget_bytes, former_arena_bytes);
-	pager->former_budget_bytes = 0;
-	kvp_mail_shrink(pager);
-	return err;
-}
-
-int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes)
-{
-	int err = kvp_budget_check("RAM", ram_bytes);
-
-	if (!err)
-		err = kvp_pager_enter(pager);
-	if (err)
-		return err;
-	kvp_cache_fit(pager, ram_bytes);
-	err = pager->host ? kvp_ram_set_budget(pager, ram_bytes) : change_budget(pager, ram_bytes);
-	kvp_pager_leave(pager);
-	return err;
-}
-
-int kvp_pager_set_device_budget(struct kvp_pager *pager, uint64_t device_bytes)
-{
-	int err = kvp_budget_check("device", device_bytes);
-
-	if (!err)
-		err = kvp_pager_enter(pager);
-	if (err)
-		return err;
-	err = pager->host ? change_budget(pager, device_bytes) :
-			    kvp_fail(-EINVAL, "the pager was opened without a device");
-	kvp_pager_leave(pager);
-	/* Arenas go back to the device once the work on them has run. */
-	return err ? err : pager->backend->ops->wait(pager->backend, KVP_FENCE_ALL);
 }

@@ -89,6 +89,8 @@ int kvp_budget_admit(struct kvp_pager *pager, const struct kvp_demand *demand);
 
 /* Whether B2 and B3 can hold as the budgets are now. Sleeps only to grow the swap file. */
 int kvp_budget_check_stored(struct kvp_pager *pager);
+/* The same, taking the file to be as large as it may get. Never sleeps. */
+int kvp_budget_check_limits(struct kvp_pager *pager);
 
 /* What a block of metadata costs, with the allocator's overhead. Needs no lock. */
 static inline uint64_t kvp_metadata_cost(uint64_t len_bytes)

@@ -407,6 +407,7 @@ void kvp_model_free(struct kvp_model *model)
 
 	if (!pager || kvp_pager_enter(pager))
 		return;
+	model->is_freed = true;
 	kvp_model_put(model);
 	kvp_pager_leave(pager);
 }

@@ -31,10 +31,11 @@ struct kvp_layer {
 
 struct kvp_model {
 	struct kvp_pager *pager;
-	struct kvp_list link; /* under the pager's lock, as are the next four */
-	uint32_t refs; /* the caller's handle and each sequence */
-	uint32_t nr_lossy; /* of those sequences */
+	struct kvp_list link; /* under the pager's lock, as are the next five */
+	uint32_t refs; /* the caller's handle, and each sequence and cached block */
+	uint32_t nr_lossy; /* of the sequences */
 	struct kvp_projections *projections; /* a list */
+	bool is_freed; /* the caller has given its handle back */
 	bool is_loading; /* a thread is adding to that, and may have dropped the lock */
 
 	enum kvp_format format;

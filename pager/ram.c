@@ -183,13 +183,19 @@ int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes)
 	return 1;
 }
 
-/* Refuses before any wait for pages, during which open steps would lack their room. */
-static int check_budget(struct kvp_pager *pager)
+int kvp_ram_check_fixed(const struct kvp_pager *pager)
 {
 	int64_t room = room_for_pages(pager, 0);
 
-	return room < 0 ? ram_exhausted(pager, -room, FIXED_CONTENTS) :
-			  kvp_budget_check_stored(pager);
+	return room < 0 ? ram_exhausted(pager, -room, FIXED_CONTENTS) : 0;
+}
+
+/* Refuses before any wait for pages, during which open steps would lack their room. */
+static int check_budget(struct kvp_pager *pager)
+{
+	int err = kvp_ram_check_fixed(pager);
+
+	return err ? err : kvp_budget_check_stored(pager);
 }
 
 /* Pages leave first, so that only those that stay are copied into smaller arenas. */

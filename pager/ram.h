@@ -33,6 +33,9 @@ uint64_t kvp_host_demotion_mark(const struct kvp_pager *pager);
 /* Makes room for more metadata, or says why there is none. Returns 1 if it slept: look again. */
 int kvp_ram_admit(struct kvp_pager *pager, uint64_t metadata_bytes);
 
+/* Whether the budget holds all but the pages. */
+int kvp_ram_check_fixed(const struct kvp_pager *pager);
+
 /* May sleep. If it fails, the old budget stays. */
 int kvp_ram_set_budget(struct kvp_pager *pager, uint64_t ram_bytes);
 

@@ -82,17 +82,21 @@ static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 	return err;
 }
 
-int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t wanted_bytes)
+static uint64_t spare_bytes(const struct kvp_pager *pager)
 {
-	uint64_t unit = pager->swap->unit_bytes;
-	uint64_t limit = limit_bytes(pager);
-	uint64_t spare = (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
-	uint64_t least = needed_bytes ? kvp_round_up(needed_bytes + spare, unit) : 0;
-	uint64_t ample =
-		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);
-	bool try_ample = kvp_swap_file_bytes(pager) < kvp_min(wanted_bytes + spare, limit) &&
-			 kvp_now_ns() >= pager->ample_retry_ns && map_fits(pager, ample);
-	int err;
+	return (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
+}
+
+static uint64_t least_bytes(const struct kvp_pager *pager, uint64_t needed_bytes)
+{
+	return needed_bytes ?
+		       kvp_round_up(needed_bytes + spare_bytes(pager), pager->swap->unit_bytes) :
+		       0;
+}
+
+int kvp_swap_space_check(const struct kvp_pager *pager, uint64_t needed_bytes)
+{
+	uint64_t least = least_bytes(pager, needed_bytes), limit = limit_bytes(pager);
 
 	if (least > limit)
 		return kvp_fail(
@@ -102,6 +106,23 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 			kvp_size_format(least).text,
 			kvp_size_format(pager->budget_bytes + kvp_host_capacity(pager, 0)).text,
 			kvp_size_format(limit).text);
+	return 0;
+}
+
+int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t wanted_bytes)
+{
+	uint64_t unit = pager->swap->unit_bytes;
+	uint64_t limit = limit_bytes(pager);
+	uint64_t spare = spare_bytes(pager);
+	uint64_t least = least_bytes(pager, needed_bytes);
+	uint64_t ample =
+		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);
+	bool try_ample = kvp_swap_file_bytes(pager) < kvp_min(wanted_bytes + spare, limit) &&
+			 kvp_now_ns() >= pager->ample_retry_ns && map_fits(pager, ample);
+	int err = kvp_swap_space_check(pager, needed_bytes);
+
+	if (err)
+		return err;
 	if (!try_ample && kvp_swap_file_bytes(pager) >= least)
 		return 0;
 	if (pager->swap_growing) {

@@ -16,6 +16,9 @@ uint64_t kvp_spill_limit(const struct kvp_pager *pager);
 uint32_t kvp_swap_space_take(struct kvp_pager *pager, uint32_t frame_bytes, uint32_t nr_slots,
 			     uint64_t *first_unit);
 
+/* -ENOSPC if the file may not grow to hold @needed_bytes of pages. */
+int kvp_swap_space_check(const struct kvp_pager *pager, uint64_t needed_bytes);
+
 /*
  * Grows the file to hold @wanted_bytes of pages if it can, and @needed_bytes
  * or else fails. Returns 0 if nothing is left to do, and 1 if it slept: the

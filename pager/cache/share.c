@@ -148,6 +148,19 @@ uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager)
 	return (pager->host ? cache->idle_page_bytes : cache->idle_bytes) + cache->carried_bytes;
 }
 
+struct kvp_cache_minimum kvp_cache_minimum(const struct kvp_pager *pager)
+{
+	const struct kvp_cache *cache = pager->cache;
+
+	if (!cache)
+		return (struct kvp_cache_minimum){ 0 };
+	return (struct kvp_cache_minimum){
+		.own_bytes = cache->store ? KVP_STORE_MIN_MEMORY_BYTES : 0,
+		.page_yield_bytes = cache->idle_page_bytes + cache->carried_bytes,
+		.has_carriers = cache->nr_writing,
+	};
+}
+
 bool kvp_cache_has_idle(const struct kvp_pager *pager)
 {
 	return pager->cache && pager->cache->idle_bytes;

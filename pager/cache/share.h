@@ -55,6 +55,15 @@ uint64_t kvp_cache_reclaim(struct kvp_pager *pager, uint64_t target_bytes);
 uint64_t kvp_cache_yield_bytes(const struct kvp_pager *pager);
 bool kvp_cache_has_idle(const struct kvp_pager *pager);
 
+/* The most that the cache could give up. */
+struct kvp_cache_minimum {
+	uint64_t own_bytes; /* pager->cache_bytes would be no lower */
+	uint64_t page_yield_bytes; /* committed pages that would go */
+	bool has_carriers; /* whose metadata would go too */
+};
+
+struct kvp_cache_minimum kvp_cache_minimum(const struct kvp_pager *pager);
+
 /* Shrinks what cannot be evicted to suit a RAM budget that is about to be set. May sleep. */
 void kvp_cache_fit(struct kvp_pager *pager, uint64_t ram_bytes);
 

@@ -91,6 +91,17 @@ START_TEST(test_a_lower_budget_is_met_by_compressing)
 }
 END_TEST
 
+/* _i: there is a disk. */
+START_TEST(test_a_budget_that_could_never_do_compresses_nothing)
+{
+	open_small_pager(_i ? 64 * MIB : RIG_NO_DISK);
+	grown("auto", 1024);
+	require_error(rig_set_budget(stage.rig, 64 * KIB), -ENOMEM, "short of");
+	ck_assert_uint_eq(
+		rig_stats(stage.rig).pages_quantized + rig_stats(stage.rig).tokens_evicted, 0);
+}
+END_TEST
+
 START_TEST(test_a_step_that_could_never_fit_costs_nobody_anything)
 {
 	struct player player, greedy;
@@ -185,6 +196,7 @@ void add_pressure_tests(TCase *tcase)
 {
 	tcase_add_test(tcase, test_forks_of_a_prompt_that_fills_ram_all_go_on);
 	tcase_add_test(tcase, test_a_lower_budget_is_met_by_compressing);
+	tcase_add_loop_test(tcase, test_a_budget_that_could_never_do_compresses_nothing, 0, 2);
 	tcase_add_test(tcase, test_a_step_that_could_never_fit_costs_nobody_anything);
 	tcase_add_loop_test(tcase, test_a_sequence_in_a_step_makes_room_afterwards_only_for_a_retry,
 			    0, 2);

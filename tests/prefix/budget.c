@@ -80,6 +80,87 @@ START_TEST(test_a_lower_budget_evicts_all_but_the_blocks_in_use)
 }
 END_TEST
 
+/* The variants: no room for the running sequence; for its pin; for its swap; for the buffers. */
+START_TEST(test_a_refused_budget_evicts_nothing)
+{
+	static const uint64_t disk_bytes[] = { RIG_NO_DISK, 64 * MIB, 4 * MIB, 64 * MIB };
+	int variant = _i / NR_RIG_KINDS;
+	struct rig *rig =
+		(prefix_use_folder(), rig_open(_i % NR_RIG_KINDS, 16 * MIB, disk_bytes[variant]));
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	struct shadow *running = shadow_of_length(&rig->model, 4096);
+	struct kvp_stats before;
+
+	if (variant == 1)
+		require_ok(kvp_seq_pin(running->seq));
+	fill_cache(rig, space, 4);
+	before = rig_stats(rig);
+	require_error(rig_set_budget(rig, variant == 3 ? 64 * KIB : MIB),
+		      variant == 2 ? -ENOSPC : -ENOMEM, variant == 2 ? "disk tier" : "short of");
+	ck_assert_uint_eq(rig_stats(rig).budget_bytes, 16 * MIB);
+	ck_assert_uint_eq(rig_stats(rig).blocks_evicted, 0);
+	ck_assert_uint_eq(rig_stats(rig).cache_bytes, before.cache_bytes);
+	ck_assert_uint_eq(rig_stats(rig).store_blocks, before.store_blocks);
+	shadow_free(running);
+	rig_close(rig);
+}
+END_TEST
+
+START_TEST(test_a_refused_ram_budget_beside_a_device_evicts_nothing)
+{
+	struct rig *rig = rig_open_tiers(_i, 2 * MIB, 16 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	struct shadow *running = shadow_of_length(&rig->model, 4096);
+
+	fill_cache(rig, space, 4);
+	require_error(kvp_pager_set_budget(rig->pager, MIB), -ENOMEM, "RAM budget of 1");
+	require_error(kvp_pager_set_budget(rig->pager, 64 * KIB), -ENOMEM, "RAM budget of 64");
+	ck_assert_uint_eq(rig_stats(rig).blocks_evicted, 0);
+	shadow_free(running);
+	rig_close(rig);
+}
+END_TEST
+
+/* Without a cache, and from above. */
+static uint64_t least_budget(struct rig *rig)
+{
+	uint64_t bytes = 2 * MIB;
+
+	while (!rig_set_budget(rig, bytes - 4 * KIB))
+		bytes -= 4 * KIB;
+	return bytes;
+}
+
+/* The variants: the cache's blocks are of the same model, or of a larger one that was freed. */
+START_TEST(test_a_full_cache_lets_the_budget_go_as_low)
+{
+	struct rig *rig = rig_open(_i % NR_RIG_KINDS, 2 * MIB, RIG_NO_DISK);
+	struct kvp_namespace *space = prefix_space(rig, "weights");
+	struct shadow *running = shadow_of_length(&rig->model, 512);
+	uint64_t least_bytes = least_budget(rig);
+	struct rig_model other = rig->model;
+	int32_t *prompt = prefix_prompt(0, 8192);
+	struct shadow *ended;
+
+	require_ok(rig_set_budget(rig, 32 * MIB));
+	if (_i / NR_RIG_KINDS) {
+		other.page_tokens *= 4;
+		rig_add_model(rig, &other);
+	}
+	ended = prefix_shadow(&other, space, NULL, prompt);
+	prefix_serve(ended, 8192);
+	shadow_free(ended);
+	if (_i / NR_RIG_KINDS)
+		kvp_model_free(other.handle);
+	ck_assert_uint_gt(rig_stats(rig).cache_bytes, 8 * MIB);
+	require_ok(rig_set_budget(rig, least_bytes + 4 * KIB));
+	probe_all(running);
+	shadow_free(running);
+	free(prompt);
+	rig_close(rig);
+}
+END_TEST
+
 START_TEST(test_a_prompt_larger_than_ram_stays_shared_while_it_runs)
 {
 	struct rig *rig = (prefix_use_folder(), rig_open(_i, MIB, 64 * MIB));
@@ -189,6 +270,10 @@ void add_budget_tests(Suite *suite)
 			    NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_a_lower_budget_evicts_all_but_the_blocks_in_use, 0,
 			    NR_RIG_KINDS);
+	tcase_add_loop_test(tcase, test_a_refused_budget_evicts_nothing, 0, 4 * NR_RIG_KINDS);
+	rig_add_device_test(tcase, test_a_refused_ram_budget_beside_a_device_evicts_nothing);
+	tcase_add_loop_test(tcase, test_a_full_cache_lets_the_budget_go_as_low, 0,
+			    2 * NR_RIG_KINDS);
 	tcase_add_loop_test(tcase, test_a_prompt_larger_than_ram_stays_shared_while_it_runs, 0,
 			    NR_RIG_KINDS);
 	rig_add_device_test(tcase, test_blocks_that_leave_a_device_are_kept_in_ram);
