@@ -4,6 +4,7 @@
 #include "tests/support/test.h"
 #include "tests/tools/cases.h"
 #include "tests/tools/stock.h"
+#include "tools/bench/decoder.h"
 #include "tools/bench/fio.h"
 #include "tools/bench/values.h"
 #include "tools/process.h"
@@ -222,6 +223,27 @@ START_TEST(test_the_daemon_races_redis_or_says_that_it_is_missing)
 }
 END_TEST
 
+/* _i: the pages are quantized. */
+START_TEST(test_attention_is_checked_before_it_is_timed)
+{
+	const struct kvp_decoder_spec spec = { KVP_BF16, _i ? "keep:quant=int4" : NULL, 1, 1024,
+					       1,	 .clock_ns = kvp_now_ns };
+	struct kvp_decoder decoder;
+	uint64_t bytes, elapsed_ns;
+
+	require_ok(kvp_decoder_open(&decoder, NULL, &spec));
+	require_ok(kvp_decoder_run(&decoder, 1, KVP_MASS_NONE, 1, &bytes, &elapsed_ns));
+	require_ok(kvp_decoder_check(&decoder));
+	/* As if the kernel had left out the last page. */
+	decoder.spec.nr_tokens -= 32;
+	require_error(kvp_decoder_check(&decoder), -EIO, "attention is wrong");
+	decoder.spec = spec;
+	decoder.output[31 * KVP_DECODER_DIM] = UINT16_MAX;
+	require_error(kvp_decoder_check(&decoder), -EIO, "head 31 is off by inf");
+	kvp_decoder_close(&decoder);
+}
+END_TEST
+
 START_TEST(test_a_raced_value_must_be_its_keys_own)
 {
 	struct kvp_bench_values values;
@@ -272,6 +294,7 @@ TCase *kvp_bench_case(void)
 	tcase_add_test(tcase, test_an_interrupted_bench_removes_its_store);
 	tcase_add_test(tcase, test_lossy_policies_have_rows);
 	tcase_add_loop_test(tcase, test_the_daemon_races_redis_or_says_that_it_is_missing, 0, 2);
+	tcase_add_loop_test(tcase, test_attention_is_checked_before_it_is_timed, 0, 2);
 	tcase_add_test(tcase, test_a_raced_value_must_be_its_keys_own);
 	tcase_add_test(tcase, test_bad_usage_names_the_choices);
 	return tcase;

@@ -77,18 +77,19 @@ static void move_by_copy(struct race *race, const uint64_t *keys, char *buffer)
 }
 
 /* A value begins and ends with its key. The copies' values are stamped alike. */
-static void stamp_or_check(struct race *race, const uint64_t *keys, char *buffer, bool stamps)
+static void stamp(const struct shape *shape, const uint64_t *keys, char *buffer)
 {
-	const uint64_t len_bytes = race->shape->len_bytes;
+	for (uint32_t i = 0; i < shape->nr_items; i++, buffer += shape->len_bytes)
+		*(uint64_t *)buffer = ((uint64_t *)(buffer + shape->len_bytes))[-1] = keys[i];
+}
 
-	for (uint32_t i = 0; i < race->shape->nr_items; i++, buffer += len_bytes) {
-		uint64_t *first = (uint64_t *)buffer, *last = (uint64_t *)(buffer + len_bytes) - 1;
-
-		if (stamps)
-			*first = *last = keys[i];
-		else if (*first != keys[i] || *last != keys[i])
-			race->failed = true;
-	}
+static bool is_stamped(const struct shape *shape, const uint64_t *keys, const char *buffer)
+{
+	for (uint32_t i = 0; i < shape->nr_items; i++, buffer += shape->len_bytes)
+		if (*(const uint64_t *)buffer != keys[i] ||
+		    ((const uint64_t *)(buffer + shape->len_bytes))[-1] != keys[i])
+			return false;
+	return true;
 }
 
 /* Gets are of values at random. Puts are of new keys, so each evicts once RAM is full. */
@@ -104,10 +105,10 @@ static void work(void *arg)
 		for (uint32_t i = 0; i < race->shape->nr_items; i++)
 			keys[i] = race->puts ? first + i : kvp_mix64(first + i) % race->nr_values;
 		if (race->puts)
-			stamp_or_check(race, keys, buffer, true);
+			stamp(race->shape, keys, buffer);
 		race->move(race, keys, buffer);
-		if (!race->puts)
-			stamp_or_check(race, keys, buffer, false);
+		if (!race->puts && !is_stamped(race->shape, keys, buffer))
+			race->failed = true;
 	}
 }
 

@@ -105,7 +105,13 @@ static int run_variant(struct kvp_bench *bench, struct kvp_bench_row row, struct
 {
 	struct decode_run plain = { run.decoder, &variants[0] };
 	struct kvp_contender baseline = { decode_burst, &plain };
+	uint64_t bytes, elapsed_ns;
+	int err = decode_burst(&run, &bytes, &elapsed_ns);
 
+	if (!err)
+		err = kvp_decoder_check(run.decoder);
+	if (err)
+		return err;
 	if (run.variant->meets_ggml)
 		return meet_ggml(bench, row, run);
 	if (run.variant->mass == KVP_MASS_NONE) {

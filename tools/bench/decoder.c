@@ -204,5 +204,6 @@ int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_d
 		err = kvp_attend(&call, &item, 1);
 	}
 	*elapsed_ns = decoder->spec.clock_ns() - start_ns;
+	decoder->latest = item;
 	return err;
 }

@@ -35,6 +35,7 @@ struct kvp_decoder {
 	uint64_t state;
 	float *mass; /* room for either kind */
 	uint16_t *output;
+	struct kvp_attend_item latest; /* of kvp_decoder_run() */
 	void *device_noise;
 	void *device_output;
 };
@@ -75,5 +76,8 @@ enum kvp_decoder_mass {
 /* Attends in layer 0 of the next sequences, until @least_bytes of dense KV, or all, are read. */
 int kvp_decoder_run(struct kvp_decoder *decoder, uint32_t nr_threads, enum kvp_decoder_mass mass,
 		    uint64_t least_bytes, uint64_t *bytes, uint64_t *elapsed_ns);
+
+/* -EIO unless the latest output of that, on the CPU, is right for what its sequence holds. */
+int kvp_decoder_check(const struct kvp_decoder *decoder);
 
 #endif

@@ -24,7 +24,7 @@ static int decode_burst(void *decoder, uint64_t *bytes, uint64_t *elapsed_ns)
 	return kvp_decoder_run(decoder, 1, KVP_MASS_NONE, KVP_BURST_BYTES, bytes, elapsed_ns);
 }
 
-/* Opens @decoder unless it is open. */
+/* Opens and checks @decoder unless it is open. */
 static int need(struct kvp_decoder *decoder, const struct kvp_bench *bench, uint32_t nr_tokens,
 		const char *policy, uint32_t bits)
 {
@@ -37,8 +37,15 @@ static int need(struct kvp_decoder *decoder, const struct kvp_bench *bench, uint
 		.total_bytes = bench->config.working_set_bytes * 16 / bits,
 		.clock_ns = kvp_bench_cpu_ns,
 	};
+	uint64_t bytes, elapsed_ns;
+	int err;
 
-	return decoder->pager ? 0 : kvp_decoder_open(decoder, &config, &spec);
+	if (decoder->pager)
+		return 0;
+	err = kvp_decoder_open(decoder, &config, &spec);
+	if (!err)
+		err = decode_burst(decoder, &bytes, &elapsed_ns);
+	return err ? err : kvp_decoder_check(decoder);
 }
 
 static int meet_ggml(struct kvp_bench *bench, const struct format *format, uint32_t nr_tokens,

@@ -226,3 +226,18 @@ double kvp_reference_excess(const struct kvp_reference *reference, uint32_t q_he
 			     distance(output[i], head->weighted_values[i] * per_total) - allowed);
 	return worst / tolerance_of(reference, head->nr_tokens, true);
 }
+
+double kvp_reference_relative_error(const struct kvp_reference *reference, uint32_t q_head,
+				    const float *output)
+{
+	const struct kvp_reference_head *head = &reference->heads[q_head];
+	double squared_error = 0, squared_norm = 0;
+
+	for (uint32_t i = 0; i < reference->geometry->value_dim; i++) {
+		double expected = head->weighted_values[i] / head->weight_sum;
+
+		squared_error += (output[i] - expected) * (output[i] - expected);
+		squared_norm += expected * expected;
+	}
+	return distance(sqrt(squared_error / squared_norm), 0);
+}

@@ -44,4 +44,8 @@ double kvp_reference_error(const struct kvp_reference *reference, uint32_t q_hea
 double kvp_reference_excess(const struct kvp_reference *reference, uint32_t q_head,
 			    const float *output, float log_sum_exp, double value_bound);
 
+/* For outputs of 16 bits: the distance from the right one, over its norm. NaN gives infinity. */
+double kvp_reference_relative_error(const struct kvp_reference *reference, uint32_t q_head,
+				    const float *output);
+
 #endif

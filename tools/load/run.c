@@ -123,8 +123,7 @@ static bool join_soon(pthread_t thread)
 	struct timespec until;
 
 	clock_gettime(CLOCK_REALTIME, &until);
-	until.tv_sec += (until.tv_nsec + POLL_NS) / 1000000000;
-	until.tv_nsec = (until.tv_nsec + POLL_NS) % 1000000000;
+	until = kvp_timespec(until.tv_sec * UINT64_C(1000000000) + until.tv_nsec + POLL_NS);
 	return pthread_timedjoin_np(thread, NULL, &until) != ETIMEDOUT;
 }
 
