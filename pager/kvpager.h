@@ -179,8 +179,8 @@ KVP_API void kvp_pager_close(struct kvp_pager *pager);
 /*
  * Changes the RAM budget. Shrinking blocks until the memory has been given
  * back. If what is stored would not fit, the old budget stays. A budget that is
- * plainly too small is refused at once; for one that misses narrowly, or beside
- * lossy sequences, cached blocks may have been evicted.
+ * plainly too small is refused at once. A refusal may still have evicted cached
+ * blocks if it misses narrowly, or beside lossy sequences or a freed model.
  */
 KVP_API KVP_MUST_CHECK int kvp_pager_set_budget(struct kvp_pager *pager, uint64_t ram_bytes);
 
