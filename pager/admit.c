@@ -19,7 +19,7 @@ static int check_lower_tiers(struct kvp_pager *pager, uint64_t stored, uint64_t 
 			     const struct kvp_demand *demand, bool may_grow)
 {
 	uint64_t host_bytes = kvp_host_capacity(pager, kvp_demand_ram_bytes(demand));
-	uint64_t spare_bytes = (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
+	uint64_t spare_bytes = kvp_spare_slot_bytes(pager);
 	uint64_t homeless_bytes =
 		kvp_excess(stored, capacity + kvp_excess(host_bytes, spare_bytes));
 

@@ -9,6 +9,7 @@
 
 /* A nearly full disk is not asked for more than is needed at every step. */
 #define RETRY_DELAY_NS 1000000000
+#define SPARE_SLOTS 4
 
 static uint64_t limit_bytes(const struct kvp_pager *pager)
 {
@@ -82,16 +83,16 @@ static int extend(struct kvp_pager *pager, uint64_t wanted_bytes)
 	return err;
 }
 
-static uint64_t spare_bytes(const struct kvp_pager *pager)
+uint64_t kvp_spare_slot_bytes(const struct kvp_pager *pager)
 {
-	return (uint64_t)KVP_SPARE_SLOTS * pager->plan.largest_frame_bytes;
+	return (uint64_t)SPARE_SLOTS * pager->plan.largest_frame_bytes;
 }
 
 static uint64_t least_bytes(const struct kvp_pager *pager, uint64_t needed_bytes)
 {
-	return needed_bytes ?
-		       kvp_round_up(needed_bytes + spare_bytes(pager), pager->swap->unit_bytes) :
-		       0;
+	return needed_bytes ? kvp_round_up(needed_bytes + kvp_spare_slot_bytes(pager),
+					   pager->swap->unit_bytes) :
+			      0;
 }
 
 int kvp_swap_space_check(const struct kvp_pager *pager, uint64_t needed_bytes)
@@ -113,7 +114,7 @@ int kvp_swap_space_grow(struct kvp_pager *pager, uint64_t needed_bytes, uint64_t
 {
 	uint64_t unit = pager->swap->unit_bytes;
 	uint64_t limit = limit_bytes(pager);
-	uint64_t spare = spare_bytes(pager);
+	uint64_t spare = kvp_spare_slot_bytes(pager);
 	uint64_t least = least_bytes(pager, needed_bytes);
 	uint64_t ample =
 		kvp_min(kvp_round_up(wanted_bytes + wanted_bytes / 8 + spare, unit), limit);

@@ -4,8 +4,8 @@
 
 #include "pager/page.h"
 
-/* Slots beyond the pages' own: a page may have to go out before another can come in. */
-#define KVP_SPARE_SLOTS 4
+/* Of slots beyond the pages' own: a page may have to go out before another can come in. */
+uint64_t kvp_spare_slot_bytes(const struct kvp_pager *pager);
 
 bool kvp_any_slot_in_use(const struct kvp_pager *pager);
 

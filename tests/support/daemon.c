@@ -172,12 +172,17 @@ int daemon_wait(struct test_daemon *daemon)
 	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
-void daemon_freeze(struct test_daemon *daemon)
+void freeze_child(pid_t pid)
 {
 	int status;
 
-	require(daemon->pid > 0 && !kill(daemon->pid, SIGSTOP));
-	require(waitpid(daemon->pid, &status, WUNTRACED) == daemon->pid && WIFSTOPPED(status));
+	require(pid > 0 && !kill(pid, SIGSTOP));
+	require(waitpid(pid, &status, WUNTRACED) == pid && WIFSTOPPED(status));
+}
+
+void daemon_freeze(struct test_daemon *daemon)
+{
+	freeze_child(daemon->pid);
 	daemon->is_frozen = true;
 }
 

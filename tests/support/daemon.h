@@ -36,7 +36,8 @@ void daemon_spawn(struct test_daemon *daemon, const char *flags);
 int daemon_wait(struct test_daemon *daemon);
 bool daemon_has_ended(const struct test_daemon *daemon);
 
-/* The first returns once all of its threads have stopped. */
+/* A freeze returns once all threads have stopped. The first is for other servers. */
+void freeze_child(pid_t pid);
 void daemon_freeze(struct test_daemon *daemon);
 void daemon_thaw(struct test_daemon *daemon);
 

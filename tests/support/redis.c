@@ -112,10 +112,7 @@ void redis_kill(struct test_redis *redis)
 
 void redis_freeze(const struct test_redis *redis)
 {
-	int status;
-
-	require(redis->pid > 0 && !kill(redis->pid, SIGSTOP));
-	require(waitpid(redis->pid, &status, WUNTRACED) == redis->pid && WIFSTOPPED(status));
+	freeze_child(redis->pid);
 }
 
 void redis_thaw(const struct test_redis *redis)
